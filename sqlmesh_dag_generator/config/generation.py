@@ -1,0 +1,185 @@
+"""The `generation` section: which tasks the DAG has, and how they behave."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Optional
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from sqlmesh_dag_generator.config.section import (
+    AnyCase,
+    DagId,
+    PathText,
+    Section,
+    Strings,
+    as_list,
+)
+
+Unit = Literal["five_minute", "quarter_hour", "half_hour", "hour", "day", "month", "year"]
+
+
+class TaskOverride(Section):
+    """Operator arguments for some models' tasks. Any other operator argument is passed on too."""
+
+    model_config = ConfigDict(extra="allow")
+
+    select: Strings = Field([], description="The models that this entry is for; all if empty.")
+    exclude: Strings = Field([], description="Models that this entry is not for.")
+    pool: Optional[str] = Field(None, description="Airflow's `pool`.")
+    pool_slots: Optional[PositiveInt] = Field(None, description="Airflow's `pool_slots`.")
+    queue: Optional[str] = Field(None, description="Airflow's `queue`.")
+    retries: Optional[NonNegativeInt] = Field(None, description="Airflow's `retries`.")
+    retry_delay_minutes: Optional[NonNegativeFloat] = Field(None, description="`retry_delay`.")
+    execution_timeout_minutes: Optional[PositiveFloat] = Field(
+        None, description="`execution_timeout`."
+    )
+    priority_weight: Optional[int] = Field(None, description="Airflow's `priority_weight`.")
+    max_active_tis_per_dag: Optional[PositiveInt] = Field(
+        None, description="How many runs may work on the model at once; 1 unless set."
+    )
+    sla_minutes: Optional[PositiveFloat] = Field(None, description="`sla` (Airflow 2).")
+    trigger_rule: Annotated[Optional[str], AnyCase] = Field(
+        None, description="Airflow's `trigger_rule`."
+    )
+    fail_if_late_minutes: Optional[NonNegativeFloat] = Field(
+        None, description="As in `generation`, for these models."
+    )
+
+
+class ModelTriggerConfig(Section):
+    """A DAG to start when a model has new data. A plain DAG id stands for the whole entry."""
+
+    dag_id: DagId = Field(description="The DAG to trigger.")
+    conf: dict[str, Any] = Field({}, description="Added to the triggered run's conf.")
+    wait_for_completion: bool = Field(False, description="Wait until the triggered run ends.")
+    reset_dag_run: bool = Field(False, description="Run it again when this task is run again.")
+    poke_interval: Optional[PositiveInt] = Field(None, description="Seconds between checks.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_dag_id(cls, data: Any) -> Any:
+        return {"dag_id": data} if isinstance(data, str) else data
+
+
+class ModelChecks(Section):
+    require_explicit_start: bool = Field(
+        False, description="Refuse an incremental model that has no `start`."
+    )
+    full_min_interval: Annotated[Optional[Unit], AnyCase] = Field(
+        None, description="Refuse a FULL model whose interval unit is finer than this."
+    )
+
+
+class GenerationConfig(Section):
+    nullable = frozenset({"replan_timeout_hours"})
+
+    select: Strings = Field([], description="The models of the DAG; all if empty.")
+    narrow: Strings = Field([], description="Selectors that a model must also match, each of them.")
+    exclude: Strings = Field([], description="Models to leave out.")
+    state: Optional[PathText] = Field(
+        None, description="The manifest that `state:` selectors compare with."
+    )
+
+    interval_window: Annotated[Literal["airflow", "sqlmesh"], AnyCase] = Field(
+        "airflow",
+        description="`airflow`: load the run's window, with guard and recovery for older gaps. "
+        "`sqlmesh`: load all that is missing up to the run's end.",
+    )
+    skip_if_not_due: bool = Field(
+        True, description="A model that is not due returns `not_due` without importing SQLMesh."
+    )
+    mark_skipped: bool = Field(
+        False, description="Idle models end in Airflow's skipped state and take no worker."
+    )
+    dag_tick_minutes: Optional[PositiveInt] = Field(
+        None, description="Minutes between the DAG's ticks, for a timetable that does not tell."
+    )
+    no_auto_upstream: bool = Field(
+        False, description="Do not fill lagging parents, where all of them are tasks of this DAG."
+    )
+    upstream_coverage: Annotated[Literal["native", "strict"], AnyCase] = Field(
+        "native", description="`strict`: never process past what every parent has loaded."
+    )
+    on_drift: Annotated[Literal["warn", "fail"], AnyCase] = Field(
+        "warn", description="What `sqlmesh_start` does when the files and the deployment differ."
+    )
+    fail_if_late_minutes: Optional[NonNegativeFloat] = Field(
+        None, description="Fail a model task that ends with data overdue by more than this."
+    )
+    plan_wait_seconds: NonNegativeInt = Field(
+        300, description="How long a task waits for a plan in progress before it fails."
+    )
+
+    auto_replan_on_change: bool = Field(
+        True,
+        description="Plan and apply the whole project, whatever is selected, before the models.",
+    )
+    replan_timeout_hours: Optional[PositiveFloat] = Field(
+        6, description="The plan task's timeout; empty for none."
+    )
+    plan_only: bool = Field(False, description="Show the plan and apply nothing.")
+    skip_backfill: bool = Field(False, description="Do not apply a plan that needs a backfill.")
+    backfill_scope: Annotated[Literal["changed", "all"], AnyCase] = Field(
+        "changed",
+        description="`changed`: what the plan adds, changes or forces to rebuild. "
+        "`all`: every missing interval.",
+    )
+    log_plan_details: bool = Field(True, description="Log the plan model by model, with diffs.")
+
+    enable_health_check: bool = Field(False, description="Add `sqlmesh_health_check`.")
+    audit_tasks: bool = Field(False, description="Add an audit task after each audited model.")
+    include_source_tables: bool = Field(True, description="Show sources as tasks.")
+    model_docs: bool = Field(True, description="Give each task a card that describes its model.")
+    task_display_names: bool = Field(True, description="Label tasks with model names (2.9+).")
+    return_value: bool = Field(True, description="Push each model task's result to XCom.")
+    task_id_prefix: Optional[str] = Field(None, description="Put before every task id.")
+    task_groups: Annotated[Optional[Literal["schema", "folder"]], AnyCase] = Field(
+        None, description="Group tasks in the UI. Task ids stay the same."
+    )
+
+    emit_datasets: bool = Field(False, description="Emit an asset event when a model has new data.")
+    dataset_uri_prefix: str = Field(
+        "sqlmesh://models/", description="An asset's URI is this and the model's name."
+    )
+    model_triggers: dict[str, ModelTriggerConfig] = Field(
+        {}, description="For a model or selector, the DAG to trigger on new data."
+    )
+    trigger_dag_id: Optional[DagId] = Field(
+        None, description="A DAG to trigger after all models, if any had new data."
+    )
+    trigger_dag_conf: dict[str, Any] = Field({}, description="Added to that run's conf.")
+
+    pool: Optional[str] = Field(None, description="The pool of the model tasks.")
+    pool_slots: PositiveInt = Field(1, description="The slots that each model task takes.")
+    max_parallel_tasks: Optional[PositiveInt] = Field(
+        None, description="The DAG's `max_active_tasks`."
+    )
+    task_overrides: Annotated[list[TaskOverride], BeforeValidator(as_list)] = Field(
+        [], description="Operator arguments by selection. Later entries win."
+    )
+    model_checks: ModelChecks = Field(default_factory=ModelChecks)
+
+    graph_cache: Annotated[Literal["auto", "frozen", "off"], AnyCase] = Field(
+        "auto", description="`auto` rebuilds on change; `frozen` reads what `--compile` wrote."
+    )
+    graph_cache_dir: Optional[PathText] = Field(
+        None, description="Where graphs are kept; `.sqlmesh-dag-gen` in the project if unset."
+    )
+    graph_cache_env: Strings = Field(
+        [], description="Environment variables that change the models, beside `SQLMESH*`."
+    )
+    graph_cache_max_age_minutes: PositiveFloat = Field(
+        60, description="When `auto` rebuilds although it sees no change."
+    )
+
+    output_dir: PathText = Field("./dags", description="Where the generated DAG file goes.")
+    dry_run: bool = Field(False, description="Do not write the generated DAG file.")

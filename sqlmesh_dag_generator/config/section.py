@@ -1,0 +1,117 @@
+"""What every section of the settings shares: how it reads what people write, and its errors."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    model_validator,
+)
+
+from sqlmesh_dag_generator.config import legacy
+from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.words import did_you_mean
+
+S = TypeVar("S", bound="Section")
+
+
+def as_list(value: Any) -> Any:
+    if isinstance(value, (set, frozenset)):
+        return sorted(value)
+    return value if isinstance(value, (list, tuple)) else [value]
+
+
+def _choice(value: Any) -> Any:
+    # YAML reads a bare `off` as false.
+    return "off" if value is False else value.lower() if isinstance(value, str) else value
+
+
+def _import_path(value: str) -> str:
+    if not re.fullmatch(r"\w+(\.\w+)*[.:]\w+", value):
+        raise ValueError("should be an import path such as my_package.alerts.notify")
+    return value
+
+
+def airflow_id(value: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,250}", value):
+        raise ConfigError(
+            f"{value!r:.80} is no DAG id: Airflow allows 250 letters, digits, '_', '-' and '.'"
+        )
+    return value
+
+
+AnyCase = BeforeValidator(_choice)
+Strings = Annotated[list[str], BeforeValidator(as_list)]
+PathText = Annotated[
+    str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
+]
+ImportPath = Annotated[str, AfterValidator(_import_path)]
+DagId = Annotated[str, AfterValidator(airflow_id)]
+
+
+def lower_keys(data: Mapping[Any, Any]) -> dict[str, Any]:
+    lowered: dict[str, Any] = {}
+    for key, value in data.items():
+        name = str(key).lower()
+        if name in lowered:
+            raise ConfigError(f'"{name}" is given twice; keep one')
+        lowered[name] = value
+    return lowered
+
+
+class Section(BaseModel):
+    """Keys may be in any letter case, an empty value means the default, and none is ignored."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        validate_assignment=True,
+        coerce_numbers_to_str=True,
+        # An input may be a password.
+        hide_input_in_errors=True,
+        defer_build=True,
+    )
+
+    #: Keys whose empty value is a choice of its own, apart from their default.
+    nullable: ClassVar[frozenset[str]] = frozenset()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        values = legacy.translate(cls.__name__, lower_keys(data))
+        for key in values:
+            if key not in cls.model_fields and cls.model_config["extra"] == "forbid":
+                raise ValueError(f'unknown key "{key}".{cls.suggest(key)}')
+        return {k: v for k, v in values.items() if v is not None or k in cls.nullable}
+
+    @classmethod
+    def suggest(cls, key: str) -> str:
+        return did_you_mean(key, cls.model_fields) or f" Valid keys: {', '.join(cls.model_fields)}."
+
+    @classmethod
+    def checked(cls: type[S], data: Any, where: str = "") -> S:
+        """The validated section, or a one-line `ConfigError` that names each wrong key."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise ConfigError(where + "; ".join(map(_explain, error.errors()))) from None
+
+
+def _explain(problem: Any) -> str:
+    place = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in problem["loc"])
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if problem["type"] == "model_type":
+        message = "should be a mapping of keys to values"
+    elif problem["type"] == "literal_error":
+        choices = re.findall(r"'(.*?)'", problem["ctx"]["expected"])
+        message += "." + did_you_mean(str(problem["input"]), choices)
+    return f"{place[1:]}: {message}" if place else message

@@ -1,0 +1,29 @@
+"""The errors that users meet. Each message names the cause and, where there is one, the fix."""
+
+
+class SQLMeshDagError(Exception):
+    """Any error whose message is meant for the user, with no traceback needed."""
+
+
+class PermanentError(SQLMeshDagError):
+    """An error that trying again cannot mend, so Airflow spends no retry on it."""
+
+
+class ConfigError(PermanentError, ValueError):
+    """Wrong settings, arguments or run conf."""
+
+
+class SelectionError(ConfigError):
+    """A selector that does not parse, or a selection that matches no model."""
+
+
+class ProjectError(PermanentError):
+    """The SQLMesh project does not load, does not pass its checks, or is not deployed."""
+
+
+class ProjectConfigError(ProjectError, ConfigError):
+    """The settings name a project, a gateway or a connection that cannot be used."""
+
+
+class RunError(SQLMeshDagError):
+    """Work in the warehouse failed. It may succeed on another try."""

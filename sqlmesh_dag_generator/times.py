@@ -1,0 +1,78 @@
+"""Spans of time as SQLMesh's state holds them: half-open pairs of epoch milliseconds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from datetime import datetime, timedelta, timezone
+
+Span = tuple[int, int]
+
+DAY = 86_400_000
+_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+
+
+def to_millis(moment: datetime) -> int:
+    return int(moment.timestamp()) * 1000 + moment.microsecond // 1000
+
+
+def to_datetime(millis: int) -> datetime:
+    return _EPOCH + timedelta(milliseconds=millis)
+
+
+def now() -> int:
+    return to_millis(datetime.now(timezone.utc))
+
+
+def merge(spans: Iterable[Span]) -> list[Span]:
+    """The same time as sorted spans that neither touch nor overlap."""
+    merged: list[Span] = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
+        else:
+            merged.append((start, end))
+    return merged
+
+
+def subtract(spans: Iterable[Span], removed: Iterable[Span]) -> list[Span]:
+    left = merge(spans)
+    for low, high in removed:
+        pieces = (((start, min(end, low)), (max(start, high), end)) for start, end in left)
+        left = [(start, end) for pair in pieces for start, end in pair if start < end]
+    return merge(left)
+
+
+def overlaps(span: Span, others: Iterable[Span]) -> bool:
+    return any(start < span[1] and span[0] < end for start, end in others)
+
+
+def covered(span: Span, merged: Iterable[Span]) -> bool:
+    return any(start <= span[0] and span[1] <= end for start, end in merged)
+
+
+def iso(millis: int) -> str:
+    return to_datetime(millis).isoformat()
+
+
+def iso_spans(spans: Iterable[Span]) -> list[list[str]]:
+    """Merged spans in the form that XCom and JSON output use."""
+    return [[iso(start), iso(end)] for start, end in merge(spans)]
+
+
+def read_spans(pairs: Iterable[Iterable[str]]) -> list[Span]:
+    """The inverse of `iso_spans`."""
+    return [
+        (to_millis(datetime.fromisoformat(start)), to_millis(datetime.fromisoformat(end)))
+        for start, end in pairs
+    ]
+
+
+def describe_moment(millis: int) -> str:
+    return to_datetime(millis).strftime("%Y-%m-%d %H:%M")
+
+
+def describe(spans: Iterable[Span], limit: int = 4) -> str:
+    """Spans for people, in UTC: `2026-01-01 00:00 → 2026-01-03 00:00`."""
+    merged = merge(spans)
+    shown = ", ".join(f"{describe_moment(a)} → {describe_moment(b)}" for a, b in merged[:limit])
+    return shown if len(merged) <= limit else f"{shown} and {len(merged) - limit} more"

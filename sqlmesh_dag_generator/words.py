@@ -1,0 +1,42 @@
+"""Phrases that messages and logs share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+def did_you_mean(typed: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence, with a leading space, that offers the nearest known word. Empty if none is."""
+    spellings = {word.lower(): word for word in known}
+    nearest = difflib.get_close_matches(typed.lower(), spellings, n=1)
+    return f" Did you mean {prefix}{spellings[nearest[0]]}?" if nearest else ""
+
+
+def counted(number: int, noun: str) -> str:
+    plural = "es" if noun.endswith("ch") else "s"
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def listed(names: Iterable[str], limit: int = 8) -> str:
+    """The first few names, so that a message about a thousand models stays readable."""
+    everything = list(names)
+    shown = ", ".join(everything[:limit])
+    return shown if len(everything) <= limit else f"{shown} and {len(everything) - limit:,} more"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    if seconds < 2 * 3600:
+        return f"{seconds / 60:.0f} min"
+    if seconds < 2 * 86400:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 86400:.1f} days"
+
+
+def unquoted(name: str) -> str:
+    """`"db"."dwh"."orders"` as people write it."""
+    return name.replace('"', "").replace("`", "")
