@@ -1,0 +1,94 @@
+"""The cache's files: where they are, and how they are read and replaced."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock
+
+from sqlmesh_dag_generator.graph.model import ModelGraph
+from sqlmesh_dag_generator.graph.project import Project, absolute, digest
+
+FORMAT = 1
+
+
+def shared_folder(project: Project, chosen: str | None) -> Path:
+    return Path(absolute(chosen)) if chosen else project.root / ".sqlmesh-dag-gen"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why the project with this key did not load."""
+
+    key: str
+    at: float
+    message: str
+    wrong_settings: bool
+
+
+@dataclass(frozen=True)
+class GraphStore:
+    """The files of one project, under one choice of settings, in one folder."""
+
+    folder: Path
+    settings: str
+    target: str
+
+    @classmethod
+    def at(cls, folder: Path, project: Project) -> GraphStore:
+        # A folder outside the project may serve several projects. Their paths stay out of
+        # the name, so that a compiled graph is found after the project was copied.
+        owner = "" if folder.is_relative_to(project.root) else project.root.name
+        config_file = project.config_path and Path(project.config_path).name
+        gateway = (project.gateway or "").lower()
+        settings = [owner, len(project.paths), gateway, config_file, project.config_overrides]
+        return cls(folder, digest([*settings, project.env_vars])[:12], digest(project.target)[:8])
+
+    @property
+    def latest(self) -> Path:
+        return self.folder / f"graph-{self.settings}-{self.target}.json"
+
+    @property
+    def compiled(self) -> Path:
+        return self.folder / f"compiled-{self.settings}.json"
+
+    @property
+    def failure(self) -> Path:
+        return self.latest.with_suffix(".error")
+
+    def lock(self) -> BaseFileLock:
+        if not self.folder.exists():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / ".gitignore").write_text("*\n")
+        return FileLock(self.latest.with_suffix(".lock"))
+
+    def write(self, path: Path, content: dict[str, Any]) -> None:
+        draft = path.with_suffix(f".{os.getpid()}.tmp")
+        draft.write_text(json.dumps({"format": FORMAT, **content}, separators=(",", ":")))
+        draft.replace(path)
+
+    def write_failure(self, key: str, message: str, wrong_settings: bool) -> None:
+        failure = Failure(key, time.time(), message, wrong_settings)
+        self.write(self.failure, {"failure": vars(failure)})
+
+
+def read_graph(path: Path) -> ModelGraph | None:
+    return _read(path, "graph", ModelGraph.from_json)
+
+
+def read_failure(path: Path) -> Failure | None:
+    return _read(path, "failure", lambda values: Failure(**values))
+
+
+def _read(path: Path, part: str, build: Any) -> Any:
+    """A file that is missing, damaged or of another format counts as not there."""
+    try:
+        content = json.loads(path.read_bytes())
+        return build(content[part]) if content["format"] == FORMAT else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
