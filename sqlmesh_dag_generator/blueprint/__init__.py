@@ -1,0 +1,1 @@
+"""The DAG as plain data. Airflow, the command line and the manifest all read it from here."""

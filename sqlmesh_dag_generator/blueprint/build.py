@@ -1,0 +1,212 @@
+"""Lays out one DAG: its tasks, their ids, and what each waits for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlmesh_dag_generator.blueprint import ids
+from sqlmesh_dag_generator.blueprint.inventory import Inventory
+from sqlmesh_dag_generator.blueprint.overrides import arguments_by_model
+from sqlmesh_dag_generator.blueprint.task import Role, Task
+from sqlmesh_dag_generator.blueprint.triggers import asset_uri, triggers_by_model
+from sqlmesh_dag_generator.config import DAGGeneratorConfig
+from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.graph.model import Model
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """What a DAG owes to the other DAGs of its project, and what it leaves to them."""
+
+    #: This DAG deploys and runs the janitor.
+    leads: bool = True
+    #: Its models whose asset events start other DAGs.
+    announced: frozenset[str] = frozenset()
+    #: Other DAGs' models that it waits for with a sensor, and the sensors' arguments.
+    sensed: frozenset[str] = frozenset()
+    sensor_arguments: dict[str, Any] = field(default_factory=dict)
+
+
+class Blueprint:
+    """`tasks` holds every task by key, each after those that it waits for."""
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        config: DAGGeneratorConfig,
+        models: dict[str, Model],
+        dag_id: str,
+        has_run_end: bool,
+        neighbours: Neighbours | None = None,
+    ) -> None:
+        self.inventory = inventory
+        self.config = config
+        self.models = models
+        self.dag_id = dag_id
+        self.tasks: dict[str, Task] = {}
+        self._settings = config.generation
+        self._neighbours = neighbours or Neighbours()
+        self._arguments = arguments_by_model(models, self._settings, inventory.selector)
+        self._triggers = triggers_by_model(models, self._settings, inventory.selector)
+
+        outside = {p for m in models.values() for p in m.dependencies if p not in models}
+        self._own_above = inventory.nearest(outside, models)
+        self._sensed_above = inventory.nearest(
+            [*outside, *models] if self._neighbours.sensed else [],
+            [*self._neighbours.sensed, *(n for n, m in models.items() if m.has_intervals)],
+        )
+        self._gate = self._add_opening()
+        for model in models.values():
+            self._add_model(model)
+        self._add_closing(has_run_end)
+
+    def keys(self, *roles: Role) -> list[str]:
+        return [key for key, task in self.tasks.items() if task.role in roles]
+
+    def _add(
+        self,
+        role: Role,
+        task_id: str,
+        upstream: Iterable[str],
+        key: str | None = None,
+        label: str | None = None,
+        model: Model | None = None,
+        /,
+        **arguments: Any,
+    ) -> str:
+        prefix = self._settings.task_id_prefix
+        task_id = ids.prefixed(task_id, prefix)
+        label = f"[{prefix}] {label}" if prefix and label else label
+        task = Task(key or task_id, task_id, role, label, model, sorted({*upstream}), arguments)
+        self.tasks[task.key] = task
+        return task.key
+
+    def _add_opening(self) -> str:
+        """The chain of helpers before the models. Returns its last link."""
+        settings, recovery = self._settings, self.config.airflow.recovery.mode
+        windowed = settings.interval_window == "airflow"
+        deploys = settings.auto_replan_on_change and self._neighbours.leads
+        last: list[str] = []
+        for wanted, role, task_id in (
+            (settings.enable_health_check, Role.HEALTH_CHECK, ids.HEALTH_CHECK),
+            (deploys, Role.PLAN_APPLY, ids.PLAN_APPLY),
+            (True, Role.START, ids.START),
+            (windowed and recovery != "disabled", Role.GUARD, ids.GUARD),
+            (windowed and recovery == "bounded_auto", Role.RECOVERY, ids.RECOVERY),
+        ):
+            if wanted:
+                last = [self._add(role, task_id, last)]
+        return last[0]
+
+    def _add_model(self, model: Model) -> None:
+        name, settings = model.name, self._settings
+        task_id = self.inventory.ids.of(name)
+        # A seed has no work here, but a plan may give it new data, which a task must announce.
+        loadable = model.has_intervals or model.kind == "SEED"
+        emits = loadable and not model.is_source and settings.emit_datasets
+        emits = emits or name in self._neighbours.announced
+        triggers = self._triggers.get(name, [])
+        if triggers and not loadable:
+            raise ConfigError(
+                f"{model.display_name} is {model.kind} and never has new data, so it cannot "
+                "trigger a DAG. Move the trigger to a model that reads it."
+            )
+        upstream = [key for parent in sorted(model.dependencies) for key in self._stand_in(parent)]
+        # A skipped parent is done at once, and no longer holds its children behind the helpers.
+        if not upstream or settings.mark_skipped:
+            upstream.append(self._gate)
+        label = f"{model.display_name} (source)" if model.is_source else model.display_name
+
+        if not (model.has_intervals or emits or triggers):
+            if settings.include_source_tables or not model.is_source:
+                self._add(Role.PLACEHOLDER, task_id, upstream, name, label, model)
+            return
+        arguments = self._arguments[name]
+        asset = {"asset_uri": asset_uri(model, settings)} if emits else {}
+        self._add(Role.MODEL, task_id, upstream, name, label, model, **arguments, **asset)
+        last = name
+        if settings.audit_tasks and model.audits and model.kind != "AUDIT":
+            own = {
+                k: v for k, v in arguments.items() if k not in ("fail_if_late_minutes", "outlets")
+            }
+            label = f"{model.display_name} (audits)"
+            last = self._add(
+                Role.AUDIT, f"{task_id}__audit", [name], f"{name}__audit", label, model, **own
+            )
+        for trigger in triggers:
+            self._add_trigger([last], model, **trigger)
+
+    def _stand_in(self, parent: str) -> list[str]:
+        """The tasks that a reader of `parent` waits for. They are added on first need."""
+        if parent in self.tasks:
+            return [parent]
+        if parent in self.models:
+            return []
+        model = self.inventory.lineage.nodes[parent]
+        # What is selected further up still comes first: a → b → c keeps its order without b.
+        upstream = [name for name in self._own_above[parent] if name in self.tasks]
+        if parent in self._neighbours.sensed:
+            return [self._add_sensor(model, upstream)]
+        for name in sorted(self._sensed_above.get(parent, frozenset()) & self._neighbours.sensed):
+            upstream += self._stand_in(name)
+        if not self._settings.include_source_tables:
+            return upstream
+        task_id, label = self.inventory.ids.outside(parent), f"{model.display_name} (source)"
+        return [
+            self._add(Role.PLACEHOLDER, task_id, upstream or [self._gate], parent, label, model)
+        ]
+
+    def _add_sensor(self, model: Model, upstream: list[str]) -> str:
+        readers = [
+            name
+            for name, reader in self.models.items()
+            if reader.has_intervals
+            and any(model.name in self._sensed_above[parent] for parent in reader.dependencies)
+        ]
+        return self._add(
+            Role.SENSOR,
+            self.inventory.ids.sensor(model.name),
+            upstream or [self._gate],
+            model.name,
+            f"wait for {model.display_name}",
+            model,
+            needed_by=readers,
+            **self._neighbours.sensor_arguments,
+        )
+
+    def _add_trigger(self, upstream: list[str], model: Model | None, **arguments: Any) -> None:
+        target = arguments["trigger_dag_id"]
+        if target == self.dag_id:
+            who = model.display_name if model else "trigger_dag_id"
+            raise ConfigError(
+                f"{who} would make the DAG {target} trigger itself. Name another DAG, or move "
+                "the trigger to the DAG that should start this one."
+            )
+        task_id = ids.trigger_id(target, self.inventory.ids.of(model.name) if model else None)
+        self._add(Role.TRIGGER, task_id, upstream, None, f"trigger {target}", model, **arguments)
+
+    def _add_closing(self, has_run_end: bool) -> None:
+        work = self.keys(Role.MODEL, Role.AUDIT, Role.PLACEHOLDER, Role.SENSOR)
+        if not self._settings.mark_skipped:
+            # Otherwise all of them: a failure does not pass through a child that was skipped.
+            awaited = {key for name in work for key in self.tasks[name].upstream}
+            work = [key for key in work if key not in awaited]
+        if not work or self._settings.mark_skipped:
+            work.append(self._gate)
+        finish = [self._add(Role.FINISH, ids.FINISH, work)] if has_run_end else []
+        # The finish task runs after failures too, so it must never be all that the run's
+        # state is read from. A DAG without the janitor gets a plain end for that.
+        if self._neighbours.leads:
+            self._add(Role.JANITOR, ids.JANITOR, [*work, *finish])
+        elif finish or self._settings.mark_skipped:
+            self._add(Role.PLACEHOLDER, ids.END, [*work, *finish])
+        if target := self._settings.trigger_dag_id:
+            self._add_trigger(
+                [*work, *finish],
+                None,
+                trigger_dag_id=target,
+                conf=self._settings.trigger_dag_conf,
+                literal_conf={"source": "sqlmesh", "pipeline": self.dag_id},
+            )
