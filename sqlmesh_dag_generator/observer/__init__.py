@@ -1,0 +1,1 @@
+"""Turns what SQLMesh does into lifecycle events, and events into logs, files and timelines."""
