@@ -1,0 +1,32 @@
+"""Removes expired environments and tables, and compacts the recorded intervals."""
+
+from __future__ import annotations
+
+import inspect
+
+from sqlmesh_dag_generator.engine.requests import CleanUp
+from sqlmesh_dag_generator.engine.results import Result, skipped
+from sqlmesh_dag_generator.engine.session import Session
+from sqlmesh_dag_generator.errors import ConfigError
+
+
+def clean_up(session: Session, request: CleanUp) -> Result:
+    run_janitor = session.context.run_janitor
+    only = {"environment": request.environment} if request.environment else {}
+    if only and "environment" not in inspect.signature(run_janitor).parameters:
+        raise ConfigError(
+            "This SQLMesh cannot clean up one environment alone. Upgrade it, or leave "
+            "environment unset to clean up all that has expired."
+        )
+    if not session.state:
+        return skipped("not_deployed", "Nothing to clean up: no plan was ever applied.")
+    _ = session.evaluator
+    # Two janitors that compact at once would record intervals twice.
+    with session.locks.hold("the janitor's lock", "janitor"):
+        run_janitor(request.ignore_ttl, **only)  # type: ignore[arg-type]
+    what = (
+        f"the environment {request.environment}, if it had expired"
+        if only
+        else "all that had expired"
+    )
+    return Result(f"Cleaned up {what}.", {"status": "success"})

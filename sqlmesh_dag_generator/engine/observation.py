@@ -1,0 +1,60 @@
+"""`observer_scope`: SQLMesh's own where it has one, and otherwise our bridge's."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal, Optional
+
+from sqlmesh_dag_generator.engine import bridge, bridge_points
+
+log = logging.getLogger(__name__)
+
+Observer = Callable[[Literal["start", "finish"], Mapping[str, Any], Optional[BaseException]], None]
+
+_NATIVE = "sqlmesh.core.execution_observation"
+
+if importlib.util.find_spec(_NATIVE):
+    _scope = importlib.import_module(_NATIVE).observer_scope
+else:
+    bridge_points.install()
+    _scope = bridge.observer_scope
+
+# SQLMesh has no way to ask which observer is set, and a task must not silence the user's.
+_users: ContextVar[tuple[Observer | None] | None] = ContextVar(
+    "sqlmesh_users_observer", default=None
+)
+
+
+@contextmanager
+def observer_scope(observer: Observer | None) -> Iterator[None]:
+    """Calls `observer` around each piece of SQLMesh's work in the block. None turns that off."""
+    token = _users.set((observer,))
+    try:
+        with _scope(observer):
+            yield
+    finally:
+        _users.reset(token)
+
+
+@contextmanager
+def observed_by(ours: Observer, users_console: Any) -> Iterator[None]:
+    """Sets a task's observer beside the one from the user's scope or console."""
+    [theirs] = _users.get() or (bridge.ask(users_console),)
+    warned: set[int] = set()
+
+    def both(phase: Any, facts: Mapping[str, Any], error: BaseException | None) -> None:
+        for observer in filter(None, (ours, theirs)):
+            try:
+                observer(phase, facts, error)
+            except Exception as raised:
+                if id(observer) not in warned:
+                    warned.add(id(observer))
+                    log.warning("An observer raised %r, and may have missed some work.", raised)
+
+    with _scope(both):
+        yield

@@ -1,0 +1,132 @@
+"""What `sqlmesh run` does once, before and after its models."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from sqlmesh.core.environment import execute_environment_statements
+from sqlmesh.core.macros import RuntimeStage
+from sqlmesh.core.notification_target import NotificationEvent
+from sqlmesh.core.snapshot.definition import apply_auto_restatements
+
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.engine.deployment import Deployment
+from sqlmesh_dag_generator.engine.intervals import Calendar
+from sqlmesh_dag_generator.engine.requests import FinishRun, StartRun
+from sqlmesh_dag_generator.engine.results import Result
+from sqlmesh_dag_generator.engine.session import Session
+from sqlmesh_dag_generator.engine.survey import describe_older_gaps
+from sqlmesh_dag_generator.errors import ProjectError
+from sqlmesh_dag_generator.words import counted, listed, unquoted
+
+log = logging.getLogger(__name__)
+
+
+def start_run(session: Session, request: StartRun) -> Result:
+    deployment = Deployment.settled(session, request.policy.plan_wait_seconds)
+    drift = _drift(deployment, request)
+    session.context.notification_target_manager.notify(
+        NotificationEvent.RUN_START, environment=session.environment
+    )
+    snapshots = deployment.read(name for name in request.models if name in deployment)
+    if session.environment == "prod":
+        _auto_restate(session, deployment)
+
+    calendar = Calendar(deployment, request.window)
+    due = {s.name: wanted for s in snapshots if (wanted := calendar.wanted(s))}
+    behind = [snapshot for snapshot in snapshots if calendar.gaps(snapshot)]
+    if due:
+        _execute_statements(session, deployment, RuntimeStage.BEFORE_ALL)
+    busy = {*due, *(snapshot.name for snapshot in behind)}
+    values: dict[str, Any] = {
+        "status": "success",
+        "boundary": times.iso(request.window.end),
+        "due": {name: times.iso_spans(intervals) for name, intervals in due.items()},
+        "idle": [snapshot.name for snapshot in snapshots if snapshot.name not in busy],
+        "gaps": describe_older_gaps(calendar, behind),
+        "drift": drift,
+    }
+    summary = (
+        f"Up to {times.describe_moment(request.window.end)} UTC, "
+        f"{len(due):,} of {counted(len(request.models), 'model')} "
+        f"{'is' if len(due) == 1 else 'are'} due"
+    )
+    names = [unquoted(deployment[name].node.name) for name in due]
+    return Result(f"{summary}: {listed(names)}." if due else f"{summary}.", values)
+
+
+def _drift(deployment: Deployment, request: StartRun) -> dict[str, str]:
+    drift = {
+        name: how for name in request.models if (how := deployment.drift(name, request.definitions))
+    }
+    for snapshot in deployment.read(deployment.entries.keys() - request.definitions.keys()):
+        if snapshot.node.project in request.projects:
+            drift[snapshot.name] = "deployed, but not in the files"
+    if drift:
+        message = (
+            f"The project's files and {deployment.environment.name} disagree: "
+            f"{listed(f'{unquoted(name)} ({how})' for name, how in sorted(drift.items()))}. "
+            "Tasks run what is deployed. Deploy with `sqlmesh plan` or the plan task."
+        )
+        if request.fail_on_drift:
+            raise ProjectError(message)
+        log.warning("%s", message)
+    return drift
+
+
+def _auto_restate(session: Session, deployment: Deployment) -> None:
+    """For the whole environment at once, so that no child is left stale by its parent's."""
+    if not deployment.has_auto_restatement():
+        return
+    with session.locks.hold("auto-restatement", "auto-restatement"):
+        # Read under the lock: another DAG's start may just have done this round.
+        fresh = Deployment(session)
+        snapshots = fresh.read(fresh.entries)
+        restated, _ = apply_auto_restatements(fresh.by_id(), times.now())
+        session.state.add_snapshots_intervals(restated)
+        session.state.update_auto_restatements(
+            {snapshot.name_version: snapshot.next_auto_restatement_ts for snapshot in snapshots}
+        )
+    for model in restated:
+        spans = times.describe(model.pending_restatement_intervals)
+        log.info("Auto-restatement makes %s due again for %s.", unquoted(model.name), spans)
+    deployment.refresh(list(deployment.by_id().values()))
+
+
+def finish_run(session: Session, request: FinishRun) -> Result:
+    notify = session.context.notification_target_manager.notify
+    try:
+        if request.had_work:
+            _execute_statements(session, Deployment(session), RuntimeStage.AFTER_ALL)
+    except Exception:
+        notify(NotificationEvent.RUN_FAILURE, "after_all failed. See the log of sqlmesh_finish.")
+        raise
+    if request.failed_tasks:
+        summary = f"The run failed in {listed(request.failed_tasks)}."
+        notify(NotificationEvent.RUN_FAILURE, summary)
+    elif request.had_work:
+        summary = "The run is complete."
+        notify(NotificationEvent.RUN_END, environment=session.environment)
+    else:
+        summary = "No model was due, so there is nothing to finish."
+    return Result(summary, {"status": "success", "failed_tasks": list(request.failed_tasks)})
+
+
+def _execute_statements(session: Session, deployment: Deployment, stage: RuntimeStage) -> None:
+    statements = session.state.get_environment_statements(session.environment)
+    if any(getattr(statement, stage.value) for statement in statements):
+        log.info("Running %s.", stage.value)
+        snapshots = dict(deployment)
+        execute_environment_statements(
+            adapter=session.evaluator.adapter,
+            environment_statements=statements,
+            runtime_stage=stage,
+            environment_naming_info=deployment.environment.naming_info,
+            default_catalog=session.context.default_catalog,
+            snapshots=snapshots,
+            execution_time=times.now(),
+            selected_models={
+                s.node.dbt_unique_id for s in snapshots.values() if s.node.dbt_unique_id
+            },
+        )

@@ -1,0 +1,80 @@
+"""The engine's door: opens a session, does what a request asks, and words what goes wrong."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sqlmesh.core import constants
+from sqlmesh.utils import errors as native
+
+from sqlmesh_dag_generator.engine import checks, janitor, once, plan, requests, run, survey
+from sqlmesh_dag_generator.engine.console import sql_sent_to
+from sqlmesh_dag_generator.engine.observation import observed_by
+from sqlmesh_dag_generator.engine.results import Result
+from sqlmesh_dag_generator.engine.secrets import Secrets
+from sqlmesh_dag_generator.engine.session import Session
+from sqlmesh_dag_generator.engine.stop import Stop
+from sqlmesh_dag_generator.errors import ProjectError, RunError, SQLMeshDagError
+from sqlmesh_dag_generator.graph.project import Project
+from sqlmesh_dag_generator.observer.recorder import Recorder
+
+_HANDLERS: dict[type[requests.Request], Callable[[Session, Any], Result]] = {
+    requests.StartRun: once.start_run,
+    requests.FinishRun: once.finish_run,
+    requests.RunModel: run.run_model,
+    requests.Recover: run.recover,
+    requests.Backfill: run.backfill,
+    requests.FindGaps: survey.find_gaps,
+    requests.CheckCoverage: survey.check_coverage,
+    requests.ReadStatus: survey.read_status,
+    requests.Deploy: plan.deploy,
+    requests.Restate: plan.restate,
+    requests.RunTests: checks.run_tests,
+    requests.Lint: checks.lint,
+    requests.RunAudits: checks.run_audits,
+    requests.CheckHealth: checks.check_health,
+    requests.CleanUp: janitor.clean_up,
+}
+
+
+def perform(
+    project: Project,
+    request: requests.Request,
+    recorder: Recorder | None = None,
+    stop: Stop | None = None,
+) -> Result:
+    # A task must not fork: it may be a daemon, and children would inherit its locks.
+    constants.MAX_FORK_WORKERS = 1
+    with opened(project, recorder, stop) as session:
+        session.require_catalog()
+        with sql_sent_to(session.recorder), observed_by(session.recorder, session.users_console):
+            return _HANDLERS[type(request)](session, request)
+
+
+@contextmanager
+def opened(
+    project: Project, recorder: Recorder | None = None, stop: Stop | None = None
+) -> Iterator[Session]:
+    """A session, from which no error and no log record carries a credential."""
+    secrets = Secrets()
+    try:
+        with (
+            secrets.kept_from_logs(),
+            Session(project, recorder or Recorder(), stop or Stop(), secrets) as session,
+        ):
+            yield session
+    except SQLMeshDagError as error:
+        error.args = (secrets.hide(str(error)),)
+        raise error.with_traceback(None) from None
+    except native.SQLMeshError as error:
+        message = secrets.hide(str(error).strip())
+        permanent = isinstance(error, native.ConfigError) or "cycle in the DAG" in message
+        raise (ProjectError if permanent else RunError)(message) from None
+    except Exception:
+        report = traceback.format_exc()
+        if secrets.hide(report) == report:
+            raise
+        raise RunError(secrets.hide(report)) from None

@@ -1,0 +1,70 @@
+"""Keeps the credentials in a project's config out of every log record and error."""
+
+from __future__ import annotations
+
+import logging
+import re
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+_SECRET_KEY = re.compile("passw|passphrase|secret(?!s)|token(?!_uri)|private_key(?!_path)", re.I)
+_SECRET_IN_TEXT = re.compile(r"(?:password|token)=([^\s&;']+)|://[^/\s:]+:([^@\s]+)@", re.I)
+#: As in Airflow: hiding a very short value would make nonsense of the text around it.
+_MIN_LENGTH = 5
+
+
+def secrets_in(value: Any, key: str = "") -> Iterator[str]:
+    """The values in a connection's settings that are credentials."""
+    if isinstance(value, Mapping):
+        for inner_key, inner in value.items():
+            yield from secrets_in(inner, str(inner_key))
+    elif isinstance(value, (list, tuple)):
+        for inner in value:
+            yield from secrets_in(inner, key)
+    elif isinstance(value, str) and _SECRET_KEY.search(key):
+        yield value
+    elif isinstance(value, str):
+        yield from (match[1] or match[2] for match in _SECRET_IN_TEXT.finditer(value))
+
+
+class Secrets:
+    def __init__(self) -> None:
+        self._known: list[str] = []
+
+    def add(self, settings: Any) -> None:
+        found = {secret for secret in secrets_in(settings) if len(secret) >= _MIN_LENGTH}
+        self._known = sorted({*self._known, *found}, key=len, reverse=True)
+
+    def hide(self, text: str) -> str:
+        for secret in self._known:
+            text = text.replace(secret, "***")
+        return text
+
+    @contextmanager
+    def kept_from_logs(self) -> Iterator[None]:
+        """Covers every logger at every level. Airflow's masker cannot be told from a thread."""
+        make_record = logging.getLogRecordFactory()
+
+        def make_clean_record(*arguments: Any, **keywords: Any) -> logging.LogRecord:
+            record = make_record(*arguments, **keywords)
+            if self._known:
+                self._clean(record)
+            return record
+
+        logging.setLogRecordFactory(make_clean_record)
+        try:
+            yield
+        finally:
+            logging.setLogRecordFactory(make_record)
+
+    def _clean(self, record: logging.LogRecord) -> None:
+        try:
+            text = record.getMessage()
+        except (TypeError, ValueError, KeyError):
+            text = f"{record.msg} {record.args}"
+        if record.exc_info:
+            text += "\n" + "".join(traceback.format_exception(*record.exc_info))
+        if (clean := self.hide(text)) != text:
+            record.msg, record.args, record.exc_info = clean, None, None
