@@ -1,0 +1,144 @@
+"""What every SQLMesh operator shares: its project, its events, and how it fails."""
+
+from __future__ import annotations
+
+import os
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.airflow.hook import SQLMeshHook, workspace_for
+from sqlmesh_dag_generator.airflow.metrics import report_metrics
+from sqlmesh_dag_generator.airflow.pipeline import Pipeline
+from sqlmesh_dag_generator.config import DAGGeneratorConfig
+from sqlmesh_dag_generator.engine.requests import Request
+from sqlmesh_dag_generator.engine.results import Result
+from sqlmesh_dag_generator.errors import PermanentError, SQLMeshDagError
+from sqlmesh_dag_generator.observer.events import View
+from sqlmesh_dag_generator.observer.recorder import Recorder
+from sqlmesh_dag_generator.observer.story import Story
+from sqlmesh_dag_generator.observer.watch import watch
+
+BaseOperator: Any = compat.BaseOperator
+
+
+@dataclass
+class Try:
+    """One try of one task."""
+
+    context: Any
+    hook: SQLMeshHook
+    recorder: Recorder
+    story: Story
+
+    def perform(self, request: Request) -> Result:
+        return self.hook.run(request, self.recorder, self.story.show_slow_statements)
+
+
+class SQLMeshOperator(BaseOperator):
+    """By hand, give an operator `project_path` and the like, or a whole `config`."""
+
+    #: What events call this kind of task.
+    command: ClassVar[str]
+    ui_color = "#eceff1"
+    _hook: SQLMeshHook | None = None
+
+    def __init__(
+        self,
+        *,
+        project_path: str | os.PathLike[str] | None = None,
+        gateway: str | None = None,
+        connection: Any = None,
+        state_connection: Any = None,
+        config: DAGGeneratorConfig | None = None,
+        pipeline: Pipeline | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not pipeline:
+            workspace = workspace_for(
+                config,
+                project_path=project_path,
+                gateway=gateway,
+                connection_config=connection,
+                state_connection_config=state_connection,
+            )
+            pipeline = Pipeline(workspace, workspace.config)
+        self.pipeline = pipeline
+
+    @abstractmethod
+    def work(self, this: Try) -> Result: ...
+
+    def heading(self) -> tuple[str | None, Sequence[str]]:
+        """The model that the task is about, and the first lines of its log."""
+        return None, ()
+
+    def form(self) -> dict[str, Any]:
+        """The keys of a run's conf that the task reads, with their defaults."""
+        return {}
+
+    def views(self) -> Sequence[View]:
+        return [report_metrics]
+
+    def execute(self, context: Any) -> Any:
+        return self.observed_work(context).values
+
+    def observed_work(self, context: Any) -> Result:
+        with _without_traceback():
+            subject, heading = self.heading()
+            story = Story(subject)
+            self._hook = SQLMeshHook(workspace=self.pipeline.workspace)
+            settings = self.pipeline.config.observer
+            with (
+                watch(settings, _integration(context), story, self.views()) as recorder,
+                self._announcing_retry(context, recorder),
+                recorder.invocation(self.command, heading=heading) as closing,
+            ):
+                result = self.work(Try(context, self._hook, recorder, story))
+                closing["summary"] = result.summary
+            return result
+
+    def on_kill(self) -> None:
+        if self._hook:
+            self._hook.cancel()
+
+    @contextmanager
+    def _announcing_retry(self, context: Any, recorder: Recorder) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            instance = context["ti"]
+            if (
+                not isinstance(error, PermanentError)
+                and self.retries
+                and instance.try_number <= instance.max_tries
+            ):
+                recorder.retry_scheduled(instance.try_number + 1, self.retry_delay.total_seconds())
+            raise
+
+
+@contextmanager
+def _without_traceback() -> Iterator[None]:
+    """Our errors say it all, and frames of ours would only push them off the screen."""
+    try:
+        yield
+    except PermanentError as error:
+        raise compat.AirflowFailException(str(error)) from None
+    except SQLMeshDagError as error:
+        raise error.with_traceback(None) from None
+
+
+def _integration(context: Any) -> dict[str, Any]:
+    instance, run = context["ti"], context["dag_run"]
+    interval = {key: getattr(run, key) for key in ("data_interval_start", "data_interval_end")}
+    return {
+        "name": "airflow",
+        **{
+            key: getattr(instance, key)
+            for key in ("dag_id", "run_id", "task_id", "try_number", "map_index")
+        },
+        **{key: moment and moment.isoformat() for key, moment in interval.items()},
+    }

@@ -1,0 +1,192 @@
+"""Makes Airflow tasks of a blueprint."""
+
+from __future__ import annotations
+
+import logging
+import re
+from datetime import timedelta
+from typing import Any
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.airflow import deploy, helpers, maintenance
+from sqlmesh_dag_generator.airflow.conf import add_form
+from sqlmesh_dag_generator.airflow.dag_settings import supported, task_defaults
+from sqlmesh_dag_generator.airflow.joining import join_projects
+from sqlmesh_dag_generator.airflow.model import SQLMeshModelOperator
+from sqlmesh_dag_generator.airflow.pipeline import Pipeline
+from sqlmesh_dag_generator.airflow.placeholder import SQLMeshPlaceholderOperator
+from sqlmesh_dag_generator.blueprint import ids
+from sqlmesh_dag_generator.blueprint.build import Blueprint
+from sqlmesh_dag_generator.blueprint.cards import model_card
+from sqlmesh_dag_generator.blueprint.checks import warnings_about
+from sqlmesh_dag_generator.blueprint.task import Role, Task
+from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.graph.model import Model
+from sqlmesh_dag_generator.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+#: Runs after a skipped parent, but not when the whole pipeline was branched away.
+AFTER_SKIPS = "none_failed_min_one_success"
+
+_HELPERS = {
+    Role.HEALTH_CHECK: maintenance.SQLMeshHealthCheckOperator,
+    Role.PLAN_APPLY: deploy.SQLMeshPlanOperator,
+    Role.START: helpers.SQLMeshStartOperator,
+    Role.GUARD: helpers.SQLMeshGuardOperator,
+    Role.RECOVERY: helpers.SQLMeshRecoveryOperator,
+    Role.FINISH: helpers.SQLMeshFinishOperator,
+    Role.JANITOR: maintenance.SQLMeshJanitorOperator,
+}
+
+#: By the first word of the kind.
+_COLOURS = {
+    "INCREMENTAL": "#bbdefb",
+    "FULL": "#c8e6c9",
+    "VIEW": "#e1bee7",
+    "SCD": "#b2ebf2",
+    "SEED": "#d7ccc8",
+    "EMBEDDED": "#f8bbd0",
+    "EXTERNAL": "#f5f5f5",
+    "AUDIT": "#fff9c4",
+}
+
+
+class Builder:
+    def __init__(self, dag: Any, blueprint: Blueprint, workspace: Workspace) -> None:
+        self._dag = dag
+        self._blueprint = blueprint
+        self._settings = settings = blueprint.config.generation
+        self._pipeline = Pipeline(workspace, blueprint.config)
+        self._outer_group = compat.current_task_group(dag)
+        self._groups: dict[str, Any] = {}
+        self._defaults = task_defaults(blueprint.config.airflow)
+        self._labels = settings.task_display_names and compat.supports_display_names()
+        # Only the UI shows cards, and it never gets the parse that a task does for itself.
+        self._cards = settings.model_docs and not compat.get_parsing_context().task_id
+
+    def build(self) -> dict[str, Any]:
+        blueprint, pipeline = self._blueprint, self._pipeline
+        self._refuse_clashes()
+        for warning in warnings_about(blueprint, self._cadence()):
+            log.warning("%s", warning)
+
+        operators: dict[str, Any] = {}
+        for key, task in blueprint.tasks.items():
+            operator = operators[key] = self._operator(task, operators)
+            if task.upstream:
+                operator.set_upstream([operators[parent] for parent in task.upstream])
+            if task.role is Role.MODEL:
+                pipeline.model_tasks[key] = operator.task_id
+            elif task.role is Role.START:
+                pipeline.start_task = operator.task_id
+            elif task.role is Role.PLAN_APPLY:
+                pipeline.plan_task = operator.task_id
+        # Last, because each new task copies the DAG's params.
+        for key in blueprint.keys(Role.PLAN_APPLY):
+            add_form(self._dag, operators[key].form())
+        if self._settings.max_parallel_tasks:
+            self._dag.max_active_tasks = self._settings.max_parallel_tasks
+        join_projects(self._dag, pipeline, AFTER_SKIPS)
+        return operators
+
+    def _cadence(self) -> Any:
+        minutes = self._settings.dag_tick_minutes
+        return compat.cadence(self._dag.timetable) or (minutes and timedelta(minutes=minutes))
+
+    def _refuse_clashes(self) -> None:
+        existing = self._dag.task_dict
+        for task in self._blueprint.tasks.values() if existing else ():
+            if (task_id := self._outer_group.child_id(task.task_id)) in existing:
+                raise ConfigError(
+                    f"The DAG {self._dag.dag_id} already has a task {task_id}. To put several "
+                    "projects or selections in one DAG, give each generator its own task_id_prefix."
+                )
+
+    def _operator(self, task: Task, built: dict[str, Any]) -> Any:
+        arguments = self._arguments(task)
+        operator: Any
+        if task.role is Role.PLACEHOLDER:
+            operator = SQLMeshPlaceholderOperator(**arguments)
+            operator.model, operator.pipeline = task.model and task.model.name, self._pipeline
+        else:
+            arguments = {**self._defaults, **arguments, "pipeline": self._pipeline}
+            operator = self._working_operator(task, arguments, built)
+        if task.model and task.role in (Role.MODEL, Role.PLACEHOLDER):
+            outside = task.model.name not in self._blueprint.models
+            operator.ui_color = _COLOURS.get(
+                "EXTERNAL" if outside else task.model.kind.partition("_")[0], "#ffccbc"
+            )
+        return operator
+
+    def _working_operator(
+        self, task: Task, arguments: dict[str, Any], built: dict[str, Any]
+    ) -> Any:
+        name = task.model.name if task.model else ""
+        if task.role is Role.MODEL:
+            # A second run's task could only wait for the lock, or write twice if there is none.
+            if "max_active_tis_per_dag" not in self._dag.default_args:
+                arguments.setdefault("max_active_tis_per_dag", 1)
+            return SQLMeshModelOperator(model=name, **arguments)
+        if task.role is Role.AUDIT:
+            return maintenance.SQLMeshAuditOperator(models=[name], **arguments)
+        # These two pull in parts of Airflow that most DAGs can do without.
+        if task.role is Role.SENSOR:
+            from sqlmesh_dag_generator.airflow.sensor import SQLMeshModelSensor
+
+            return SQLMeshModelSensor(model=name, **arguments)
+        if task.role is Role.TRIGGER:
+            from sqlmesh_dag_generator.airflow.trigger import SQLMeshTriggerOperator
+
+            models = [name] if name else list(self._pipeline.model_tasks)
+            for model in models:
+                built[model].has_triggers = True
+            return SQLMeshTriggerOperator(models=models, **arguments)
+        return _HELPERS[task.role](**arguments)
+
+    def _arguments(self, task: Task) -> dict[str, Any]:
+        arguments: dict[str, Any] = {"task_id": task.task_id, "dag": self._dag, **self._rules(task)}
+        if task.label and self._labels:
+            arguments["task_display_name"] = task.label
+        if model := task.model:
+            if model.owner:
+                arguments["owner"] = model.owner
+            if self._cards and task.role is not Role.TRIGGER:
+                arguments["doc_md"] = model_card(model, self._blueprint.inventory.lineage)
+            if self._settings.task_groups:
+                # The group adds no prefix, so that of the user's own group must be added here.
+                arguments.update(
+                    task_group=self._group(model), task_id=self._outer_group.child_id(task.task_id)
+                )
+        return {**arguments, **supported(task.arguments)}
+
+    def _rules(self, task: Task) -> dict[str, Any]:
+        if task.role is Role.PLAN_APPLY:
+            hours = self._settings.replan_timeout_hours
+            return {"execution_timeout": hours and timedelta(hours=hours)}
+        if task.role is Role.FINISH:
+            return {"trigger_rule": "all_done"}
+        # What ends a run carries its models' failures into the run's state, whatever the defaults.
+        ends_run = task.role is Role.JANITOR or (
+            task.role in (Role.PLACEHOLDER, Role.TRIGGER) and not task.model
+        )
+        may_follow_skips = self._settings.mark_skipped and task.role in (
+            Role.MODEL,
+            Role.PLACEHOLDER,
+        )
+        return {"trigger_rule": AFTER_SKIPS} if ends_run or may_follow_skips else {}
+
+    def _group(self, model: Model) -> Any:
+        if self._settings.task_groups == "schema":
+            name = model.parts[-2] if len(model.parts) > 1 else "audits"
+        else:
+            folder = (model.path or "").rpartition("/")[0]
+            name = "sources" if model.is_source else folder.removeprefix("models/")
+        group_id = re.sub(
+            r"[^\w-]", "_", ids.prefixed(name or "models", self._settings.task_id_prefix)
+        )[:150]
+        if group_id not in self._groups:
+            self._groups[group_id] = compat.TaskGroup(
+                group_id, prefix_group_id=False, parent_group=self._outer_group, dag=self._dag
+            )
+        return self._groups[group_id]

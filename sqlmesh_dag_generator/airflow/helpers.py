@@ -1,0 +1,135 @@
+"""The tasks around the models of a run: start, guard, recovery and finish."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.airflow.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.airflow.skipping import tasks_to_skip
+from sqlmesh_dag_generator.engine.requests import FindGaps, FinishRun, Recover, StartRun
+from sqlmesh_dag_generator.engine.results import Result, skipped
+from sqlmesh_dag_generator.errors import PermanentError
+from sqlmesh_dag_generator.words import counted, listed
+
+
+class SQLMeshStartOperator(SQLMeshOperator):
+    """Does once what `sqlmesh run` does once, and finds out which models are due."""
+
+    command = "start"
+
+    def work(self, this: Try) -> Result:
+        pipeline, workspace = self.pipeline, self.pipeline.workspace
+        return this.perform(
+            StartRun(
+                list(pipeline.model_tasks),
+                pipeline.window(this.context),
+                pipeline.policy,
+                definitions=workspace.definitions,
+                projects=frozenset(
+                    model.project or "" for model in workspace.graph.models.values()
+                ),
+                fail_on_drift=pipeline.config.generation.on_drift == "fail",
+            )
+        )
+
+    def execute(self, context: Any) -> Any:
+        found = self.observed_work(context).values
+        if self.pipeline.config.generation.mark_skipped and (
+            idle := tasks_to_skip(self, context, found["idle"])
+        ):
+            found["skipped"] = sorted(idle)
+            # Pushed by hand, because on Airflow 3 skipping others is the last thing a task does.
+            context["ti"].xcom_push(key="return_value", value=found)
+            compat.skip_tasks(context, idle)
+        return found
+
+
+class SQLMeshGuardOperator(SQLMeshOperator):
+    """Names the gaps in SQLMesh's state that are older than the run's window."""
+
+    command = "guard"
+
+    def work(self, this: Try) -> Result:
+        pipeline, recovery = self.pipeline, self.pipeline.config.airflow.recovery
+        window = pipeline.window(this.context)
+        found = pipeline.still_true(this.context) or (
+            this.perform(FindGaps(list(pipeline.model_tasks), window, pipeline.policy)).values
+        )
+        nodes = pipeline.workspace.inventory.lineage.nodes
+        excess = []
+        for name, gaps in found["gaps"].items():
+            for gap in gaps:
+                span = times.describe(times.read_spans([(gap["start"], gap["end"])]))
+                size = counted(gap["intervals"], "interval")
+                line = f"{nodes[name].display_name} lacks {span} ({size})"
+                if gap["intervals"] <= window.max_gap:
+                    self.log.warning("%s. This run fills it.", line)
+                    continue
+                self.log.warning(
+                    "%s, and it is left alone. %s",
+                    line,
+                    self._how_to_fill(nodes[name].display_name, gap),
+                )
+                if gap["intervals"] > recovery.max_intervals:
+                    excess.append(line)
+        if excess and recovery.fail_on_excess_gap:
+            raise PermanentError(
+                f"Gaps longer than recovery.max_intervals ({recovery.max_intervals}): "
+                f"{listed(excess)}. The lines above say how to fill them."
+            )
+        if not found["gaps"]:
+            return Result(
+                "No model has a gap before this run's window.", {"status": "success", "gaps": {}}
+            )
+        summary = f"Gaps before this run's window: {counted(len(found['gaps']), 'model')}."
+        return Result(summary, {"status": "gaps_found", "gaps": found["gaps"]})
+
+    def _how_to_fill(self, model: str, gap: Mapping[str, Any]) -> str:
+        settings = self.pipeline.config.sqlmesh
+        command = [
+            *("sqlmesh", *(["--gateway", settings.gateway] if settings.gateway else [])),
+            *("run", *filter(None, [settings.environment]), "--select-model", model),
+            *("--start", gap["start"], "--end", gap["end"]),
+        ]
+        conf = json.dumps(
+            {"models": [model], "start": gap["start"], "end": gap["end"]}, ensure_ascii=False
+        )
+        return (
+            "To fill it, trigger this DAG by hand, which loads all that is missing; or trigger a "
+            f"manual backfill task with {conf}; or run: {shlex.join(command)}"
+        )
+
+
+class SQLMeshRecoveryOperator(SQLMeshOperator):
+    """Fills the gaps before the run's window that are within the recovery bound."""
+
+    command = "recover"
+
+    def work(self, this: Try) -> Result:
+        pipeline = self.pipeline
+        window, models = pipeline.window(this.context), list(pipeline.model_tasks)
+        if found := pipeline.still_true(this.context):
+            gaps = found["gaps"]
+            models = [
+                m for m in models if any(g["intervals"] <= window.max_gap for g in gaps.get(m, ()))
+            ]
+        if not models:
+            return skipped("no_gaps", "There is no gap within the recovery bound.", left=[])
+        return this.perform(Recover(models, window, pipeline.policy))
+
+
+class SQLMeshFinishOperator(SQLMeshOperator):
+    """Runs `after_all` and sends the notifications for the run's end, also after a failure."""
+
+    command = "finish"
+
+    def work(self, this: Try) -> Result:
+        found = self.pipeline.at_start(this.context)
+        above = self.get_flat_relative_ids(upstream=True)
+        failed = sorted(compat.failed_task_ids(this.context) & above)
+        return this.perform(FinishRun(had_work=bool(found.get("due")), failed_tasks=failed))

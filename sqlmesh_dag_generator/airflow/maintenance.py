@@ -1,0 +1,148 @@
+"""The tasks that an operations team runs: backfill, restate, audit, janitor and health check."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.airflow.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.airflow.conf import Conf
+from sqlmesh_dag_generator.engine.requests import (
+    Backfill,
+    CheckHealth,
+    CleanUp,
+    Restate,
+    RunAudits,
+    Window,
+)
+from sqlmesh_dag_generator.engine.results import Result, skipped
+from sqlmesh_dag_generator.errors import ConfigError
+
+
+class _OnRequest(SQLMeshOperator):
+    """Works on the models and the window in the run's conf, or else on its own."""
+
+    template_fields: Sequence[str] = ("start", "end")
+
+    def __init__(
+        self,
+        *,
+        models: str | Sequence[str] | None = None,
+        start: Any = None,
+        end: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.models = models
+        self.start = start
+        self.end = end
+
+    def form(self) -> dict[str, Any]:
+        return dict.fromkeys(["models", "start", "end"])
+
+    def chosen_models(self, conf: Conf) -> list[str]:
+        """Parents first. With none named, the selection."""
+        workspace, names = self.pipeline.workspace, conf.names("models", self.models)
+        found = (
+            workspace.inventory.in_order(workspace.inventory.selector.find(names))
+            if names
+            else workspace.models
+        )
+        if not (models := [name for name in found if name in workspace.graph.models]):
+            raise ConfigError(
+                f"models: {', '.join(names)} is no model of the project. Check the selector."
+            )
+        return models
+
+    def chosen_window(self, conf: Conf) -> Window:
+        start, end = conf.window(self.start, self.end)
+        now = times.now()
+        return Window(end or now, start, chosen_at=now)
+
+
+class SQLMeshBackfillOperator(_OnRequest):
+    """Loads what is missing in a window. What is loaded already stays as it is."""
+
+    command = "backfill"
+
+    def work(self, this: Try) -> Result:
+        conf = Conf(this.context)
+        return this.perform(
+            Backfill(self.chosen_models(conf), self.chosen_window(conf), self.pipeline.policy)
+        )
+
+
+class SQLMeshRestateOperator(_OnRequest):
+    """Loads a window again, for the given models and all that lie downstream."""
+
+    command = "restate"
+    ui_color = "#ffe0b2"
+
+    def work(self, this: Try) -> Result:
+        conf = Conf(this.context)
+        start, end = conf.window(self.start, self.end)
+        if not start or not conf.names("models", self.models):
+            raise ConfigError(
+                "Restating replaces data, so it needs both models and a start. Trigger the DAG "
+                'with a conf such as {"models": ["dwh.orders"], "start": "2026-01-31"}.'
+            )
+        return this.perform(Restate(self.chosen_models(conf), start, end))
+
+
+class SQLMeshAuditOperator(_OnRequest):
+    """Runs audits on loaded data: all of it, unless a window is given."""
+
+    command = "audit"
+    ui_color = "#fff9c4"
+
+    def __init__(self, *, blocking: bool = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.blocking = blocking
+
+    def work(self, this: Try) -> Result:
+        pipeline = self.pipeline
+        if pipeline.start_task:
+            # One of `audit_tasks`, which follows its model through this run's window.
+            models, window = list(self.models or ()), pipeline.tick(this.context)
+        else:
+            conf = Conf(this.context)
+            models, window = self.chosen_models(conf), self.chosen_window(conf)
+        return this.perform(RunAudits(models, window, pipeline.policy, self.blocking))
+
+
+class SQLMeshJanitorOperator(SQLMeshOperator):
+    """Removes expired environments and tables. After a DAG's models, it does so once a day."""
+
+    command = "janitor"
+
+    def __init__(
+        self, *, environment: str | None = None, ignore_ttl: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.environment = environment
+        self.ignore_ttl = ignore_ttl
+
+    def form(self) -> dict[str, Any]:
+        return {"environment": None}
+
+    def work(self, this: Try) -> Result:
+        if not self.pipeline.start_task:
+            environment = Conf(this.context).get("environment", self.environment)
+            return this.perform(CleanUp(environment, self.ignore_ttl))
+        tick = self.pipeline.tick(this.context)
+        if tick.start and tick.start // times.DAY == tick.end // times.DAY:
+            return skipped(
+                "not_due", "Nothing cleaned up: that is left to the run that crosses midnight UTC."
+            )
+        return this.perform(CleanUp(self.environment, self.ignore_ttl))
+
+
+class SQLMeshHealthCheckOperator(SQLMeshOperator):
+    """Checks that warehouse and state answer, state fits SQLMesh, and a plan was applied."""
+
+    command = "health_check"
+
+    def work(self, this: Try) -> Result:
+        # Before a plan task, or the first deploy could never happen.
+        return this.perform(CheckHealth(require_deployed=not self.pipeline.plan_task))

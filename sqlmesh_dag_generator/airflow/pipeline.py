@@ -1,0 +1,82 @@
+"""What the tasks of one `create_tasks_in_dag` call share, and know of their run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.config import DAGGeneratorConfig
+from sqlmesh_dag_generator.engine.requests import Policy, Window
+from sqlmesh_dag_generator.ticks import Ticks
+from sqlmesh_dag_generator.workspace import Workspace
+
+
+@dataclass(eq=False, repr=False)
+class Pipeline:
+    """An operator that is used by hand has a pipeline of its own, with no other task in it."""
+
+    workspace: Workspace
+    config: DAGGeneratorConfig
+    #: The task ids as the DAG has them, task group and all. Models come parents first.
+    model_tasks: dict[str, str] = field(default_factory=dict)
+    start_task: str | None = None
+    plan_task: str | None = None
+
+    def __deepcopy__(self, memo: Any) -> Pipeline:
+        return self
+
+    @cached_property
+    def policy(self) -> Policy:
+        settings = self.config.generation
+        return Policy(
+            fill_parents=not settings.no_auto_upstream,
+            strict=settings.upstream_coverage == "strict",
+            plan_wait_seconds=settings.plan_wait_seconds,
+            scheduled=frozenset(self.model_tasks),
+        )
+
+    def tick(self, context: Any) -> Window:
+        """From the tick before this run to the run's end. A run that is no tick has no start."""
+        start, end = compat.run_times(context)
+        if start == end:
+            found = compat.cadence(context["dag"].timetable)
+            minutes = self.config.generation.dag_tick_minutes
+            if isinstance(found, list):
+                start = Ticks(tuple(found)).before(end)
+            else:
+                step = found or (minutes and timedelta(minutes=minutes))
+                start = end - step if step else None
+        boundary = min(times.to_millis(end), times.now())
+        return Window(boundary, min(times.to_millis(start), boundary) if start else None)
+
+    def window(self, context: Any) -> Window:
+        tick, recovery = self.tick(context), self.config.airflow.recovery
+        if self.config.generation.interval_window == "sqlmesh":
+            return Window(tick.end)
+        return Window(
+            tick.end, tick.start, recovery.max_intervals if recovery.mode == "bounded_auto" else 0
+        )
+
+    def at_start(self, context: Any) -> Mapping[str, Any]:
+        """What the start task found. Empty if it has not run."""
+        return _result_of(self.start_task, context)
+
+    def still_true(self, context: Any) -> Mapping[str, Any]:
+        """`at_start`, for a task that runs in its turn. A retried or cleared one reads state."""
+        if context["ti"].try_number > 1 or compat.is_task_test(context):
+            return {}
+        found = self.at_start(context)
+        return {} if context["ti"].task_id in found.get("skipped", ()) else found
+
+    def backfilled_by_plan(self, context: Any) -> Mapping[str, Any]:
+        plan = _result_of(self.plan_task, context)
+        return plan["backfill"] if plan.get("status") == "applied" else {}
+
+
+def _result_of(task_id: str | None, context: Any) -> Mapping[str, Any]:
+    return (task_id and context["ti"].xcom_pull(task_ids=task_id, key="return_value")) or {}

@@ -1,0 +1,178 @@
+"""The one place that knows how Airflow's versions differ. It imports Airflow only when asked."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+from collections.abc import Collection, Sequence
+from datetime import datetime, timedelta
+from functools import cache, reduce
+from importlib import metadata
+from operator import or_
+from typing import Any
+
+_STANDARD = "airflow.providers.standard"
+
+#: Each name's homes, newest first, with the version that each begins in.
+_HOMES: dict[str, list[tuple[tuple[int, int], str]]] = {
+    "AirflowFailException": [((3, 2), "airflow.sdk.exceptions"), ((2, 0), "airflow.exceptions")],
+    "AirflowNotFoundException": [
+        ((3, 2), "airflow.sdk.exceptions"),
+        ((2, 0), "airflow.exceptions"),
+    ],
+    "AirflowSkipException": [((3, 2), "airflow.sdk.exceptions"), ((2, 0), "airflow.exceptions")],
+    "DagRunAlreadyExists": [((2, 0), "airflow.exceptions")],
+    "DownstreamTasksSkipped": [((3, 2), "airflow.sdk.exceptions"), ((3, 0), "airflow.exceptions")],
+    "BaseHook": [((3, 1), "airflow.sdk"), ((2, 0), "airflow.hooks.base")],
+    "BaseOperator": [((3, 0), "airflow.sdk"), ((2, 0), "airflow.models.baseoperator")],
+    "BaseSensorOperator": [((3, 0), "airflow.sdk"), ((2, 0), "airflow.sensors.base")],
+    "BashOperator": [((3, 0), f"{_STANDARD}.operators.bash"), ((2, 0), "airflow.operators.bash")],
+    "DAG": [((3, 0), "airflow.sdk"), ((2, 0), "airflow.models.dag")],
+    "Dataset": [((3, 0), "airflow.sdk:Asset"), ((2, 4), "airflow.datasets")],
+    "EmptyOperator": [
+        ((3, 0), f"{_STANDARD}.operators.empty"),
+        ((2, 0), "airflow.operators.empty"),
+    ],
+    "ExternalTaskSensor": [
+        ((3, 0), f"{_STANDARD}.sensors.external_task"),
+        ((2, 0), "airflow.sensors.external_task"),
+    ],
+    "Param": [((3, 0), "airflow.sdk"), ((2, 0), "airflow.models.param")],
+    "PythonOperator": [
+        ((3, 0), f"{_STANDARD}.operators.python"),
+        ((2, 0), "airflow.operators.python"),
+    ],
+    "Stats": [((3, 2), "airflow.sdk.observability.stats"), ((2, 0), "airflow.stats")],
+    "TaskGroup": [((3, 0), "airflow.sdk"), ((2, 0), "airflow.utils.task_group")],
+    "TriggerDagRunOperator": [
+        ((3, 0), f"{_STANDARD}.operators.trigger_dagrun"),
+        ((2, 0), "airflow.operators.trigger_dagrun"),
+    ],
+    "Variable": [((3, 0), "airflow.sdk"), ((2, 0), "airflow.models.variable")],
+    "get_parsing_context": [((3, 0), "airflow.sdk"), ((2, 4), "airflow.utils.dag_parsing_context")],
+    "mask_secret": [
+        ((3, 1), "airflow.sdk.log"),
+        ((3, 0), "airflow.sdk.execution_time.secrets_masker"),
+        ((2, 0), "airflow.utils.log.secrets_masker"),
+    ],
+    "_TaskGroupContext": [
+        ((3, 0), "airflow.sdk.definitions._internal.contextmanager:TaskGroupContext"),
+        ((2, 0), "airflow.utils.task_group:TaskGroupContext"),
+    ],
+}
+
+
+@cache
+def _version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", metadata.version("apache-airflow"))[:2]))
+
+
+@cache
+def _find(name: str) -> Any:
+    home = next(home for since, home in _HOMES[name] if _version() >= since)
+    module, _, renamed = home.partition(":")
+    return getattr(importlib.import_module(module), renamed or name)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _find(name)
+
+
+def is_airflow_3() -> bool:
+    return _version() >= (3, 0)
+
+
+def supports_datasets() -> bool:
+    return _version() >= (2, 4)
+
+
+def supports_display_names() -> bool:
+    return _version() >= (2, 9)
+
+
+def make_dataset(uri: str) -> Any:
+    """A Dataset on Airflow 2, an Asset on 3."""
+    return _find("Dataset")(uri)
+
+
+def dag_schedule_kwargs(schedule: Any) -> dict[str, Any]:
+    return {"schedule": schedule}
+
+
+def any_of(uris: Sequence[str]) -> Any:
+    """A schedule that starts on an event for any of the assets; before 2.9, for all of them."""
+    assets = [make_dataset(uri) for uri in uris]
+    return reduce(or_, assets) if len(assets) > 1 and _version() >= (2, 9) else assets
+
+
+def describe_event(context: Any, asset: Any, extra: dict[str, Any]) -> None:
+    if _version() >= (2, 10):
+        context["outlet_events"][asset].extra = extra
+
+
+def current_task_group(dag: Any) -> Any:
+    groups = _find("_TaskGroupContext")
+    return groups.get_current(dag) if is_airflow_3() else groups.get_current_task_group(dag)
+
+
+def is_task_test(context: Any) -> bool:
+    """Whether `airflow tasks test` is running the task, apart from any run."""
+    return bool(context.get("test_mode") or os.environ.get("AIRFLOW_TEST_MODE"))
+
+
+def run_times(context: Any) -> tuple[datetime | None, datetime]:
+    """A scheduled or backfilled run's data interval. Any other run has only an end."""
+    run = context["dag_run"]
+    start, end = run.data_interval_start, run.data_interval_end
+    if getattr(run.run_type, "value", run.run_type) in ("scheduled", "backfill") and end:
+        return start, end
+    # On Airflow 2, a manual run's data interval ends at the last tick, not when it was asked for.
+    moments = [moment for moment in (run.logical_date, end) if moment]
+    return None, max(moments) if moments else run.run_after
+
+
+def cadence(timetable: Any) -> list[tuple[str, str]] | timedelta | None:
+    """A timetable's crons with their zones, or its fixed step. None if it shows neither."""
+
+    def field(name: str) -> Any:
+        return getattr(timetable, name, None) or getattr(timetable, f"_{name}", None)
+
+    if inner := field("timetables") or (field("timetable") and [field("timetable")]):
+        cadences = [cadence(part) for part in inner]
+        crons = [cron for found in cadences if isinstance(found, list) for cron in found]
+        return crons or cadences[0]
+    if isinstance(field("expression"), str):
+        zone = getattr(field("timezone"), "name", field("timezone"))
+        # A fixed offset has a name like +02:00, which no time zone database knows.
+        return (
+            [(field("expression"), zone)] if isinstance(zone, str) and zone[0].isalpha() else None
+        )
+    return field("crons") or (field("delta") if isinstance(field("delta"), timedelta) else None)
+
+
+def failed_task_ids(context: Any) -> set[str]:
+    run = context["dag_run"]
+    if is_airflow_3():
+        states = (
+            context["ti"]
+            .get_task_states(dag_id=run.dag_id, run_ids=[run.run_id])
+            .get(run.run_id, {})
+        )
+    else:
+        states = {instance.task_id: instance.state for instance in run.get_task_instances()}
+    return {task_id for task_id, state in states.items() if state == "failed"}
+
+
+def skip_tasks(context: Any, task_ids: Collection[str]) -> None:
+    """Marks tasks of this run as skipped. On Airflow 3 that ends the calling task, in success."""
+    if is_airflow_3():
+        raise _find("DownstreamTasksSkipped")(tasks=sorted(task_ids))
+    from airflow.utils.session import create_session
+
+    with create_session() as session:
+        for instance in context["dag_run"].get_task_instances(session=session):
+            if instance.task_id in task_ids and instance.state is None:
+                instance.set_state("skipped", session=session)

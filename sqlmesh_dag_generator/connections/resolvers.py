@@ -1,0 +1,125 @@
+"""The ways to look credentials up."""
+
+from __future__ import annotations
+
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sqlmesh_dag_generator import airflow_compat
+from sqlmesh_dag_generator.connections.mappings import Settings, to_sqlmesh
+from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.words import did_you_mean
+
+
+class CredentialResolver(ABC):
+    @abstractmethod
+    def resolve(self, identifier: Any) -> dict[str, Any]:
+        """The settings of a SQLMesh connection, `type` among them."""
+
+
+def _from_airflow(source: Any) -> Settings:
+    if not isinstance(source, str):
+        return to_sqlmesh(source)
+    try:
+        return to_sqlmesh(airflow_compat.BaseHook.get_connection(source))
+    except airflow_compat.AirflowNotFoundException:
+        if "://" in source:
+            raise ConfigError(
+                "A connection is given as a URI. Give an Airflow connection's id."
+            ) from None
+        raise ConfigError(
+            f'Airflow has no connection "{source}". Add it under Admin → Connections, or set '
+            f"AIRFLOW_CONN_{source.upper()}."
+        ) from None
+
+
+def _from_environment(variables: Any) -> Settings:
+    if not isinstance(variables, Mapping):
+        raise ConfigError('The env resolver takes a dict such as {"password": "DWH_PASSWORD"}.')
+    # The type is no secret, so it may be written out.
+    known = {"type": variables["type"]} if "type" in variables else {}
+    known.update({key: os.environ[n] for key, n in variables.items() if str(n) in os.environ})
+    if unset := [key for key in variables if key not in known]:
+        # The keys, not the names: a password written where its variable belongs stays unsaid.
+        raise ConfigError(
+            f"The environment variables named for {', '.join(unset)} are not set. Set them."
+        )
+    return known
+
+
+def _from_function(function: Any) -> Settings:
+    if not callable(function):
+        raise ConfigError("The callable resolver takes a function that returns a connection.")
+    return resolve_credentials(function())
+
+
+def _from_aws(secret_id: Any) -> Settings:
+    try:
+        import boto3
+    except ImportError:
+        raise ConfigError(
+            "The aws_secrets resolver needs boto3: install the extra `aws`."
+        ) from None
+    client = boto3.client("secretsmanager")
+    try:
+        values = dict(json.loads(client.get_secret_value(SecretId=secret_id)["SecretString"]))
+    except client.exceptions.ResourceNotFoundException:
+        raise ConfigError(
+            f'AWS Secrets Manager has no secret "{secret_id}". Check its name and region.'
+        ) from None
+    except (TypeError, ValueError):
+        raise ConfigError(
+            f'The AWS secret "{secret_id}" is no JSON object of connection settings.'
+        ) from None
+    if "type" in values:
+        return values
+    # The form in which RDS and Redshift keep their own secrets.
+    names = {"engine": "type", "username": "user", "dbname": "database"}
+    return {
+        str(names.get(k, k)): v
+        for k, v in values.items()
+        if k in (*names, "host", "port", "password")
+    }
+
+
+_RESOLVERS: dict[str, Callable[[Any], Settings]] = {
+    "airflow": _from_airflow,
+    "env": _from_environment,
+    "callable": _from_function,
+    "aws_secrets": _from_aws,
+}
+
+
+def register_credential_resolver(name: str, resolver: CredentialResolver) -> None:
+    _RESOLVERS[name] = resolver.resolve
+
+
+def resolve_credentials(source: Any, resolver_type: str | None = None) -> dict[str, Any]:
+    """SQLMesh connection settings from a connection id or object, a dict, or a function."""
+    if resolver_type is not None and resolver_type not in _RESOLVERS:
+        hint = did_you_mean(resolver_type, _RESOLVERS) or f" Known: {', '.join(_RESOLVERS)}."
+        raise ConfigError(f'There is no credential resolver "{resolver_type}".{hint}')
+    if isinstance(source, Mapping) and resolver_type in (
+        None,
+        "airflow",
+        "callable",
+        "aws_secrets",
+    ):
+        return dict(source)
+    if resolver_type is not None:
+        return _RESOLVERS[resolver_type](source)
+    if isinstance(source, str) or hasattr(source, "conn_type"):
+        return _from_airflow(source)
+    if callable(source):
+        return _from_function(source)
+    raise ConfigError(
+        "A connection is an Airflow connection id or object, a dict, or a function that returns "
+        f"one; this is {type(source).__name__}."
+    )
+
+
+def needs_airflow(source: Any, resolver_type: str | None) -> bool:
+    return isinstance(source, str) and resolver_type in (None, "airflow")

@@ -1,0 +1,99 @@
+"""A config brought to life: its project, graph and selection, each read once and only if needed."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from sqlmesh_dag_generator.blueprint.inventory import Inventory
+from sqlmesh_dag_generator.config import DAGGeneratorConfig
+from sqlmesh_dag_generator.connections.resolvers import needs_airflow, resolve_credentials
+from sqlmesh_dag_generator.engine.requests import Definitions
+from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.graph.cache import GraphCache
+from sqlmesh_dag_generator.graph.model import Model, ModelGraph
+from sqlmesh_dag_generator.graph.project import Project
+
+log = logging.getLogger(__name__)
+
+
+class Workspace:
+    """`exact` waits for the files as they are, where a parse would make do with an older graph."""
+
+    def __init__(
+        self, config: DAGGeneratorConfig, exact: bool = False, may_ask_airflow: bool = True
+    ) -> None:
+        self.config = config
+        self._exact = exact
+        self._may_ask_airflow = may_ask_airflow
+
+    def __deepcopy__(self, memo: Any) -> Workspace:
+        # Airflow copies DAGs, and a thousand tasks share this.
+        return self
+
+    @cached_property
+    def cache(self) -> GraphCache:
+        return GraphCache(
+            Project.of(self.config, self._reading_connection()), self.config.generation
+        )
+
+    @cached_property
+    def graph(self) -> ModelGraph:
+        return self.cache.current() if self._exact else self.cache.for_parse()
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        return Inventory(self.graph.lineage, self.config)
+
+    @cached_property
+    def models(self) -> dict[str, Model]:
+        """The selection, parents first."""
+        return self.inventory.selection(self.config.generation)
+
+    @property
+    def definitions(self) -> Definitions:
+        return {name: (m.data_hash, m.metadata_hash) for name, m in self.graph.models.items()}
+
+    def project_for_work(self) -> Project:
+        """With the connections that tasks use. Airflow wants this called on the main thread."""
+        # Names were taken from the graph only if it has been read.
+        catalog = self.graph.catalog if "graph" in vars(self) else None
+        return replace(
+            Project.of(self.config, self._connection, self._state_connection), catalog=catalog
+        )
+
+    @cached_property
+    def _connection(self) -> dict[str, Any] | None:
+        return self._resolve(self.config.sqlmesh.connection_config, "connection")
+
+    @cached_property
+    def _state_connection(self) -> dict[str, Any] | None:
+        return self._resolve(self.config.sqlmesh.state_connection_config, "state connection")
+
+    def _reading_connection(self) -> dict[str, Any] | None:
+        settings = self.config.sqlmesh
+        if settings.parse_connection is None and settings.resolve_connections == "task":
+            return None
+        stand_in = settings.parse_connection
+        if not self._may_ask_airflow and needs_airflow(
+            stand_in or settings.connection_config, settings.credential_resolver
+        ):
+            log.warning(
+                "The command line does not look up Airflow's connections to read a project, so it "
+                "uses the project's own. If that has another database, so have the task ids: set "
+                "parse_connection to a dict."
+            )
+            return None
+        if isinstance(stand_in, dict):
+            return stand_in
+        return self._resolve(stand_in, "parse_connection") if stand_in else self._connection
+
+    def _resolve(self, source: Any, what: str) -> dict[str, Any] | None:
+        if source is None:
+            return None
+        settings = resolve_credentials(source, self.config.sqlmesh.credential_resolver)
+        if "type" not in settings:
+            raise ConfigError(f'The {what} has no type. Add one, such as "type": "postgres".')
+        return settings

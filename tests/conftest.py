@@ -1,0 +1,85 @@
+"""Each test process gets an Airflow of its own, set up before Airflow is first imported."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+import pytest
+import time_machine
+from hypothesis import settings
+
+_home = tempfile.mkdtemp(prefix="airflow-tests-")
+atexit.register(shutil.rmtree, _home, ignore_errors=True)
+os.environ.update(
+    AIRFLOW_HOME=_home,
+    AIRFLOW__CORE__LOAD_EXAMPLES="false",
+    AIRFLOW__OPENLINEAGE__DISABLED="true",
+    SQLMESH__DISABLE_ANONYMIZED_ANALYTICS="true",
+    SQLMESH_HOME=_home,
+    MAX_FORK_WORKERS="1",
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI allows no skip: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture
+def clock():
+    """`clock("2026-03-02 06:00")` sets the time of this process, which then ticks on."""
+    from tests.support.projects import moment
+
+    with time_machine.travel(moment("2026-03-01 00:10"), tick=True) as traveller:
+        yield lambda when: traveller.move_to(moment(when))
+
+
+@pytest.fixture
+def duck(tmp_path):
+    """Makes projects on DuckDB files."""
+    from tests.support.projects import Project
+
+    return lambda models, name="dwh", **config: Project(tmp_path / name, models, **config)
+
+
+def _server(name):
+    from tests.support import servers
+
+    with getattr(servers, name)() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    yield from _server("postgres")
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    yield from _server("mariadb")
+
+
+@pytest.fixture
+def pg(tmp_path, postgres):
+    """Makes projects on Postgres, each in a database of its own."""
+    from tests.support.projects import Project
+
+    def make(models, name="dwh", **config):
+        return Project(tmp_path / name, models, connection=postgres.new_database(), **config)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def airflow():
+    """Runs DAGs in this process, through Airflow's database, scheduling rules and task runner."""
+    from tests.support.runs import Airflow
+
+    return Airflow()

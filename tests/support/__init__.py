@@ -1,0 +1,1 @@
+"""Real projects, databases and Airflow runs for the tests."""
