@@ -123,6 +123,15 @@ def is_task_test(context: Any) -> bool:
     return bool(context.get("test_mode") or os.environ.get("AIRFLOW_TEST_MODE"))
 
 
+def can_push_xcom(context: Any) -> bool:
+    """Under `airflow dags test`, Airflow 3 fails a task whose id is not ASCII if it pushes any."""
+    if not is_airflow_3() or context["ti"].task_id.isascii():
+        return True
+    from airflow.sdk.execution_time import task_runner
+
+    return "InProcess" not in type(task_runner.SUPERVISOR_COMMS).__name__
+
+
 def run_times(context: Any) -> tuple[datetime | None, datetime]:
     """A scheduled or backfilled run's data interval. Any other run has only an end."""
     run = context["dag_run"]

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sqlmesh_dag_generator.blueprint import checks
-from sqlmesh_dag_generator.blueprint.build import Blueprint
+from sqlmesh_dag_generator.blueprint.build import Blueprint, Neighbours
 from sqlmesh_dag_generator.blueprint.groups import Split
+from sqlmesh_dag_generator.blueprint.inventory import Inventory
+from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.config.section import airflow_id
 from sqlmesh_dag_generator.errors import SQLMeshDagError
 from sqlmesh_dag_generator.graph.fingerprint import project_files
@@ -70,27 +72,33 @@ def _examine_project(workspace: Workspace, report: Report) -> None:
         report.problems += _outrunning_parents(models.values(), graph.lineage)
 
     inventory = workspace.inventory
-    layouts = [(config, inventory.in_order(models), None)]
-    if config.dag_groups:
+    fix = "Rename one of them, so that each task's id is its model's name."
+    report.problems += [(clash, fix) for clash in checks.id_clashes(inventory.ids, models.values())]
+    if not config.dag_groups:
+        _lay_out(inventory, config, inventory.in_order(models), None, report)
+    else:
         with report.catching():
             split = Split(inventory, config)
-            layouts = [(plan.config, plan.models, split.neighbours(plan)) for plan in split.plans]  # type: ignore[misc]
             report.notes += split.overlaps()
-            if split.unclaimed:
-                report.notes.append(
-                    f"In no DAG group: {listed(m.display_name for m in split.unclaimed)}."
-                )
-    for own, selected, neighbours in layouts:
-        with report.catching():
-            blueprint = Blueprint(
-                inventory, own, selected, own.airflow.dag_id, graph.has_run_end, neighbours
-            )
-            fix = "Rename one of them, so that a task's id is its model's name."
-            report.problems += [(clash, fix) for clash in checks.id_clashes(blueprint)]
-            schedule = own.airflow.schedule_interval
-            if isinstance(schedule, str) and schedule not in ("@once", "@continuous"):
-                report.notes += checks.too_coarse(blueprint, [(schedule, "UTC")])
+            if unclaimed := listed(model.display_name for model in split.unclaimed):
+                report.notes.append(f"In no DAG group: {unclaimed}.")
+            for plan in split.plans:
+                _lay_out(inventory, plan.config, plan.models, split.neighbours(plan), report)
     report.problems += [(complaint, "") for complaint in inventory.selector.complaints]
+
+
+def _lay_out(
+    inventory: Inventory,
+    config: DAGGeneratorConfig,
+    models: dict[str, Model],
+    neighbours: Neighbours | None,
+    report: Report,
+) -> None:
+    with report.catching():
+        Blueprint(inventory, config, models, config.airflow.dag_id, False, neighbours)
+    schedule = config.airflow.schedule_interval
+    if isinstance(schedule, str) and schedule not in ("@once", "@continuous"):
+        report.notes += checks.too_coarse(models.values(), [(schedule, "UTC")])
 
 
 def _state_store(workspace: Workspace, report: Report) -> None:

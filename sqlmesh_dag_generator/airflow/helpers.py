@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,8 @@ from sqlmesh_dag_generator.engine.requests import FindGaps, FinishRun, Recover, 
 from sqlmesh_dag_generator.engine.results import Result, skipped
 from sqlmesh_dag_generator.errors import PermanentError
 from sqlmesh_dag_generator.words import counted, listed
+
+log = logging.getLogger(__name__)
 
 
 class SQLMeshStartOperator(SQLMeshOperator):
@@ -68,9 +71,9 @@ class SQLMeshGuardOperator(SQLMeshOperator):
                 size = counted(gap["intervals"], "interval")
                 line = f"{nodes[name].display_name} lacks {span} ({size})"
                 if gap["intervals"] <= window.max_gap:
-                    self.log.warning("%s. This run fills it.", line)
+                    log.warning("%s. This run fills it.", line)
                     continue
-                self.log.warning(
+                log.warning(
                     "%s, and it is left alone. %s",
                     line,
                     self._how_to_fill(nodes[name].display_name, gap),

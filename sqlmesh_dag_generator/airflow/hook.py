@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import logging
 import os
 import threading
 import time
@@ -20,6 +21,8 @@ from sqlmesh_dag_generator.engine.stop import Stop, Stopped
 from sqlmesh_dag_generator.graph.project import Project
 from sqlmesh_dag_generator.observer.recorder import Recorder
 from sqlmesh_dag_generator.workspace import Workspace
+
+log = logging.getLogger(__name__)
 
 BaseHook: Any = compat.BaseHook
 
@@ -110,7 +113,7 @@ class SQLMeshHook(BaseHook):
         self._stop.request()
 
     def _wind_down(self, outcome: Future[Result]) -> None:
-        self.log.warning("Stopping: the running queries are being cancelled.")
+        log.warning("Stopping: the running queries are being cancelled.")
         self._stop.request()
         deadline = time.monotonic() + _GRACE_SECONDS
         # Again and again, for a query that was on its way when the last cancel arrived.

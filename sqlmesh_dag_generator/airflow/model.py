@@ -72,7 +72,8 @@ class SQLMeshModelOperator(SQLMeshOperator):
 
     def execute(self, context: Any) -> Any:
         result = self.observed_work(context)
-        return result.values if self.pipeline.config.generation.return_value else None
+        wanted = self.pipeline.config.generation.return_value and compat.can_push_xcom(context)
+        return result.values if wanted else None
 
     def work(self, this: Try) -> Result:
         model = self._model

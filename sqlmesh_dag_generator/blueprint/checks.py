@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 
 from sqlmesh_dag_generator.blueprint.build import Blueprint
-from sqlmesh_dag_generator.blueprint.ids import describe_clash
+from sqlmesh_dag_generator.blueprint.ids import TaskIds, describe_clash
 from sqlmesh_dag_generator.blueprint.schedule import complaint
 from sqlmesh_dag_generator.config.generation import ModelChecks
 from sqlmesh_dag_generator.errors import ProjectError
@@ -49,22 +49,20 @@ def missing_merges(models: Iterable[Model]) -> list[tuple[str, str]]:
     ]
 
 
-def id_clashes(blueprint: Blueprint) -> list[str]:
-    clashes = blueprint.inventory.ids.clashes
+def id_clashes(ids: TaskIds, models: Iterable[Model]) -> list[str]:
+    shown = {name for model in models for name in (model.name, *model.dependencies)}
     return [
         describe_clash(task_id, names)
-        for task_id, names in sorted(clashes.items())
-        if any(name in blueprint.tasks for name in names)
+        for task_id, names in sorted(ids.clashes.items())
+        if shown.intersection(names)
     ]
 
 
-def too_coarse(blueprint: Blueprint, cadence: list[Cron] | timedelta | None) -> list[str]:
+def too_coarse(models: Iterable[Model], cadence: list[Cron] | timedelta | None) -> list[str]:
     # Several crons are a timetable that was made to fit.
     if not cadence or (isinstance(cadence, list) and len(cadence) > 1):
         return []
-    found = complaint(
-        cadence[0] if isinstance(cadence, list) else cadence, blueprint.models.values()
-    )
+    found = complaint(cadence[0] if isinstance(cadence, list) else cadence, models)
     return [found] if found else []
 
 
@@ -74,4 +72,4 @@ def warnings_about(blueprint: Blueprint, cadence: list[Cron] | timedelta | None)
     if broken := broken_rules(models, blueprint.config.generation.model_checks):
         raise ProjectError("\n".join(" ".join(problem) for problem in broken))
     merges = [" ".join(problem) for problem in missing_merges(models)]
-    return [*id_clashes(blueprint), *merges, *too_coarse(blueprint, cadence)]
+    return [*id_clashes(blueprint.inventory.ids, models), *merges, *too_coarse(models, cadence)]

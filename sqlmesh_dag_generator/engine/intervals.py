@@ -124,8 +124,9 @@ class Calendar:
             execution_time=times.to_datetime(window.chosen_at or window.end),
             deployability_index=self.deployment.deployability,
         )
-        # SQLMesh rounds a past end up, which would take work from a later run.
-        return [interval for interval in found if interval[1] <= end]
+        # SQLMesh rounds a past end up, which would take work from a later run. And it makes a
+        # reversed interval of a start that lies after the last due boundary.
+        return [(low, high) for low, high in found if low < high <= end]
 
     def _floor(self, snapshot: Snapshot, moment: int) -> int:
         unit: Any = snapshot.node.interval_unit

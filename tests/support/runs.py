@@ -102,10 +102,9 @@ class Airflow:
             options.update(run_after=run_after, triggered_by=DagRunTriggeredByType.TEST)
         with create_session() as session:
             # Tests share DAG ids and dates, and Airflow allows one run for each pair.
-            for old in session.query(DagRun).filter_by(
-                dag_id=dag.dag_id, **{date_field: logical_date}
-            ):
-                session.delete(old)
+            if logical_date:
+                same = {"dag_id": dag.dag_id, date_field: logical_date}
+                session.query(DagRun).filter_by(**same).delete()
         stored.create_dagrun(**options)
         return Run(dag, stored, options["run_id"]).finish()
 
@@ -255,7 +254,9 @@ class Run:
         return "\n".join(self.logs[self.id(ending)])
 
     def succeeded(self):
-        assert self.state == "success", (self.states, {k: e for k, e in self.errors.items() if e})
+        assert self.state == "success", str(
+            {k: e for k, e in self.errors.items() if e} or self.states
+        )
         return self
 
 

@@ -1,0 +1,66 @@
+"""Tasks in processes of their own, for tests of locks and kills."""
+
+import multiprocessing
+
+from sqlmesh_dag_generator import SQLMeshDAGGenerator
+from sqlmesh_dag_generator.engine.requests import Policy, RunModel, Window
+from sqlmesh_dag_generator.observer.story import Story
+from sqlmesh_dag_generator.observer.watch import watch
+
+# SQLMesh is imported once, in a process that has no threads and no connections to hand down.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["sqlmesh_dag_generator.engine.perform", __name__])
+
+
+def _perform(path, request, settings, results, barrier):
+    from sqlmesh_dag_generator.engine.perform import perform
+
+    generator = SQLMeshDAGGenerator(path, **settings)
+    barrier.wait()
+    try:
+        with (
+            watch(generator.config.observer, {}, Story()) as recorder,
+            recorder.invocation("run") as closing,
+        ):
+            result = perform(generator._workspace.project_for_work(), request, recorder)
+            closing["summary"] = result.summary
+        results.put(result.values)
+    except Exception as error:
+        results.put({"status": "failed", "error": repr(error)})
+
+
+class Workers:
+    """One process for each request, all let go at the same moment."""
+
+    def __init__(self, project, requests, **settings):
+        self._results = _processes.Queue()
+        self._barrier = _processes.Barrier(len(requests))
+        self.processes = [
+            _processes.Process(
+                target=_perform,
+                args=(project.path, request, settings, self._results, self._barrier),
+                daemon=True,
+            )
+            for request in requests
+        ]
+        for process in self.processes:
+            process.start()
+
+    def outcomes(self):
+        results = [self._results.get(timeout=120) for _ in self.processes]
+        return sorted(r.get("error") or r.get("reason", r["status"]) for r in results)
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+
+def load(project, model, until, **policy):
+    from tests.support.projects import millis
+
+    catalog = project.connection["database"].removesuffix(".duckdb")
+    parts = [catalog] * (project.connection["type"] != "mysql") + model.split(".")
+    return RunModel(
+        [".".join(f'"{part}"' for part in parts)], Window(millis(until)), Policy(**policy)
+    )

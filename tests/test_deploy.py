@@ -1,0 +1,250 @@
+"""Deploying and maintenance as tasks."""
+
+import json
+import re
+
+import pytest
+
+from sqlmesh_dag_generator.airflow_compat import DAG
+from tests.support.projects import BY_TIME, HOURS, IN_WINDOW, Project, moment, reads, ticks
+
+ROOT_QUERY = f"SELECT ts::TIMESTAMP AS ts, %s FROM {HOURS}"
+FAMILY = {
+    "m.root": (BY_TIME, ROOT_QUERY % "1::INT AS n"),
+    "m.child": (BY_TIME, f"SELECT ts::TIMESTAMP AS ts, n::INT AS n FROM m.root {IN_WINDOW}"),
+    "m.grandchild": ("kind FULL", "SELECT SUM(n)::INT AS total FROM m.child"),
+    "m.spare": ticks(),
+}
+
+
+def dag_of(make):
+    with DAG("ops", schedule=None, start_date=moment("2026-01-01")) as dag:
+        make(dag)
+    return dag
+
+
+def as_airflow_connection(settings):
+    fields = {
+        "conn_type": "type",
+        "host": "host",
+        "port": "port",
+        "login": "user",
+        "password": "password",
+        "schema": "database",
+    }
+    return json.dumps({theirs: settings[ours] for theirs, ours in fields.items()})
+
+
+def test_each_kind_of_change_deploys_as_sqlmesh_does_with_airflows_connections(
+    airflow, pg, postgres, tmp_path, clock, monkeypatch
+):
+    warehouse, state, twin = postgres.new_database(), postgres.new_database(), pg(FAMILY, "twin")
+    monkeypatch.setenv("AIRFLOW_CONN_DWH", as_airflow_connection(warehouse))
+    monkeypatch.setenv("AIRFLOW_CONN_STATE", as_airflow_connection(state))
+    ours = Project(
+        tmp_path / "ours", FAMILY, {**warehouse, "database": "elsewhere"}, {"state_schema": "kept"}
+    )
+    ours.connection = warehouse
+
+    def root(columns):
+        return lambda project: project.model("m.root", BY_TIME, ROOT_QUERY % columns)
+
+    steps = [
+        (lambda project: None, {}, "applied", "4 added"),
+        (lambda project: None, {}, "no_changes", "matches the project"),
+        (root("1::INT AS n, 2::INT AS extra"), {}, "applied", "m.root (non breaking)"),
+        (root("5::INT AS n, 2::INT AS extra"), {}, "applied", "m.grandchild (indirect breaking)"),
+        (root("7::INT AS n, 2::INT AS extra"), {"forward_only": True}, "applied", "forward-only)"),
+        (
+            lambda project: (project.path / "models/m.spare.sql").unlink(),
+            {},
+            "applied",
+            "  removed   ",
+        ),
+    ]
+    for day, (change, conf, outcome, logged) in enumerate(steps, start=2):
+        clock(f"2026-03-0{day} 00:10")
+        change(ours), change(twin)
+        run = airflow.trigger(
+            ours.dag(connection="dwh", state_connection="state"), conf
+        ).succeeded()
+        twin.plan(**conf).run()
+
+        assert run.outcome("plan_apply") == outcome
+        assert logged in run.log("plan_apply")
+        assert ours.tables() == twin.tables()
+    assert ours.sql("SELECT total FROM m.grandchild") == [(24 * (5 * 4 + 7 * 2),)]
+    assert Project(tmp_path, connection=state).count("kept._environments") == 1
+
+
+@pytest.fixture
+def project(duck, clock):
+    clock("2026-03-03 00:10")
+    return duck(FAMILY, linter={"enabled": True, "rules": ["noselectstar"]}).plan()
+
+
+UNIT_TEST = """
+sums:
+  model: m.grandchild
+  inputs: {m.child: [{n: 1}, {n: 2}]}
+  outputs: {query: [{total: %d}]}
+"""
+
+
+def test_a_failing_test_or_lint_rule_keeps_prod_untouched(airflow, project):
+    before = project.tables()
+    project.model("m.star", "kind FULL", "SELECT * FROM m.root")
+    project.write("tests/test_sums.yaml", UNIT_TEST % 99)
+
+    def deploy(dag, generator):
+        checks = [generator.create_unit_test_task(dag), generator.create_lint_task(dag)]
+        checks >> generator.create_plan_apply_task(dag)
+
+    run = airflow.trigger(dag_of(lambda dag: deploy(dag, project.generator())))
+    alone = airflow.trigger(dag_of(project.generator().create_plan_apply_task))
+
+    assert re.search(r"(?s)unit test sums .*test_sums.yaml.*99.*3", run.error("unit_tests"))
+    assert re.search(r"m\.star\.sql: noselectstar", run.error("lint"))
+    assert "noselectstar" in alone.error("plan_apply")
+    assert (run.state_of("plan_apply"), project.tables()) == ("upstream_failed", before)
+
+    project.model("m.star", "kind FULL", "SELECT ts FROM m.root")
+    project.write("tests/test_sums.yaml", UNIT_TEST % 3)
+    airflow.trigger(dag_of(lambda dag: deploy(dag, project.generator()))).succeeded()
+    assert project.count("m.star") == 48
+
+
+def test_plan_only_and_skip_backfill_apply_nothing_and_false_as_text_is_false(airflow, project):
+    project.model("m.new", *ticks())
+    dag = dag_of(lambda dag: project.generator().create_plan_apply_task(dag, plan_only=True))
+
+    assert airflow.trigger(dag).outcome("plan_apply") == "plan_only"
+    assert (
+        airflow.trigger(dag, {"plan_only": "false", "skip_backfill": "true"}).outcome("plan_apply")
+        == "backfill_skipped"
+    )
+    assert "m.new" not in project.tables()
+    assert airflow.trigger(dag, {"plan_only": "False"}).outcome("plan_apply") == "applied"
+    assert project.count("m.new") == 48
+
+
+@pytest.mark.parametrize(("scope", "rows"), [("changed", 48), ("all", 96)])
+def test_backfill_scope(airflow, project, clock, scope, rows):
+    project.model("m.new", *ticks())
+    clock("2026-03-05 00:10")
+    airflow.trigger(
+        dag_of(project.generator(backfill_scope=scope).create_plan_apply_task)
+    ).succeeded()
+    assert project.count("m.new") == project.count("m.spare") == rows
+
+
+def test_a_change_that_needs_a_decision_fails_with_what_to_do_and_uses_no_retry(
+    airflow, duck, clock
+):
+    clock("2026-03-03 00:10")
+    project = duck(FAMILY, plan={"auto_categorize_changes": {"sql": "off"}}).plan()
+    project.model("m.spare", BY_TIME, ROOT_QUERY % "1::INT AS n")
+    dag = dag_of(lambda dag: project.generator().create_plan_apply_task(dag, retries=3))
+
+    undecided = airflow.trigger(dag)
+    assert '{"forward_only": true}' in undecided.error("plan_apply")
+    assert len(undecided.executed) == 1
+    airflow.trigger(dag, {"forward_only": True}).succeeded()
+
+    project.model("m.spare", *ticks("owner me"))
+    dag = dag_of(project.generator().create_plan_apply_task)
+    assert re.search(
+        "(?s)drops column 'n'.*allow_destructive_models",
+        airflow.trigger(dag, {"forward_only": True}).error("plan_apply"),
+    )
+    airflow.trigger(dag, {"forward_only": True, "allow_destructive_models": "spare"}).succeeded()
+    assert len(project.sql("FROM m.spare")[0]) == 1
+
+
+def test_the_replan_loads_the_project_only_if_something_may_have_changed(airflow, project):
+    def loads(generator):
+        run = airflow.trigger(dag_of(generator.create_plan_apply_task)).succeeded()
+        return "Planning the whole project" in run.log("plan_apply")
+
+    assert not loads(project.generator())
+    project.sql("UPDATE sqlmesh._environments SET finalized_ts = NULL")
+    assert loads(project.generator())
+    project.write("sqlmesh-requirements.lock", "pandas==2.0\n")
+    assert loads(project.generator())
+    assert loads(project.generator(config_overrides={"after_all": ["SELECT 1"]}))
+    outdated = project.generator(config_overrides={"after_all": ["SELECT 1"]})
+    assert not loads(outdated)
+    project.model("m.new", *ticks())
+    assert loads(outdated)
+    assert project.count("m.new") == 48
+
+
+def test_restating_reloads_a_window_downstream_and_needs_models_and_a_start(airflow, duck, clock):
+    clock("2026-03-04 00:10")
+    project = duck(
+        {**FAMILY, "m.root": (BY_TIME, ROOT_QUERY % "(SELECT n FROM raw.price)::INT AS n")}
+    )
+    project.sql("CREATE SCHEMA raw; CREATE TABLE raw.price AS SELECT 1 AS n")
+    dag = dag_of(project.plan().generator().create_restate_task)
+    project.sql("UPDATE raw.price SET n = 10")
+
+    assert "needs both models and a start" in airflow.trigger(dag, {"models": "root"}).error(
+        "restate"
+    )
+    run = airflow.trigger(
+        dag, {"models": ["root"], "start": "2026-03-02", "end": "2026-03-02"}
+    ).succeeded()
+
+    assert project.sql("FROM m.grandchild") == [(24 * 12,)]
+    assert len(run.xcom("restate")["models"]) == 3
+
+
+def test_audits_on_demand_and_as_tasks_fail_when_they_should(airflow, duck, clock):
+    clock("2026-03-04 00:10")
+    audit = "audits forall(criteria := (ts NOT IN (SELECT ts FROM raw.bad)))"
+    project = duck({"m.a": ticks(audit), "m.b": reads("m.a")})
+    project.sql("CREATE SCHEMA raw; CREATE TABLE raw.bad (ts TIMESTAMP)")
+    generator = project.plan().generator(audit_tasks=True)
+    project.sql("INSERT INTO raw.bad VALUES ('2026-03-01 05:00')")
+    dag = dag_of(generator.create_audit_task)
+
+    assert "forall on m.a (1 row)" in airflow.trigger(dag).error("audit")
+    assert airflow.trigger(dag, {"start": "2026-03-02"}).outcome("audit") == "success"
+    assert (
+        airflow.trigger(dag_of(lambda d: generator.create_audit_task(d, blocking=False))).outcome(
+            "audit"
+        )
+        == "warned"
+    )
+    assert airflow.tick(generator.build_dag(), "2026-03-04").outcome("_audit") == "success"
+    project.sql("INSERT INTO raw.bad VALUES ('2026-03-03 05:00')")
+    assert airflow.tick(generator.build_dag(), "2026-03-04").state == "failed"
+
+
+def test_the_janitor_works_in_the_run_that_crosses_midnight_and_its_failure_is_red(
+    airflow, project, clock
+):
+    project.model("m.draft", *ticks())
+    project.plan("dev")
+    (project.path / "models/m.draft.sql").unlink()
+    dag = project.dag(schedule_interval="@hourly", select="spare", interval_window="sqlmesh")
+    clock("2026-03-20 02:00")
+
+    assert airflow.tick(dag, "2026-03-19 23:00").outcome("janitor") == "not_due"
+    assert project.count("sqlmesh._environments") == 2
+    assert airflow.tick(dag, "2026-03-20 00:00").outcome("janitor") == "success"
+    assert project.count("sqlmesh._environments") == 1
+
+    project.sql("DROP TABLE sqlmesh._snapshots")
+    assert airflow.trigger(dag_of(project.generator().create_janitor_task)).state == "failed"
+
+
+def test_the_health_check_lets_a_first_deploy_through_and_finds_what_is_wrong(airflow, duck, clock):
+    clock("2026-03-02 00:10")
+    project = duck({"m.a": ticks()})
+    without_plan = project.dag(enable_health_check=True, auto_replan_on_change=False)
+
+    assert "never deployed" in airflow.trigger(without_plan).error("health_check")
+    airflow.trigger(project.dag(enable_health_check=True)).succeeded()
+    project.sql("UPDATE sqlmesh._versions SET schema_version = schema_version - 1")
+    assert "`sqlmesh migrate`" in airflow.trigger(without_plan).error("health_check")

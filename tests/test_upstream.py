@@ -1,0 +1,173 @@
+"""What a model does about its parents, and what is done once per run."""
+
+import pytest
+
+from tests.support.projects import reads, ticks
+
+HOURLY = "cron '@hourly'"
+QUICK = {"auto_replan_on_change": False, "interval_window": "sqlmesh"}
+
+SIGNAL = """
+from sqlmesh import signal
+
+@signal()
+def landed(batch, context):
+    context.resolve_table("m.unrelated")
+    (until,) = context.engine_adapter.fetchone("SELECT until FROM raw.landed")
+    return [interval for interval in batch if interval[1].replace(tzinfo=None) <= until]
+
+@signal()
+def parent_has_news(batch, context, snapshot):
+    return bool(context.parent_intervals) or not snapshot.intervals
+"""
+
+
+@pytest.fixture
+def signalled(duck, clock):
+    project = duck(
+        {
+            "m.gated": ticks("signals (landed())"),
+            "m.view": reads("m.gated", "cron '@monthly', start '2026-01-01'", "kind VIEW"),
+            "m.child": reads("m.view"),
+            "m.fresh": reads("m.gated", "signals (parent_has_news())"),
+            "m.unrelated": ticks(),
+        }
+    )
+    project.write("signals/__init__.py", SIGNAL)
+    project.sql(
+        "CREATE SCHEMA raw; CREATE TABLE raw.landed AS SELECT TIMESTAMP '2026-03-03' AS until"
+    )
+    clock("2026-03-02 00:10")
+    project.plan()
+    clock("2026-03-04 01:00")
+    return project
+
+
+def test_a_signal_holds_its_model_and_those_that_read_it_and_they_say_so(airflow, signalled):
+    dag = signalled.dag(**QUICK)
+
+    first, second = airflow.trigger(dag).succeeded(), airflow.trigger(dag).succeeded()
+    signalled.sql("UPDATE raw.landed SET until = '2027-01-01'")
+    airflow.trigger(dag).succeeded()
+
+    assert [first.outcome(name) for name in ("gated", "child", "fresh")] == ["success"] * 3
+    assert (second.outcome("gated"), second.outcome("child")) == (
+        "waiting_on_signal",
+        "waiting_on_upstream",
+    )
+    assert second.logs[second.id("gated")][-1].endswith(
+        "its signal landed is not ready for 2026-03-03 00:00 → 2026-03-04 00:00."
+    )
+    assert second.logs[second.id("child")][-1].endswith(
+        "m.gated lacks 2026-03-03 00:00 → 2026-03-04 00:00."
+    )
+    assert [signalled.count(f"m.{name}") for name in ("child", "fresh")] == [72, 72]
+
+
+def test_a_model_that_is_too_late_fails_whatever_the_reason(airflow, signalled):
+    overrides = [{"select": "fresh child", "fail_if_late_minutes": 90}]
+
+    patient = airflow.trigger(signalled.dag(task_overrides=overrides, **QUICK))
+    strict = airflow.trigger(signalled.dag(fail_if_late_minutes=30, **QUICK))
+
+    assert patient.state == "success"
+    assert strict.state_of("gated") == "failed"
+    assert "m.gated is 60 min late" in strict.error("gated")
+    assert strict.outcome("unrelated") == "not_due"
+
+
+@pytest.mark.parametrize("no_auto_upstream", [False, True])
+def test_lagging_parents_outside_the_dag_are_filled(airflow, duck, clock, no_auto_upstream):
+    clock("2026-03-02 00:10")
+    project = duck(
+        {"m.a": ticks(HOURLY), "m.b": reads("m.a"), "m.c": reads("m.b"), "m.other": ticks()}
+    ).plan()
+    clock("2026-03-04 00:10")
+
+    airflow.trigger(project.dag(select="c", no_auto_upstream=no_auto_upstream, **QUICK)).succeeded()
+
+    assert [project.count(f"m.{name}") for name in ("a", "b", "c", "other")] == [72, 72, 72, 24]
+
+
+@pytest.mark.parametrize(
+    ("no_auto_upstream", "outcome", "rows"),
+    [(False, "success", 48), (True, "waiting_on_upstream", 24)],
+)
+def test_a_parent_in_the_dag_that_did_not_load_is_filled_unless_told_not_to(
+    airflow, duck, clock, no_auto_upstream, outcome, rows
+):
+    clock("2026-03-02 00:10")
+    project = duck({"m.a": ticks(), "m.b": reads("m.a")}).plan()
+    dag = project.dag(no_auto_upstream=no_auto_upstream, **QUICK)
+    # As if someone had marked the parent's task a success.
+    dag.get_task("sqlmesh_wh_m_a").execute = lambda context: None
+    clock("2026-03-03 00:10")
+
+    assert airflow.trigger(dag).outcome("m_b") == outcome
+    assert project.count("m.a") == project.count("m.b") == rows
+
+
+@pytest.mark.parametrize(("coverage", "rows"), [("native", 42), ("strict", 48)])
+def test_an_hourly_child_of_a_daily_parent_loses_rows_as_in_sqlmesh_unless_strict(
+    airflow, duck, clock, coverage, rows
+):
+    clock("2026-03-02 00:10")
+    project = duck({"m.daily": ticks(), "m.hourly": reads("m.daily", HOURLY)}).plan()
+    dag = project.dag(upstream_coverage=coverage, **QUICK)
+    clock("2026-03-03 00:10")
+
+    morning = airflow.tick(dag, "2026-03-02 06:00").succeeded()
+    airflow.tick(dag, "2026-03-03 00:00").succeeded()
+
+    assert (
+        morning.outcome("hourly")
+        == {"native": "success", "strict": "waiting_on_upstream"}[coverage]
+    )
+    assert project.count("m.hourly") == rows
+
+
+NOTIFYING_CONFIG = """
+from sqlmesh.core.config import Config, DuckDBConnectionConfig, ModelDefaultsConfig
+from sqlmesh.core.notification_target import ConsoleNotificationTarget
+
+class ToFile(ConsoleNotificationTarget):
+    def send(self, notification_status, msg, **kwargs):
+        with open("sent.log", "a") as file:
+            print(notification_status.value, file=file)
+
+config = Config(
+    default_connection=DuckDBConnectionConfig(database="wh.duckdb"),
+    model_defaults=ModelDefaultsConfig(dialect="duckdb", start="2026-03-01"),
+    default_target_environment="dev",
+    notification_targets=[ToFile(notify_on=["run_start", "run_end", "run_failure"])],
+    before_all=["INSERT INTO raw.calls VALUES ('before')"],
+    after_all=["INSERT INTO raw.calls VALUES ('after')"],
+)
+"""
+
+
+def test_statements_and_notifications_happen_once_per_run_and_hide_no_failure(airflow, duck, clock):
+    kind, query = ticks()
+    project = duck(
+        {"m.a": ticks(), "m.b": (kind, f"{query} WHERE ts < '2026-03-03' OR ERROR('no')")}
+    )
+    (project.path / "config.yaml").unlink()
+    project.write("config.py", NOTIFYING_CONFIG)
+    project.sql("CREATE SCHEMA raw; CREATE TABLE raw.calls (stage TEXT)")
+    clock("2026-03-02 00:10")
+    dag = project.plan("prod").dag(**QUICK)
+
+    def run_at(now):
+        project.sql("DELETE FROM raw.calls")
+        sent = project.write("sent.log", "")
+        clock(now)
+        state = airflow.trigger(dag).state
+        return (
+            state,
+            [stage for (stage,) in project.sql("FROM raw.calls")],
+            sent.read_text().split(),
+        )
+
+    assert run_at("2026-03-02 01:00") == ("success", [], ["info"])
+    assert run_at("2026-03-03 01:00") == ("success", ["before", "after"], ["info", "success"])
+    assert run_at("2026-03-04 01:00") == ("failed", ["before", "after"], ["info", "failure"])
