@@ -3,7 +3,10 @@
 import atexit
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
+from importlib import metadata
 
 import pytest
 import time_machine
@@ -83,3 +86,13 @@ def airflow():
     from tests.support.runs import Airflow
 
     return Airflow()
+
+
+@pytest.fixture(scope="session")
+def sqlmesh_examples(tmp_path_factory):
+    """The example projects in the installed SQLMesh's source distribution."""
+    folder, name = tmp_path_factory.mktemp("sdist"), f"sqlmesh=={metadata.version('sqlmesh')}"
+    download = ["pip", "download", "--quiet", "--no-deps", "--no-binary", "sqlmesh", "-d", folder, name]
+    subprocess.run([sys.executable, "-m", *download], check=True)
+    shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder)
+    return next(folder.glob("*/examples"))

@@ -1,0 +1,51 @@
+# Needs only Python and make. STACK chooses the versions: a file in constraints/.
+STACK ?= newest
+PYTHON ?= python3
+VENV := .venv-$(STACK)
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+UV := .venv-uv/bin/uv
+
+export SQLMESH__DISABLE_ANONYMIZED_ANALYTICS := true
+
+.PHONY: demo ui test test-system lint format reference bench clean
+
+demo: $(READY)  ## Run the example through Airflow, and print what each model did
+	@$(BIN)/python -m scripts.demo
+
+ui: $(READY)  ## Start Airflow on loopback with the example's DAGs
+	@$(BIN)/python -m scripts.local_airflow
+
+test: $(READY)  ## The test suite; TESTS narrows it
+	$(BIN)/pytest -n 2 -m "not system" $(TESTS)
+
+test-system: $(READY)  ## The tests that start a scheduler, install the package or download
+	$(BIN)/pytest -n 2 --dist loadgroup -m system $(TESTS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: $(READY)
+	$(BIN)/ruff check --fix --quiet .
+	$(BIN)/ruff format .
+
+reference: $(READY)  ## Rewrite the configuration reference and its JSON Schema
+	$(BIN)/python -m scripts.reference
+
+bench: $(READY)  ## The figures in docs/benchmarks.md; BENCH chooses some
+	$(BIN)/python -m scripts.bench $(BENCH)
+
+clean:
+	rm -rf .venv-* .work
+
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv
+
+$(READY): pyproject.toml constraints/$(STACK).txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(VENV)
+	$(UV) pip install --quiet --python $(VENV) --compile-bytecode -c constraints/$(STACK).txt -e ".[dev]"
+	touch $@

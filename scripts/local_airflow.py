@@ -1,0 +1,84 @@
+"""`make ui`: a real Airflow on loopback, with the LocalExecutor and the example's DAGs."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from scripts.workbench import ROOT, run, set_up
+from sqlmesh_dag_generator import is_airflow_3
+
+
+def settings(port: int) -> dict[str, str]:
+    values = {
+        "core__executor": "LocalExecutor",
+        "core__parallelism": "2",
+        "core__execution_api_server_url": f"http://127.0.0.1:{port}/execution/",
+        # No login, since only this machine can reach it.
+        "core__simple_auth_manager_all_admins": "true",
+        "api__base_url": f"http://127.0.0.1:{port}",
+        "api_auth__jwt_secret": secrets.token_hex(32),
+        "workers__execution_api_timeout": "60",
+        "dag_processor__parsing_processes": "1",
+    }
+    return {f"AIRFLOW__{key.upper()}": value for key, value in values.items()}
+
+
+def _listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def started(folder: Path, environment: dict[str, str], port: int) -> Iterator[list[subprocess.Popen]]:
+    """Airflow's own processes, until the block ends. On Airflow 2, the scheduler alone."""
+    commands = [["scheduler", "--skip-serve-logs"]]
+    if is_airflow_3():
+        commands += [["api-server", "--host", "127.0.0.1", "--port", str(port)], ["dag-processor"]]
+    run(["airflow", "db", "migrate"], environment, folder / "setup.log")
+    processes = []
+    try:
+        for command in commands:
+            with (folder / f"{command[0]}.log").open("w") as log:
+                options = {"env": environment, "stdout": log, "stderr": log, "cwd": folder}
+                processes.append(subprocess.Popen(["airflow", *command], start_new_session=True, **options))
+        while is_airflow_3() and not _listening(port):
+            if any(process.poll() is not None for process in processes):
+                sys.exit(f"Airflow did not start. Its logs are in {folder}.")
+            time.sleep(0.5)
+        yield processes
+    finally:
+        for process in processes:
+            process.terminate()
+        for process in processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def main() -> None:
+    port, folder = int(os.environ.get("PORT", "8080")), ROOT / ".work/ui"
+    if not is_airflow_3():
+        sys.exit("make ui needs Airflow 3: leave STACK unset.")
+    if _listening(port):
+        sys.exit(f"Port {port} is taken. Choose another: make ui PORT=8081")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    print("Starting Airflow, which takes about half a minute…", flush=True)
+    with suppress(KeyboardInterrupt), started(folder, {**set_up(folder), **settings(port)}, port) as processes:
+        print(f"Open http://127.0.0.1:{port}/dags/bikeshare and switch the DAG on. Ctrl-C stops it.", flush=True)
+        while all(process.poll() is None for process in processes):
+            time.sleep(1)
+        sys.exit(f"One of Airflow's processes ended. Their logs are in {folder}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""`make reference`: writes the configuration reference and JSON Schema from the settings' models."""
+
+import json
+import re
+
+from scripts.workbench import ROOT
+from sqlmesh_dag_generator import DAGGeneratorConfig
+from sqlmesh_dag_generator.config import legacy
+
+PAGE, SCHEMA = ROOT / "docs/configuration.md", ROOT / "docs/config.schema.json"
+MARK = "<!-- `make reference` writes all that follows. -->\n"
+
+PLACES = {
+    "SQLMeshConfig": "sqlmesh",
+    "AirflowConfig": "airflow",
+    "RecoveryConfig": "airflow.recovery",
+    "GenerationConfig": "generation",
+    "ModelChecks": "generation.model_checks",
+    "TaskOverride": "generation.task_overrides[]",
+    "ModelTriggerConfig": "generation.model_triggers.*",
+    "DAGGroupConfig": "dag_groups[]",
+    "ObserverConfig": "observer",
+    "SinkConfig": "observer.sinks[]",
+}
+
+
+def _as_people_write_it(field: dict) -> dict:
+    """Any value may be empty, and one item may stand for a list."""
+    notes = {key: field[key] for key in ("description", "default") if key in field}
+    forms = field.get("anyOf") or [{k: v for k, v in field.items() if k not in (*notes, "title")}]
+    forms += [form["items"] for form in forms if form.get("items")]
+    forms += [{"const": False} for form in forms if "off" in form.get("enum", ())]
+    unique = {json.dumps(form, sort_keys=True): form for form in [*forms, {"type": "null"}]}
+    return {**notes, "anyOf": list(unique.values())}
+
+
+def schema() -> str:
+    root = DAGGeneratorConfig.model_json_schema()
+    for name, section in {"": root, **root["$defs"]}.items():
+        section["properties"] = {k: _as_people_write_it(f) for k, f in section["properties"].items()}
+        for key in legacy.KEYS.get(PLACES.get(name), ()):
+            section["properties"][key] = {"deprecated": key != "schedule"}
+    root["$defs"]["ModelTriggerConfig"]["type"] = ["object", "string"]
+    return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **root}, indent=1) + "\n"
+
+
+def page() -> str:
+    sections, lines = DAGGeneratorConfig.model_json_schema()["$defs"], []
+    assert sections.keys() == PLACES.keys()
+    for name, place in PLACES.items():
+        lines += ["", f"### `{place}`", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        for key, field in sections[name]["properties"].items():
+            if "$ref" in field:
+                continue
+            default = field.get("default")
+            shown = "" if default in (None, "", [], {}) else f"`{json.dumps(default).strip(chr(34))}`"
+            choices = [c for form in field.get("anyOf", [field]) for c in form.get("enum", ())]
+            meaning = field["description"] + f" One of {', '.join(f'`{c}`' for c in choices)}." * bool(choices)
+            lines.append(f"| `{key}` | {'required' if key in sections[name].get('required', ()) else shown} | {meaning} |")
+    return re.split(re.escape(MARK), PAGE.read_text())[0] + MARK + "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
+    SCHEMA.write_text(schema())

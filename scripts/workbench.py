@@ -1,0 +1,35 @@
+"""A fresh copy of the examples with an Airflow home beside it, apart from any Airflow of yours."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+
+
+def set_up(folder: Path) -> dict[str, str]:
+    """Empties `folder`, fills it, and returns the environment for Airflow's commands."""
+    shutil.rmtree(folder, ignore_errors=True)
+    left_out = shutil.ignore_patterns(".*", "*.duckdb*", "logs", "__pycache__")
+    shutil.copytree(ROOT / "examples", folder, ignore=left_out)
+    return {
+        **{key: value for key, value in os.environ.items() if not key.startswith("AIRFLOW")},
+        "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+        "AIRFLOW_HOME": str(folder / "airflow"),
+        "AIRFLOW__CORE__DAGS_FOLDER": str(folder / "dags"),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+        "SQLMESH__DISABLE_ANONYMIZED_ANALYTICS": "true",
+    }
+
+
+def run(command: list, environment: dict[str, str], log: Path, cwd: Path | None = None) -> None:
+    """Runs a command with its output in `log`, and shows the end of that if it fails."""
+    with log.open("a") as output:
+        done = subprocess.run(command, env=environment, cwd=cwd, stdout=output, stderr=output)
+    if done.returncode:
+        sys.exit(f"{log.read_text()[-3000:]}\n{command[0]} failed. The whole log is in {log}.")

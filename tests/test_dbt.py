@@ -1,0 +1,87 @@
+"""A dbt project loads and runs, and selectors mean what they mean to dbt."""
+
+import pytest
+import yaml
+
+from sqlmesh_dag_generator import select_models
+from tests.support.graphs import tables
+from tests.support.projects import Project
+
+pytestmark = pytest.mark.system
+
+#: Each model's folder, parents and tags.
+MODELS = {
+    "stg_orders": ("staging", "source:orders", "nightly"),
+    "stg_users": ("staging", "source:users", "nightly pii"),
+    "stg_rates": ("staging", "", ""),
+    "int_paid": ("intermediate", "stg_orders stg_rates", "finance"),
+    "fct_sales": ("marts/finance", "int_paid stg_users", "finance nightly"),
+    "rpt_margin": ("marts/finance", "fct_sales", "finance"),
+    "dim_users": ("marts/people", "stg_users", "pii"),
+    "rpt_churn": ("marts/people", "dim_users fct_sales", ""),
+    "lonely": ("marts", "", ""),
+}
+NAMED = [
+    {"name": "money", "definition": {"union": [{"method": "tag", "value": "finance", "parents": True, "parents_depth": 1}, {"exclude": ["stg_rates"]}]}},
+    {"name": "both", "definition": {"intersection": ["tag:nightly", {"method": "path", "value": "models/staging", "children": True}]}},
+    {"name": "build", "definition": {"method": "fqn", "value": "int_paid", "childrens_parents": True}},
+    {"name": "short", "definition": {"tag": "pii"}},
+]  # fmt: skip
+SELECTIONS = """
+    fct_sales | +fct_sales | fct_sales+ | +fct_sales+ | 1+fct_sales | 2+rpt_margin | stg_users+1
+    | stg_orders+2 | 1+int_paid+1 | @int_paid | @dim_users | tag:finance | tag:pii+ | +tag:finance
+    | tag:fin* | tag:nightly,tag:pii | tag:finance lonely | +rpt_margin,+rpt_churn
+    | stg_users+,tag:finance stg_rates | path:models/marts | models/marts/finance+
+    | path:models/staging/stg_rates.sql | file:dim_users.sql | rpt_churn.sql | *stg_* | *rpt_[cm]*
+    | source:raw+ | source:raw.users+1 | +rpt_churn - tag:pii | models/marts - fct_sales+
+    | selector:money | selector:both | selector:build | selector:short
+"""
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("dbt"))
+    output = {"type": "duckdb", "path": str(project.path / "wh.duckdb"), "schema": "main"}
+    files = {
+        "dbt_project.yml": {"name": "shop", "profile": "shop", "version": "1", "flags": {"send_anonymous_usage_stats": False}},
+        "profiles.yml": {"shop": {"target": "dev", "outputs": {"dev": output}}},
+        "selectors.yml": {"selectors": NAMED},
+        "sqlmesh.yaml": {"model_defaults": {"start": "2026-03-01"}},
+        "models/sources.yml": {"version": 2, "sources": [{"name": "raw", "tables": [{"name": "orders"}, {"name": "users"}]}]},
+    }
+    for name, content in files.items():
+        project.write(name, yaml.safe_dump(content))
+    for name, (folder, parents, tags) in MODELS.items():
+        read = [f"source('raw', '{p[7:]}')" if ":" in p else f"ref('{p}')" for p in parents.split()]
+        query = " UNION ALL ".join(f"SELECT n FROM {{{{ {table} }}}}" for table in read) or "SELECT 1 AS n"
+        project.write(f"models/{folder}/{name}.sql", f"{{{{ config(materialized='table', tags={tags.split()}) }}}}\n{query}")
+    return project
+
+
+def test_selectors_give_the_same_models_as_dbt_ls(project):
+    from dbt.cli.main import dbtRunner
+
+    where = ["--project-dir", str(project.path), "--profiles-dir", str(project.path), "--quiet"]
+    dbt = dbtRunner(manifest=dbtRunner().invoke(["parse", *where]).result)
+    models = project.generator().models
+    selections = [selection.strip() for selection in SELECTIONS.split("|")]
+    assert len(selections) >= 30
+
+    for selection in selections:
+        select, _, exclude = selection.partition(" - ")
+        flags = ["--selector", select[9:]] if select.startswith("selector:") else ["--select", select]
+        listed = dbt.invoke(["ls", *where, "--resource-type", "model", "--output", "name", *flags, *(["--exclude", exclude] * bool(exclude))])
+        ours = select_models(models, select, exclude, NAMED)
+        assert tables(name for name in ours if not models[name].is_source) == set(listed.result), selection
+
+
+def test_a_dbt_project_deploys_and_runs(airflow, clock, project):
+    project.sql("CREATE SCHEMA raw; CREATE TABLE raw.orders AS SELECT 1 AS n; CREATE TABLE raw.users AS SELECT 1 AS n")
+    clock("2026-03-02 00:10")
+    dag = project.dag()
+    airflow.trigger(dag).succeeded()
+    project.sql("INSERT INTO raw.orders VALUES (2)")
+    clock("2026-03-03 00:10")
+
+    assert airflow.trigger(dag).succeeded().outcome("rpt_margin") == "success"
+    assert project.count("main.rpt_margin") == 4
