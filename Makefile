@@ -35,8 +35,10 @@ format: $(READY)
 reference: $(READY)  ## Rewrite the configuration reference and its JSON Schema
 	$(BIN)/python -m scripts.reference
 
-bench: $(READY)  ## The figures in docs/benchmarks.md; BENCH chooses some
-	$(BIN)/python -m scripts.bench $(BENCH)
+# On Airflow 2, since the peer loads nothing on Airflow 3.
+bench: .venv-peer/.ready  ## The figures in docs/benchmarks.md; BENCH="--quick parse" chooses
+	$(MAKE) STACK=airflow2 .venv-airflow2/.ready
+	.venv-airflow2/bin/python -m scripts.bench $(BENCH)
 
 clean:
 	rm -rf .venv-* .work
@@ -44,6 +46,12 @@ clean:
 $(UV):
 	$(PYTHON) -m venv .venv-uv
 	.venv-uv/bin/pip install --quiet uv
+
+.venv-peer/.ready: constraints/airflow2.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-peer
+	$(UV) pip install --quiet --python .venv-peer --compile-bytecode -c constraints/airflow2.txt \
+		"sqlmesh-dag-generator==0.13.*" apache-airflow psycopg2-binary
+	touch $@
 
 $(READY): pyproject.toml constraints/$(STACK).txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(VENV)

@@ -20,7 +20,10 @@ def run_the_dag(dag_file: str, results: str) -> None:
     generator.config.observer.sinks = [{"type": "jsonl", "path": results + ".events"}]
     dag_run = names["dag"].test()
     states = {task.task_id: task.state for task in dag_run.get_task_instances()}
-    models = [[m.display_name, m.kind, states[generator.task_id_for(m)]] for m in generator.models.values()]
+    models = [
+        [m.display_name, m.kind, states[generator.task_id_for(m)]]
+        for m in generator.models.values()
+    ]
     Path(results).write_text(json.dumps({"state": dag_run.state, "models": models}))
 
 
@@ -31,7 +34,9 @@ def outcomes(events_file: Path) -> dict[str, str]:
         if event["event_type"] == "resource_attempt_skipped":
             found[name] = payload["reason"]
         elif event["event_type"] == "microbatch_completed":
-            found[name] = " → ".join(moment[:16].replace("T", " ") for moment in payload["interval"])
+            found[name] = " → ".join(
+                moment[:16].replace("T", " ") for moment in payload["interval"]
+            )
     return found
 
 
@@ -43,12 +48,22 @@ def main(folder: Path) -> int:
     print("Setting up Airflow…", flush=True)
     run(["airflow", "db", "migrate"], environment, log)
     print(f"Deploying examples/bikeshare as of {earlier} UTC…", flush=True)
-    run(["sqlmesh", "plan", "--auto-apply", "--no-prompts", "--execution-time", earlier], environment, log, project)
+    run(
+        ["sqlmesh", "plan", "--auto-apply", "--no-prompts", "--execution-time", earlier],
+        environment,
+        log,
+        project,
+    )
     print("Running its DAG, one task per model…\n", flush=True)
     for other in (folder / "dags").glob("*.py"):
         if other.name != "bikeshare.py":
             other.unlink()
-    run([sys.executable, "-m", "scripts.demo", folder / "dags/bikeshare.py", results], environment, log, ROOT)
+    run(
+        [sys.executable, "-m", "scripts.demo", folder / "dags/bikeshare.py", results],
+        environment,
+        log,
+        ROOT,
+    )
 
     found, loaded = json.loads(results.read_text()), outcomes(Path(f"{results}.events"))
     line = "{:31}{:27}{:9}{:37}{:>7}".format
@@ -56,7 +71,11 @@ def main(folder: Path) -> int:
     with duckdb.connect(str(project / "warehouse.duckdb"), read_only=True) as warehouse:
         for name, kind, state in found["models"]:
             is_table = kind not in ("EXTERNAL", "EMBEDDED", "AUDIT")
-            rows = f"{warehouse.sql(f'SELECT COUNT(*) FROM {name}').fetchone()[0]:,}" if is_table else ""
+            rows = (
+                f"{warehouse.sql(f'SELECT COUNT(*) FROM {name}').fetchone()[0]:,}"
+                if is_table
+                else ""
+            )
             print(line(name, kind, state, loaded.get(name, "nothing to run"), rows).rstrip())
     print(f"\nThe DAG run ended in {found['state']}. Airflow's log is {os.path.relpath(log)}.")
     print("`make ui` shows the same DAG in Airflow's UI.")

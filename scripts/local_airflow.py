@@ -38,7 +38,9 @@ def _listening(port: int) -> bool:
 
 
 @contextmanager
-def started(folder: Path, environment: dict[str, str], port: int) -> Iterator[list[subprocess.Popen]]:
+def started(
+    folder: Path, environment: dict[str, str], port: int
+) -> Iterator[list[subprocess.Popen]]:
     """Airflow's own processes, until the block ends. On Airflow 2, the scheduler alone."""
     commands = [["scheduler", "--skip-serve-logs"]]
     if is_airflow_3():
@@ -49,7 +51,9 @@ def started(folder: Path, environment: dict[str, str], port: int) -> Iterator[li
         for command in commands:
             with (folder / f"{command[0]}.log").open("w") as log:
                 options = {"env": environment, "stdout": log, "stderr": log, "cwd": folder}
-                processes.append(subprocess.Popen(["airflow", *command], start_new_session=True, **options))
+                processes.append(
+                    subprocess.Popen(["airflow", *command], start_new_session=True, **options)
+                )
         while is_airflow_3() and not _listening(port):
             if any(process.poll() is not None for process in processes):
                 sys.exit(f"Airflow did not start. Its logs are in {folder}.")
@@ -73,8 +77,14 @@ def main() -> None:
         sys.exit(f"Port {port} is taken. Choose another: make ui PORT=8081")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     print("Starting Airflow, which takes about half a minute…", flush=True)
-    with suppress(KeyboardInterrupt), started(folder, {**set_up(folder), **settings(port)}, port) as processes:
-        print(f"Open http://127.0.0.1:{port}/dags/bikeshare and switch the DAG on. Ctrl-C stops it.", flush=True)
+    with (
+        suppress(KeyboardInterrupt),
+        started(folder, {**set_up(folder), **settings(port)}, port) as processes,
+    ):
+        print(
+            f"Open http://127.0.0.1:{port}/dags/bikeshare and switch the DAG on. Ctrl-C stops it.",
+            flush=True,
+        )
         while all(process.poll() is None for process in processes):
             time.sleep(1)
         sys.exit(f"One of Airflow's processes ended. Their logs are in {folder}.")

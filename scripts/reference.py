@@ -37,11 +37,16 @@ def _as_people_write_it(field: dict) -> dict:
 def schema() -> str:
     root = DAGGeneratorConfig.model_json_schema()
     for name, section in {"": root, **root["$defs"]}.items():
-        section["properties"] = {k: _as_people_write_it(f) for k, f in section["properties"].items()}
+        section["properties"] = {
+            k: _as_people_write_it(f) for k, f in section["properties"].items()
+        }
         for key in legacy.KEYS.get(PLACES.get(name), ()):
             section["properties"][key] = {"deprecated": key != "schedule"}
     root["$defs"]["ModelTriggerConfig"]["type"] = ["object", "string"]
-    return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **root}, indent=1) + "\n"
+    return (
+        json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **root}, indent=1)
+        + "\n"
+    )
 
 
 def page() -> str:
@@ -53,10 +58,16 @@ def page() -> str:
             if "$ref" in field:
                 continue
             default = field.get("default")
-            shown = "" if default in (None, "", [], {}) else f"`{json.dumps(default).strip(chr(34))}`"
+            shown = (
+                "" if default in (None, "", [], {}) else f"`{json.dumps(default).strip(chr(34))}`"
+            )
             choices = [c for form in field.get("anyOf", [field]) for c in form.get("enum", ())]
-            meaning = field["description"] + f" One of {', '.join(f'`{c}`' for c in choices)}." * bool(choices)
-            lines.append(f"| `{key}` | {'required' if key in sections[name].get('required', ()) else shown} | {meaning} |")
+            meaning = field[
+                "description"
+            ] + f" One of {', '.join(f'`{c}`' for c in choices)}." * bool(choices)
+            lines.append(
+                f"| `{key}` | {'required' if key in sections[name].get('required', ()) else shown} | {meaning} |"
+            )
     return re.split(re.escape(MARK), PAGE.read_text())[0] + MARK + "\n".join(lines) + "\n"
 
 

@@ -92,7 +92,17 @@ def airflow():
 def sqlmesh_examples(tmp_path_factory):
     """The example projects in the installed SQLMesh's source distribution."""
     folder, name = tmp_path_factory.mktemp("sdist"), f"sqlmesh=={metadata.version('sqlmesh')}"
-    download = ["pip", "download", "--quiet", "--no-deps", "--no-binary", "sqlmesh", "-d", folder, name]
+    download = [
+        "pip",
+        "download",
+        "--quiet",
+        "--no-deps",
+        "--no-binary",
+        "sqlmesh",
+        "-d",
+        folder,
+        name,
+    ]
     subprocess.run([sys.executable, "-m", *download], check=True)
     shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder)
     return next(folder.glob("*/examples"))

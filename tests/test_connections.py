@@ -60,7 +60,7 @@ CASES = [
 )
 def test_each_mapping_builds_a_valid_sqlmesh_connection(kind, fields, extra, expected):
     settings = resolve_credentials(Connection("c", kind, extra=json.dumps(extra), **fields))
-    # The cloud warehouses' drivers are not installed.
+    # Most cloud warehouses' drivers are not installed.
     config = parse_connection_config(
         {**settings, **({} if kind == "duckdb" else {"check_import": False})}
     )

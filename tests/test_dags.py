@@ -17,9 +17,9 @@ HOURLY = "cron '@hourly'"
 QUICK = {"auto_replan_on_change": False, "interval_window": "sqlmesh"}
 FAULTY = (
     f"{BY_TIME}, {HOURLY}",
-    f"{ticks()[1]} WHERE NOT EXISTS (SELECT ERROR('planted') AS e FROM raw.faults WHERE e)",
+    f"{ticks()[1]} WHERE NOT EXISTS (SELECT 1 FROM raw.faults WHERE fault::INT > 0)",
 )
-FAULTS = "CREATE SCHEMA raw; CREATE TABLE raw.faults (n INT)"
+FAULTS = "CREATE SCHEMA raw; CREATE TABLE raw.faults (fault TEXT)"
 
 
 def new_dag(dag_id="dag", schedule="@hourly", **options):
@@ -125,7 +125,7 @@ def test_two_projects_in_one_dag_are_joined_in_either_order(
         upstream=True
     )
     assert (before.outcome("s_b"), midnight.outcome("s_b")) == ("not_due", "success")
-    assert fast.count("s.b") == fast.count("f.a") == 24 + 94 + 2
+    assert fast.count("s.b") == fast.count("f.a") == 24 + 24 + 2
 
 
 def test_assets_and_triggers_need_new_data_and_fire_once_per_run(airflow, duck, clock):
@@ -195,7 +195,7 @@ def split(duck, clock):
 
 def test_a_dataset_group_is_announced_new_data_only(airflow, split):
     dags = groups_of(split, "dataset")
-    split.sql("INSERT INTO raw.faults VALUES (1)")
+    split.sql("INSERT INTO raw.faults VALUES ('planted')")
     run = airflow.tick(dags["finance"], "2026-03-03")
     assert (run.state, run.asset_events()) == ("failed", {})
     split.sql("DELETE FROM raw.faults")
@@ -231,8 +231,8 @@ def test_mark_skipped_spares_workers_and_keeps_order_and_failures(airflow, duck,
     project = duck(
         {
             "m.top": FAULTY,
-            "m.between": reads("m.top", kind="kind VIEW"),
-            "m.bottom": reads("m.between", HOURLY),
+            "m.middle": reads("m.top", kind="kind VIEW"),
+            "m.bottom": reads("m.middle", HOURLY),
             "m.idle_root": ticks(),
             "m.due_child": reads("m.idle_root", HOURLY),
             "m.leaf_due": FAULTY,
@@ -248,14 +248,14 @@ def test_mark_skipped_spares_workers_and_keeps_order_and_failures(airflow, duck,
     clock("2026-03-02 03:05")
 
     run = airflow.tick(dag, "2026-03-02 02:00").succeeded()
-    project.sql("INSERT INTO raw.faults VALUES (1)")
+    project.sql("INSERT INTO raw.faults VALUES ('planted')")
 
     assert {task for task, state in run.states.items() if state == "skipped"} == {
         run.id("idle_root"),
         run.id("idle_leaf"),
     }
     assert run.id("idle_root") not in run.executed
-    assert [run.outcome(name) for name in ("between", "bottom", "due_child")] == [
+    assert [run.outcome(name) for name in ("middle", "bottom", "due_child")] == [
         "not_due",
         "success",
         "success",

@@ -43,18 +43,32 @@ def project(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("dbt"))
     output = {"type": "duckdb", "path": str(project.path / "wh.duckdb"), "schema": "main"}
     files = {
-        "dbt_project.yml": {"name": "shop", "profile": "shop", "version": "1", "flags": {"send_anonymous_usage_stats": False}},
+        "dbt_project.yml": {
+            "name": "shop",
+            "profile": "shop",
+            "version": "1.0.0",
+            "flags": {"send_anonymous_usage_stats": False},
+        },
         "profiles.yml": {"shop": {"target": "dev", "outputs": {"dev": output}}},
         "selectors.yml": {"selectors": NAMED},
         "sqlmesh.yaml": {"model_defaults": {"start": "2026-03-01"}},
-        "models/sources.yml": {"version": 2, "sources": [{"name": "raw", "tables": [{"name": "orders"}, {"name": "users"}]}]},
+        "models/sources.yml": {
+            "version": 2,
+            "sources": [{"name": "raw", "tables": [{"name": "orders"}, {"name": "users"}]}],
+        },
     }
     for name, content in files.items():
         project.write(name, yaml.safe_dump(content))
     for name, (folder, parents, tags) in MODELS.items():
         read = [f"source('raw', '{p[7:]}')" if ":" in p else f"ref('{p}')" for p in parents.split()]
-        query = " UNION ALL ".join(f"SELECT n FROM {{{{ {table} }}}}" for table in read) or "SELECT 1 AS n"
-        project.write(f"models/{folder}/{name}.sql", f"{{{{ config(materialized='table', tags={tags.split()}) }}}}\n{query}")
+        query = (
+            " UNION ALL ".join(f"SELECT n FROM {{{{ {table} }}}}" for table in read)
+            or "SELECT 1 AS n"
+        )
+        project.write(
+            f"models/{folder}/{name}.sql",
+            f"{{{{ config(materialized='table', tags={tags.split()}) }}}}\n{query}",
+        )
     return project
 
 
@@ -69,14 +83,31 @@ def test_selectors_give_the_same_models_as_dbt_ls(project):
 
     for selection in selections:
         select, _, exclude = selection.partition(" - ")
-        flags = ["--selector", select[9:]] if select.startswith("selector:") else ["--select", select]
-        listed = dbt.invoke(["ls", *where, "--resource-type", "model", "--output", "name", *flags, *(["--exclude", exclude] * bool(exclude))])
+        flags = (
+            ["--selector", select[9:]] if select.startswith("selector:") else ["--select", select]
+        )
+        listed = dbt.invoke(
+            [
+                "ls",
+                *where,
+                "--resource-type",
+                "model",
+                "--output",
+                "name",
+                *flags,
+                *(["--exclude", exclude] * bool(exclude)),
+            ]
+        )
         ours = select_models(models, select, exclude, NAMED)
-        assert tables(name for name in ours if not models[name].is_source) == set(listed.result), selection
+        assert tables(name for name in ours if not models[name].is_source) == set(listed.result), (
+            selection
+        )
 
 
 def test_a_dbt_project_deploys_and_runs(airflow, clock, project):
-    project.sql("CREATE SCHEMA raw; CREATE TABLE raw.orders AS SELECT 1 AS n; CREATE TABLE raw.users AS SELECT 1 AS n")
+    project.sql(
+        "CREATE SCHEMA raw; CREATE TABLE raw.orders AS SELECT 1 AS n; CREATE TABLE raw.users AS SELECT 1 AS n"
+    )
     clock("2026-03-02 00:10")
     dag = project.dag()
     airflow.trigger(dag).succeeded()

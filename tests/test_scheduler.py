@@ -17,10 +17,18 @@ pytestmark = [pytest.mark.system, pytest.mark.xdist_group("scheduler")]
 EARLIER = datetime.now(timezone.utc) - timedelta(days=2)
 START = f"start '{EARLIER - timedelta(days=2):%Y-%m-%d}'"
 MODES = ("dataset", "sensor", "none")
-QUARTERS = "GENERATE_SERIES(@start_ts::TIMESTAMP, @end_ts::TIMESTAMP, INTERVAL '15 minutes') AS g(ts)"
+QUARTERS = (
+    "GENERATE_SERIES(@start_ts::TIMESTAMP, @end_ts::TIMESTAMP, INTERVAL '15 minutes') AS g(ts)"
+)
 GROUPED = {
-    "finance.sales": (f"{BY_TIME}, cron '*/15 * * * *', {START}", f"SELECT ts::TIMESTAMP AS ts FROM {QUARTERS}"),
-    "marketing.daily": (f"{BY_TIME}, {START}", f"SELECT ts::TIMESTAMP AS ts FROM finance.sales {IN_WINDOW}"),
+    "finance.sales": (
+        f"{BY_TIME}, cron '*/15 * * * *', {START}",
+        f"SELECT ts::TIMESTAMP AS ts FROM {QUARTERS}",
+    ),
+    "marketing.daily": (
+        f"{BY_TIME}, {START}",
+        f"SELECT ts::TIMESTAMP AS ts FROM finance.sales {IN_WINDOW}",
+    ),
 }
 DAG_FILE = """# An Airflow DAG file.
 from sqlmesh_dag_generator import SQLMeshDAGGenerator, build_dag_groups
@@ -38,7 +46,9 @@ class Cluster:
         url = f"sqlite:///{folder}/airflow/airflow.db"
         if not is_airflow_3():
             # Airflow 2 has no LocalExecutor on SQLite.
-            url = "postgresql://{user}:{password}@{host}:{port}/{database}".format(**postgres.new_database())
+            url = "postgresql://{user}:{password}@{host}:{port}/{database}".format(
+                **postgres.new_database()
+            )
             self.environment["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = url
         self._database = sqlalchemy.create_engine(url)
         self._postgres = postgres
@@ -47,7 +57,9 @@ class Cluster:
                 file.unlink()
 
     def add(self, name, models, **settings):
-        project = self.projects[name] = Project(self.folder / name, models, self._postgres.new_database())
+        project = self.projects[name] = Project(
+            self.folder / name, models, self._postgres.new_database()
+        )
         project.plan(execution_time=EARLIER)
         (self.folder / f"dags/{name}.py").write_text(DAG_FILE % (str(project.path), settings))
 
@@ -57,11 +69,18 @@ class Cluster:
             return result.fetchall() if result.returns_rows else None
 
     def unpause(self, dag_id):
-        wait_until(lambda: self.sql(f"SELECT 1 FROM serialized_dag WHERE dag_id = '{dag_id}'"), 240, 1)
+        wait_until(
+            lambda: self.sql(f"SELECT 1 FROM serialized_dag WHERE dag_id = '{dag_id}'"), 240, 1
+        )
         self.sql(f"UPDATE dag SET is_paused = FALSE WHERE dag_id = '{dag_id}'")
 
     def runs(self, dag_id):
-        return [state for (state,) in self.sql(f"SELECT state FROM dag_run WHERE dag_id = '{dag_id}' ORDER BY id")]
+        return [
+            state
+            for (state,) in self.sql(
+                f"SELECT state FROM dag_run WHERE dag_id = '{dag_id}' ORDER BY id"
+            )
+        ]
 
     def first_run(self, dag_id):
         wait_until(lambda: self.runs(dag_id)[:1] in (["success"], ["failed"]), 400, 1)
@@ -69,10 +88,20 @@ class Cluster:
 
     def states(self, dag_id):
         first = f"SELECT run_id FROM dag_run WHERE dag_id = '{dag_id}' ORDER BY id LIMIT 1"
-        return dict(self.sql(f"SELECT task_id, state FROM task_instance WHERE dag_id = '{dag_id}' AND run_id = ({first})"))
+        return dict(
+            self.sql(
+                f"SELECT task_id, state FROM task_instance WHERE dag_id = '{dag_id}' AND run_id = ({first})"
+            )
+        )
 
     def airflow(self, *arguments):
-        return subprocess.run(["airflow", *arguments], env=self.environment, check=True, capture_output=True, text=True).stdout
+        return subprocess.run(
+            ["airflow", *arguments],
+            env=self.environment,
+            check=True,
+            capture_output=True,
+            text=True,
+        ).stdout
 
 
 @pytest.fixture(scope="module")
@@ -83,13 +112,21 @@ def cluster(tmp_path_factory, postgres):
     models = {
         "m.hourly": ticks(f"cron '@hourly', {START}"),
         "m.idle": ticks("cron '@yearly', start '2020-01-01', end '2020-12-31'"),
-        '"m"."заказы"': (offset.replace("30 6", "10 6"), f"SELECT ts::TIMESTAMP AS ts FROM m.hourly {IN_WINDOW}"),
+        '"m"."заказы"': (
+            offset.replace("30 6", "10 6"),
+            f"SELECT ts::TIMESTAMP AS ts FROM m.hourly {IN_WINDOW}",
+        ),
     }
     cluster.add("mixed", models, dag_id="mixed", mark_skipped=True, observer={"log": "both"})
     for mode in MODES:
         groups = [
             {"dag_id": f"finance_{mode}", "select": "finance.*"},
-            {"dag_id": f"marketing_{mode}", "select": "marketing.*", "wait_for_upstream": mode, "sensor_poke_interval_seconds": 10},
+            {
+                "dag_id": f"marketing_{mode}",
+                "select": "marketing.*",
+                "wait_for_upstream": mode,
+                "sensor_poke_interval_seconds": 10,
+            },
         ]
         cluster.add(f"by_{mode}", GROUPED, dag_groups=groups)
     with local_airflow.started(cluster.folder, cluster.environment, cluster.port):
@@ -102,7 +139,9 @@ def test_the_example_runs(cluster):
     assert cluster.first_run("bikeshare") == "success"
     assert set(cluster.states("bikeshare").values()) == {"success"}
     assert "airflow-provider-sqlmesh" in cluster.airflow("providers", "list", "-o", "plain")
-    [log, *_] = sorted(cluster.folder.glob("airflow/logs/dag_id=bikeshare/*/task_id=*_staging_rides/*.log"))
+    [log, *_] = sorted(
+        cluster.folder.glob("airflow/logs/dag_id=bikeshare/*/task_id=*_staging_rides/*.log")
+    )
     assert "Loaded staging.rides" in log.read_text()
 
 
@@ -114,18 +153,28 @@ def test_our_timetable_ticks_and_events_reach_the_task_log_and_openlineage(clust
     assert cluster.states("mixed")[f"sqlmesh_{database['database']}_m_idle"] == "skipped"
     assert cluster.sql("SELECT 1 FROM xcom WHERE task_id LIKE '%заказы'")
     logs = list(cluster.folder.glob("airflow/logs/dag_id=mixed/*/*/*.log"))
-    loaded = {e["resource_id"] for e in read_events(*logs) if e["event_type"] == "resource_attempt_completed"}
+    loaded = {
+        e["resource_id"]
+        for e in read_events(*logs)
+        if e["event_type"] == "resource_attempt_completed"
+    }
     assert loaded == {"model:m.hourly", "model:m.заказы"}
     assert not [log for log in logs if PASSWORD in log.read_text()]
 
     def reported():
         events = map(json.loads, (cluster.folder / "lineage.jsonl").read_text().splitlines())
-        return [e for e in events if e["eventType"] == "COMPLETE" and e["job"]["name"].endswith("заказы")]
+        return [
+            e
+            for e in events
+            if e["eventType"] == "COMPLETE" and e["job"]["name"].endswith("заказы")
+        ]
 
     event = wait_until(reported)[0]
     [read], [written] = event["inputs"], event["outputs"]
     assert read["namespace"] == written["namespace"] == f"postgres://127.0.0.1:{database['port']}"
-    assert (read["name"], written["name"]) == tuple(f"{database['database']}.m.{t}" for t in ("hourly", "заказы"))
+    assert (read["name"], written["name"]) == tuple(
+        f"{database['database']}.m.{t}" for t in ("hourly", "заказы")
+    )
     assert written["facets"]["schema"]["fields"][0]["name"] == "ts"
     assert written["facets"]["dataQualityAssertions"]["assertions"][0]["success"] is True
     assert written["outputFacets"]["outputStatistics"]["rowCount"] >= 24
@@ -133,10 +182,18 @@ def test_our_timetable_ticks_and_events_reach_the_task_log_and_openlineage(clust
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_daily_group_gets_all_rows_of_a_fifteen_minute_group(cluster, mode):
-    project, finance, marketing = cluster.projects[f"by_{mode}"], f"finance_{mode}", f"marketing_{mode}"
+    project, finance, marketing = (
+        cluster.projects[f"by_{mode}"],
+        f"finance_{mode}",
+        f"marketing_{mode}",
+    )
     cluster.unpause(marketing)
     if mode == "sensor":
-        wait_until(lambda: cluster.states(marketing).get("wait_for__finance_sales") == "up_for_reschedule", 200, 1)
+        wait_until(
+            lambda: cluster.states(marketing).get("wait_for__finance_sales") == "up_for_reschedule",
+            200,
+            1,
+        )
     if mode != "none":
         assert project.count("marketing.daily") == 2 * 96
     cluster.unpause(finance)
@@ -148,8 +205,16 @@ def test_a_daily_group_gets_all_rows_of_a_fifteen_minute_group(cluster, mode):
     if mode == "dataset":
         # A run as of yesterday is idle, whatever the time is now.
         option = "--logical-date" if is_airflow_3() else "--exec-date"
-        cluster.airflow("dags", "trigger", finance, "-r", "idle", option, f"{EARLIER:%Y-%m-%dT%H:%M:01}")
-        wait_until(lambda: cluster.sql("SELECT 1 FROM dag_run WHERE run_id = 'idle' AND state = 'success'"), 200, 1)
+        cluster.airflow(
+            "dags", "trigger", finance, "-r", "idle", option, f"{EARLIER:%Y-%m-%dT%H:%M:01}"
+        )
+        wait_until(
+            lambda: cluster.sql(
+                "SELECT 1 FROM dag_run WHERE run_id = 'idle' AND state = 'success'"
+            ),
+            200,
+            1,
+        )
         events = "asset_event" if is_airflow_3() else "dataset_event"
         sources = [run for (run,) in cluster.sql(f"SELECT source_run_id FROM {events}")]
         assert sources

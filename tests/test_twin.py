@@ -9,7 +9,6 @@ import pytest
 
 from sqlmesh_dag_generator import SQLMeshDAGGenerator, select_models
 from sqlmesh_dag_generator.airflow_compat import DAG
-
 from tests.support.projects import EXAMPLES, Project, warmed
 
 
@@ -76,19 +75,34 @@ def test_sqlmesh_init(airflow, clock, tmp_path):
 def test_sushi(airflow, clock, tmp_path, sqlmesh_examples, monkeypatch):
     ours = Project.copy_of(sqlmesh_examples / "sushi", tmp_path / "examples/sushi", "sushi.duckdb")
     config = (ours.path / "config.py").read_text()
-    ours.write("config.py", config.replace("DuckDBConnectionConfig()", "DuckDBConnectionConfig(database='sushi.duckdb')", 1))
+    ours.write(
+        "config.py",
+        config.replace(
+            "DuckDBConnectionConfig()", "DuckDBConnectionConfig(database='sushi.duckdb')", 1
+        ),
+    )
     # Its Python models draw random rows. With a seed each, both copies draw the same ones.
+    seeded = "    random.seed(1); np.random.seed(1)\n"
     for file in (ours.path / "models").glob("*.py"):
-        seeded = "    random.seed(1); np.random.seed(1)\n"
-        text = re.sub(r"(?m)^\) -> (pd.DataFrame|t.Generator.*):\n", lambda found: found[0] + seeded, file.read_text())
+        text = re.sub(
+            r"(?m)^\) -> (pd.DataFrame|t.Generator.*):\n",
+            lambda found: found[0] + seeded,
+            file.read_text(),
+        )
         file.write_text("import random\nimport numpy as np\n" + text if seeded in text else text)
     monkeypatch.syspath_prepend(sqlmesh_examples.parent)
 
     def without_clock_values(project):
         def steady(row):
-            return [value for value in row if not isinstance(value, datetime) or value.time() == time.min]
+            return [
+                value
+                for value in row
+                if not isinstance(value, datetime) or value.time() == time.min
+            ]
 
-        return {name: sorted(map(steady, rows), key=repr) for name, rows in project.tables().items()}
+        return {
+            name: sorted(map(steady, rows), key=repr) for name, rows in project.tables().items()
+        }
 
     run = deploys_and_catches_up(airflow, clock, ours, without_clock_values)
 
@@ -97,12 +111,19 @@ def test_sushi(airflow, clock, tmp_path, sqlmesh_examples, monkeypatch):
 
 
 @pytest.mark.system
-def test_multi_repo_projects_run_together_or_apart_and_never_drop_each_other(airflow, clock, tmp_path, sqlmesh_examples):
-    repos = [Project.copy_of(sqlmesh_examples / "multi" / name, tmp_path / name) for name in ("repo_1", "repo_2")]
+def test_multi_repo_projects_run_together_or_apart_and_never_drop_each_other(
+    airflow, clock, tmp_path, sqlmesh_examples
+):
+    repos = [
+        Project.copy_of(sqlmesh_examples / "multi" / name, tmp_path / name)
+        for name in ("repo_1", "repo_2")
+    ]
     database = {"type": "duckdb", "database": str(tmp_path / "db.duckdb")}
     warehouse = Project(tmp_path, connection=database)
     clock("2026-03-10 09:05")
-    both = SQLMeshDAGGenerator([repo.path for repo in repos], connection=database, graph_cache_max_age_minutes=10**7)
+    both = SQLMeshDAGGenerator(
+        [repo.path for repo in repos], connection=database, graph_cache_max_age_minutes=10**7
+    )
     airflow.trigger(warmed(both).build_dag()).succeeded()
     before = set(warehouse.tables())
     assert {"bronze.a", "silver.c"} <= before
@@ -112,10 +133,14 @@ def test_multi_repo_projects_run_together_or_apart_and_never_drop_each_other(air
     repos[1].model("silver.extra", "kind FULL", "SELECT col_a FROM bronze.a")
     with DAG("multi", schedule=None, start_date=datetime(2026, 1, 1)) as dag:
         for repo in repos:
-            repo.generator(connection=database, task_id_prefix=repo.path.name).create_tasks_in_dag(dag)
+            repo.generator(connection=database, task_id_prefix=repo.path.name).create_tasks_in_dag(
+                dag
+            )
     clock("2026-03-11 09:05")
     run = airflow.trigger(dag).succeeded()
 
     assert set(warehouse.tables()) == before | {"silver.extra"}
-    assert "repo_1__sqlmesh_db_bronze_a" in dag.get_task("repo_2__sqlmesh_db_silver_extra").get_flat_relative_ids(upstream=True)
+    assert "repo_1__sqlmesh_db_bronze_a" in dag.get_task(
+        "repo_2__sqlmesh_db_silver_extra"
+    ).get_flat_relative_ids(upstream=True)
     assert run.xcom("repo_2__sqlmesh_start")["drift"] == {}

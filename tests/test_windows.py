@@ -3,8 +3,8 @@
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
@@ -219,7 +219,9 @@ def test_a_gap_past_the_bound_is_reported_on_every_run_with_a_command_that_fills
     assert project.recorded()["m.a"] == ["03-01 00:00/03-01 05:00", "03-02 11:00/03-02 14:00"]
     assert "An older gap is left alone: 2026-03-01 05:00 → 2026-03-02 11:00" in run.log("m_a")
     command = shlex.split(run.log("guard").partition("or run: ")[2].splitlines()[0])
-    subprocess.run([Path(sys.executable).with_name(command[0]), *command[1:]], cwd=project.path, check=True)
+    subprocess.run(
+        [Path(sys.executable).with_name(command[0]), *command[1:]], cwd=project.path, check=True
+    )
     assert project.count("m.a") == 38
 
 

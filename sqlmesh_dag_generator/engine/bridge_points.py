@@ -180,7 +180,7 @@ def _wrapped(original: Call, wrapper: Callable[[Call, Arguments], Any]) -> Call:
 
     @functools.wraps(original)
     def observed(*args: Any, **kwargs: Any) -> Any:
-        if not bridge.active():
+        if bridge.active() is None:
             return original(*args, **kwargs)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()

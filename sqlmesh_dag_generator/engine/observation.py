@@ -45,10 +45,11 @@ def observer_scope(observer: Observer | None) -> Iterator[None]:
 def observed_by(ours: Observer, users_console: Any) -> Iterator[None]:
     """Sets a task's observer beside the one from the user's scope or console."""
     [theirs] = _users.get() or (bridge.ask(users_console),)
+    observers = [ours] if theirs is None else [ours, theirs]
     warned: set[int] = set()
 
     def both(phase: Any, facts: Mapping[str, Any], error: BaseException | None) -> None:
-        for observer in filter(None, (ours, theirs)):
+        for observer in observers:
             try:
                 observer(phase, facts, error)
             except Exception as raised:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from sqlmesh.core.plan import Plan
+from sqlmesh.core.snapshot import SnapshotChangeCategory
 from sqlmesh.utils.errors import ConflictingPlanError, LinterError, PlanError, SQLMeshError
 
 from sqlmesh_dag_generator import times
@@ -135,6 +136,9 @@ def _build(session: Session, request: Deploy) -> Plan:
         if not (request.backfill_all or diff.is_new_environment or diff.is_unfinalized_environment):
             # Modified includes all that a change reaches downstream; SQLMesh adds the parents.
             builder._backfill_models = {*diff.modified_snapshots, *(s.name for s in diff.added)}
+        for snapshot in builder.build().uncategorized if request.forward_only else ():
+            # No table is rebuilt either way, and "breaking" is the answer that is never wrong.
+            builder.set_choice(snapshot, SnapshotChangeCategory.BREAKING)
         return builder.build()
 
 

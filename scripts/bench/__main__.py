@@ -1,0 +1,32 @@
+import argparse
+
+from scripts.bench import processes, report, scheduled
+from scripts.bench.lab import Lab
+from scripts.workbench import ROOT
+from tests.support import servers
+
+PAGE = ROOT / "docs/benchmarks.md"
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (
+        *(processes.parse, processes.task, processes.idle, processes.cold, processes.observe),
+        *(scheduled.run, scheduled.skip, scheduled.arrive),
+    )
+}
+
+parser = argparse.ArgumentParser("make bench BENCH=")
+parser.add_argument("names", nargs="*", help=f"some of: {', '.join(BENCHMARKS)}")
+parser.add_argument("--quick", action="store_true", help="tiny projects, and the docs untouched")
+given = parser.parse_args()
+if unknown := set(given.names) - BENCHMARKS.keys():
+    parser.error(f"no benchmark {', '.join(unknown)}; choose from {', '.join(BENCHMARKS)}")
+
+with servers.postgres() as postgres:
+    lab = Lab(ROOT / ".work/bench", postgres, given.quick)
+    for name in given.names or BENCHMARKS:
+        table = BENCHMARKS[name](lab)
+        print(f"{table}\n", flush=True)
+        if not given.quick:
+            report.put(PAGE, name, table)
+if not given.quick:
+    (ROOT / "docs/images/benchmarks.svg").write_text(report.chart(PAGE))

@@ -1,0 +1,131 @@
+"""The benchmarks of single processes: parses, tasks and commands."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import sys
+
+from scripts.bench.lab import END, Cost, Lab, Synthetic
+from scripts.bench.report import Table
+from scripts.workbench import ROOT
+from tests.support.projects import Project, ticks
+
+
+def _sizes(lab: Lab) -> tuple[int, int]:
+    return 10, 30 if lab.quick else 1000
+
+
+def _repeats(lab: Lab, usual: int) -> range:
+    return range(1 if lab.quick else usual)
+
+
+def _warm(lab: Lab, project: Synthetic) -> None:
+    lab.time(["sqlmesh-dag-gen", "-p", project.path, "--list-models"])
+
+
+def _parse(lab: Lab, subject: str, project: Synthetic, **settings: object) -> Cost:
+    return lab.probe(subject, lab.dag_file(subject, project, **settings))
+
+
+def _task(lab: Lab, subject: str, project: Synthetic, task_id: str, **settings: object) -> Cost:
+    return lab.probe(subject, lab.dag_file(subject, project, **settings), task_id)
+
+
+def parse(lab: Lab) -> Table:
+    table, (small, large) = Table("cpu", "A warm parse"), _sizes(lab)
+    for size in (small, large, 10 * large):
+        project = lab.project(size, deployed=size <= large)
+        _warm(lab, project)
+        for turn in _repeats(lab, 5):
+            for subject in ("ours", "floor", *["peer"] * (size <= large and turn < 3)):
+                table.add(f"{subject}, {size:,} models", _parse(lab, subject, project))
+            if size == large:
+                table.add("ours in 20 groups", _parse(lab, "groups", project, count=20))
+                table.add("Airflow alone", _parse(lab, "bare", project))
+    ours, more = f"ours, {large:,} models", f"ours, {10 * large:,} models"
+    table.ratio(f"peer, {large:,} models", ours, at_least=50)
+    table.ratio(ours, f"floor, {large:,} models", at_most=2)
+    table.ratio(more, ours, at_most=12)
+    table.ratio("ours in 20 groups", ours, at_most=2)
+    added, added_by_more = (table.memory(r) - table.memory("Airflow alone") for r in (ours, more))
+    table.figure(f"MB above Airflow alone, {large:,} models", added, at_most=25)
+    table.figure("the same with ten times the models ÷ that", added_by_more / added, at_most=12)
+    return table
+
+
+def task(lab: Lab) -> Table:
+    table, (small, large) = Table("cpu", "One model task, with its parse"), _sizes(lab)
+    for size in (small, large):
+        project = lab.project(size, deployed=True)
+        _warm(lab, project)
+        name = [name for name, kind in project.kinds.items() if "INCREMENTAL" in kind][-1]
+        task_id = f"sqlmesh_p{size}_{name.replace('.', '_')}"
+        for subject, repeats in (("ours", 5), ("peer", 3)):
+            lab.forget_runs()
+            for turn in _repeats(lab, repeats):
+                project.forget_last_day([name])
+                if subject == "ours" and not turn:
+                    _task(lab, subject, project, "sqlmesh_start")
+                table.add(f"{subject}, {size:,} models", _task(lab, subject, project, task_id))
+                project.require_last_day([name])
+    ours = f"ours, {large:,} models"
+    table.ratio(f"peer, {large:,} models", ours, at_least=15)
+    table.ratio(ours, f"ours, {small} models", at_most=1.3)
+    table.figure(f"peak MB, {ours}", table.memory(ours), at_most=300)
+    return table
+
+
+def idle(lab: Lab) -> Table:
+    size = _sizes(lab)[1]
+    table = Table("wall", f"With nothing to do, on {size:,} models and a year of intervals")
+    project = lab.project(size, deployed=True)
+    _warm(lab, project)
+    lab.forget_runs()
+    run = ["sqlmesh", "run", "--skip-janitor", "--end", f"{END} 00:00"]
+    plan = ["sqlmesh", "plan", "--auto-apply", "--no-prompts"]
+    for _ in _repeats(lab, 3):
+        for name in ("plan_apply", "start"):
+            cost = _task(lab, "ours", project, f"sqlmesh_{name}", auto_replan_on_change=True)
+            table.add(f"`sqlmesh_{name}`", cost)
+        table.add("`sqlmesh run`", lab.time(run, cwd=project.path))
+        table.add("`sqlmesh plan`", lab.time(plan, cwd=project.path))
+        table.add("`--list-models`", lab.time(["sqlmesh-dag-gen", "-p", project.path, "-l"]))
+        table.add("`--help`", lab.time(["sqlmesh-dag-gen", "--help"]))
+    table.ratio("`sqlmesh run`", "`sqlmesh_start`", at_least=5)
+    table.ratio("`sqlmesh plan`", "`sqlmesh_plan_apply`", at_least=5)
+    table.figure("seconds for `--list-models`", table.median("`--list-models`"), at_most=1)
+    return table
+
+
+def cold(lab: Lab) -> Table:
+    size = _sizes(lab)[1]
+    table, project = Table("wall", f"Loading {size:,} models with no cache"), lab.project(size)
+    commands = {
+        "`--compile`": ["sqlmesh-dag-gen", "-p", ".", "--compile"],
+        "`sqlmesh.Context()`": ["python", "-c", "import sqlmesh; sqlmesh.Context()"],
+    }
+    for _ in _repeats(lab, 3):
+        for name, command in commands.items():
+            for cache in (".cache", ".sqlmesh-dag-gen"):
+                shutil.rmtree(project.path / cache, ignore_errors=True)
+            table.add(name, lab.time(command, cwd=project.path))
+    table.ratio(*commands, at_most=1.2)
+    return table
+
+
+def observe(lab: Lab) -> Table:
+    table, result = Table("wall", "A model of 200 batches"), lab.folder / "observing.json"
+    kind = "kind INCREMENTAL_BY_TIME_RANGE (time_column ts, batch_size 1)"
+    models = {"m.a": ticks("cron '@hourly', audits not_null(columns := ts)", kind)}
+    connection = {**lab.postgres.new_database(), "concurrent_tasks": 1}
+    project = Project(lab.folder / connection["database"], models, connection)
+    project.plan(execution_time="2026-03-01 01:10")
+    pairs = str(len(_repeats(lab, 12)))
+    command = [sys.executable, "-m", "scripts.bench.observing", result, project.path, pairs]
+    lab.time(command, cwd=ROOT)
+    for name, all_seconds in zip(("observed", "not observed"), json.loads(result.read_text())):
+        for seconds in all_seconds:
+            table.add(name, Cost(wall=seconds))
+    table.ratio("observed", "not observed", at_most=1.03)
+    return table

@@ -1,0 +1,102 @@
+"""Turns measurements into the tables and the chart of docs/benchmarks.md."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+from scripts.bench.lab import Cost
+
+_HEADS = {"cpu": "CPU s", "wall": "Wall s", "megabytes": "Peak MB"}
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.3g}"
+
+
+class Table:
+    """`measure` is the field of a `Cost` that ratios compare."""
+
+    def __init__(self, measure: str, title: str) -> None:
+        self.measure, self.title = measure, title
+        self._costs: dict[str, list[Cost]] = defaultdict(list)
+        self._figures: list[str] = []
+
+    def add(self, row: str, cost: Cost) -> None:
+        self._costs[row].append(cost)
+
+    def median(self, row: str) -> float:
+        return median(getattr(cost, self.measure) for cost in self._costs[row])
+
+    def memory(self, row: str) -> float:
+        return median(cost.megabytes for cost in self._costs[row])
+
+    def ratio(self, above: str, below: str, **aim: float) -> None:
+        self.figure(f"{above} ÷ {below}", self.median(above) / self.median(below), **aim)
+
+    def figure(
+        self, name: str, value: float, at_least: float | None = None, at_most: float | None = None
+    ) -> None:
+        aim, met = (f"≥ {at_least}", value >= at_least) if at_least else (f"≤ {at_most}", value <= at_most)
+        self._figures.append(f"| {name} | **{_number(value)}** | {aim}{'' if met else ', missed'} |")
+
+    def __str__(self) -> str:
+        [first, *_] = next(iter(self._costs.values()))
+        fields = [field for field in _HEADS if getattr(first, field)]
+        lines = [f"| {self.title} | Runs | {' | '.join(map(_HEADS.get, fields))} |"]
+        lines.append("|---" + "|--:" * (len(fields) + 1) + "|")
+        for row, costs in self._costs.items():
+            cells = []
+            for field in fields:
+                values = [getattr(cost, field) for cost in costs]
+                spread = f" ({_number(min(values))}–{_number(max(values))})"
+                cells.append(_number(median(values)) + spread * (field == self.measure and len(values) > 1))
+            lines.append(f"| {row} | {len(costs)} | {' | '.join(cells)} |")
+        head = f"| From {_HEADS[self.measure]} | Measured | Aim |"
+        return "\n".join([*lines, "", head, "|---|--:|---|", *self._figures])
+
+
+def put(page: Path, name: str, table: Table) -> None:
+    marks = f"<!-- bench {name} -->\n", "<!-- end -->"
+    pattern = re.compile(f"{marks[0]}.*?{marks[1]}", re.S)
+    page.write_text(pattern.sub(lambda _: f"{marks[0]}{table}\n{marks[1]}", page.read_text()))
+
+
+#: The chart's panels: a title, the table in the page, and its rows.
+_PANELS = [
+    ("A warm parse of 1,000 models, CPU s", "parse", ["peer, 1,000", "ours, 1,000", "floor, 1,000"]),
+    ("One model task among 1,000, CPU s", "task", ["peer, 1,000", "ours, 1,000"]),
+    ("A run of 100 models, wall s", "run", ["peer", "ours |", "ours, preloaded", "tasks", "one"]),
+]
+
+
+def chart(page: Path) -> str:
+    """An SVG of the page's own figures, so that the two cannot disagree."""
+    shapes, y = [], 4
+    for title, name, starts in _PANELS:
+        lines = page.read_text().partition(f"<!-- bench {name} -->")[2].splitlines()
+        rows = [next(r for r in lines if r.startswith(f"| {s}")).split(" | ") for s in starts]
+        bars = {
+            re.sub(r"^\| |`|, [\d,]+ models", "", row[0]): row[2].split()[0] for row in rows
+        }
+        longest = max(float(value.replace(",", "")) for value in bars.values())
+        y += 26
+        shapes.append(f'<text x="16" y="{y}" font-weight="bold">{title}</text>')
+        for label, value in bars.items():
+            y += 22
+            width = max(2, round(420 * float(value.replace(",", "")) / longest))
+            colour = "#1565c0" if label.startswith("ours") else "#b0bec5"
+            shapes += [
+                f'<text x="170" y="{y}" text-anchor="end">{label}</text>',
+                f'<rect x="180" y="{y - 13}" width="{width}" height="16" fill="{colour}"/>',
+                f'<text x="{186 + width}" y="{y}">{value}</text>',
+            ]
+        y += 8
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="660" height="{y + 10}" '
+        'font-family="sans-serif" font-size="13">\n<rect width="100%" height="100%" fill="white"/>\n'
+        + "\n".join(shapes)
+        + "\n</svg>\n"
+    )

@@ -1,0 +1,68 @@
+"""The Airflow DAGs that are measured. The text of this file is the start of each DAG file."""
+
+import hashlib
+import json
+from datetime import datetime
+from pathlib import Path
+
+from airflow import DAG
+
+
+def _dag(day):
+    """With one run only, for that day."""
+    when = datetime.fromisoformat(day)
+    return DAG("bench", schedule="@daily", start_date=when, end_date=when, catchup=True)
+
+
+def ours(project, day, **settings):
+    from sqlmesh_dag_generator import SQLMeshDAGGenerator
+
+    generator = SQLMeshDAGGenerator(project, **{"auto_replan_on_change": False, **settings})
+    with _dag(day) as dag:
+        generator.create_tasks_in_dag(dag)
+    return {"dag": dag}
+
+
+#: The same calls. The environment decides which package answers them.
+peer = ours
+
+
+def groups(project, day, count):
+    from sqlmesh_dag_generator import SQLMeshDAGGenerator, build_dag_groups
+
+    halves = ("[02468]", "[13579]")
+    selections = [f"l{layer}.*{half}" for layer in range(10) for half in halves][:count]
+    entries = [{"dag_id": f"bench_{n}", "select": s} for n, s in enumerate(selections)]
+    return build_dag_groups(SQLMeshDAGGenerator(project, dag_groups=entries).config)
+
+
+def _plain(project, day, operator, **arguments):
+    content = hashlib.sha256()
+    for file in sorted(Path(project).glob("models/*/*.sql")):
+        content.update(file.read_bytes())
+    [cache] = Path(project).glob(".sqlmesh-dag-gen/graph-*.json")
+    models, tasks = json.loads(cache.read_bytes())["graph"]["models"], {}
+    with _dag(day) as dag:
+        for model in models:
+            tasks[model["name"]] = operator(task_id=model["display_name"], **arguments)
+        for model in models:
+            tasks[model["name"]] << [tasks[name] for name in model.get("dependencies", ())]
+    return {"dag": dag}
+
+
+def floor(project, day):
+    """The least that a parse could do: hash the files, read JSON, build empty operators."""
+    from airflow.operators.empty import EmptyOperator
+
+    return _plain(project, day, EmptyOperator)
+
+
+def no_op(project, day):
+    """The least that a run could cost: tasks that take a worker and do nothing."""
+    from airflow.operators.python import PythonOperator
+
+    return _plain(project, day, PythonOperator, python_callable=lambda: None)
+
+
+def bare(project, day):
+    return {"dag": _dag(day)}
