@@ -144,16 +144,17 @@ def test_3_a_base_exception_from_start_stops_the_work_and_reaches_the_caller(par
 
 
 def test_4_work_nests_and_a_callbacks_own_work_is_not_observed(project):
-    stack, nestings = [], set()
-    with project.native() as context:
+    from sqlmesh.core.config import DuckDBConnectionConfig
 
-        def observer(phase, facts, error):
-            context.engine_adapter.execute("SELECT 1")
-            stack.append(facts["kind"]) if phase == "start" else stack.pop()
-            nestings.add(tuple(stack))
+    stack, nestings, adapter = [], set(), DuckDBConnectionConfig().create_engine_adapter()
 
-        with observer_scope(observer):
-            context.run(end="2026-03-02")
+    def observer(phase, facts, error):
+        adapter.execute("SELECT 1")
+        stack.append(facts["kind"]) if phase == "start" else stack.pop()
+        nestings.add(tuple(stack))
+
+    with observer_scope(observer):
+        project.run(end="2026-03-02")
 
     assert {("model", "physical", "query"), ("model", "audit", "query")} <= nestings
     assert all(nesting.count("query") <= 1 for nesting in nestings)

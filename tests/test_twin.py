@@ -62,6 +62,7 @@ def deploys_and_catches_up(airflow, clock, ours, compared, **settings):
 def test_sqlmesh_init(airflow, clock, tmp_path):
     from sqlmesh.cli.project_init import init_example_project
 
+    (tmp_path / "init").mkdir()
     init_example_project(tmp_path / "init", engine_type="duckdb", start="2026-03-01")
     ours = Project(tmp_path / "init", connection={"type": "duckdb", "database": "db.db"})
 
@@ -74,7 +75,8 @@ def test_sqlmesh_init(airflow, clock, tmp_path):
 @pytest.mark.system
 def test_sushi(airflow, clock, tmp_path, sqlmesh_examples, monkeypatch):
     ours = Project.copy_of(sqlmesh_examples / "sushi", tmp_path / "examples/sushi", "sushi.duckdb")
-    config = (ours.path / "config.py").read_text()
+    # The configs after the first are for other warehouses, and need their drivers.
+    config = (ours.path / "config.py").read_text().partition("bigquery_config")[0]
     ours.write(
         "config.py",
         config.replace(

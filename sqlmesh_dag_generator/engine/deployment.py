@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 from sqlmesh.core.snapshot import DeployabilityIndex, Snapshot, SnapshotFingerprint, SnapshotId
@@ -15,6 +16,7 @@ from sqlmesh_dag_generator.engine.locks import duckdb_files
 from sqlmesh_dag_generator.engine.requests import Definitions
 from sqlmesh_dag_generator.engine.session import Session
 from sqlmesh_dag_generator.errors import ProjectError, RunError
+from sqlmesh_dag_generator.graph.model import reach
 
 log = logging.getLogger(__name__)
 
@@ -150,12 +152,20 @@ class Deployment(Mapping[str, Snapshot]):
             return "not deployed"
         if self.has_definition(name, definitions):
             return None
+        same_data = self.entries[name]["fingerprint"]["data_hash"] == definitions[name][0]
+        # The metadata covers the parents' columns, unknown to files that read another project.
+        if same_data and reach([name], self._all_parents) - definitions.keys():
+            return None
         # SQLMesh stamps a reverted model, which changes its hash but not its meaning.
         return None if (self[name].node.stamp or "").startswith("revert to ") else "changed"
 
     def has_definition(self, name: str, definitions: Definitions) -> bool:
         fingerprint = self.entries[name]["fingerprint"]
         return (fingerprint["data_hash"], fingerprint["metadata_hash"]) == tuple(definitions[name])
+
+    @cached_property
+    def _all_parents(self) -> dict[str, list[str]]:
+        return {name: self.parents(name) for name in self.entries}
 
     def _fetch(self, names: set[str]) -> dict[str, Snapshot]:
         """Past SQLMesh's `get_snapshots`, which forks, and optimizes each query to cache it."""
