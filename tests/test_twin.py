@@ -74,15 +74,17 @@ def test_sqlmesh_init(airflow, clock, tmp_path):
 
 @pytest.mark.system
 def test_sushi(airflow, clock, tmp_path, sqlmesh_examples, monkeypatch):
-    ours = Project.copy_of(sqlmesh_examples / "sushi", tmp_path / "examples/sushi", "sushi.duckdb")
+    ours = Project.copy_of(sqlmesh_examples / "sushi", tmp_path / "examples/sushi", "local.duckdb")
     # The configs after the first are for other warehouses, and need their drivers.
     config = (ours.path / "config.py").read_text().partition("bigquery_config")[0]
     ours.write(
         "config.py",
         config.replace(
-            "DuckDBConnectionConfig()", "DuckDBConnectionConfig(database='sushi.duckdb')", 1
+            "DuckDBConnectionConfig()", "DuckDBConnectionConfig(database='local.duckdb')", 1
         ),
     )
+    monkeypatch.syspath_prepend(sqlmesh_examples / "custom_materializations")
+    ours.write("materializations/all.py", "from custom_materializations import custom_kind, full")
     # Its Python models draw random rows. With a seed each, both copies draw the same ones.
     seeded = "    random.seed(1); np.random.seed(1)\n"
     for file in (ours.path / "models").glob("*.py"):
@@ -92,7 +94,7 @@ def test_sushi(airflow, clock, tmp_path, sqlmesh_examples, monkeypatch):
             file.read_text(),
         )
         file.write_text("import random\nimport numpy as np\n" + text if seeded in text else text)
-    monkeypatch.syspath_prepend(sqlmesh_examples.parent)
+    monkeypatch.syspath_prepend(tmp_path)
 
     def without_clock_values(project):
         def steady(row):

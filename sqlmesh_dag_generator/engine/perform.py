@@ -50,6 +50,8 @@ def perform(
     constants.MAX_FORK_WORKERS = 1
     with opened(project, recorder, stop) as session:
         session.require_catalog()
+        # Before any snapshot is read, since a custom kind decides how its model is parsed.
+        session.context._load_materializations()
         with sql_sent_to(session.recorder), observed_by(session.recorder, session.users_console):
             return _HANDLERS[type(request)](session, request)
 

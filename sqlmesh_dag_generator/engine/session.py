@@ -146,7 +146,6 @@ class Session:
         self.recorder.warehouse = {"type": connection.type_, **_address(connection)}
         for adapter in self.context.engine_adapters.values():
             self.stop.guard(adapter._connection_pool)
-        self.context._load_materializations()
         return self.context.snapshot_evaluator
 
     def require_catalog(self) -> None:
