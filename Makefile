@@ -55,5 +55,7 @@ $(UV):
 
 $(READY): pyproject.toml constraints/$(STACK).txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(VENV)
-	$(UV) pip install --quiet --python $(VENV) --compile-bytecode -c constraints/$(STACK).txt -e ".[dev]"
+	$(UV) pip install --quiet --python $(VENV) --compile-bytecode --only-binary google-re2 \
+		-c constraints/$(STACK).txt -e ".[dev]"
+	$(BIN)/python -m compileall -q sqlmesh_dag_generator
 	touch $@

@@ -6,6 +6,8 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -25,6 +27,18 @@ def set_up(folder: Path) -> dict[str, str]:
         "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
         "SQLMESH__DISABLE_ANONYMIZED_ANALYTICS": "true",
     }
+
+
+@contextmanager
+def preloading(folder: Path) -> Iterator[None]:
+    """Airflow's processes that start in this block have the documented line in their settings."""
+    settings = folder / "airflow/config/airflow_local_settings.py"
+    settings.parent.mkdir(parents=True, exist_ok=True)
+    settings.write_text("import sqlmesh_dag_generator.preload\n")
+    try:
+        yield
+    finally:
+        settings.unlink()
 
 
 def run(command: list, environment: dict[str, str], log: Path, cwd: Path | None = None) -> None:

@@ -15,6 +15,7 @@ from sqlmesh_dag_generator.blueprint import ids, manifest
 from sqlmesh_dag_generator.blueprint.groups import schedule_of
 from sqlmesh_dag_generator.blueprint.schedule import shortest_minutes
 from sqlmesh_dag_generator.blueprint.triggers import asset_uri
+from sqlmesh_dag_generator.collector import collector_paused
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.errors import ConfigError, SelectionError
 from sqlmesh_dag_generator.graph.model import Model
@@ -100,6 +101,7 @@ class SQLMeshDAGGenerator:
 
     # Whole DAGs.
 
+    @collector_paused()
     def create_tasks_in_dag(
         self, dag: Any, models: str | Iterable[str] | None = None
     ) -> dict[str, Any]:
@@ -283,6 +285,7 @@ def write_manifest(generator: SQLMeshDAGGenerator, path: str | os.PathLike[str])
     return manifest.write(build_manifest(generator), Path(path))
 
 
+@collector_paused()
 def build_dag_groups(
     config: DAGGeneratorConfig, generator: SQLMeshDAGGenerator | None = None, strict: bool = False
 ) -> dict[str, Any]:

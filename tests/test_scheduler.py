@@ -1,4 +1,4 @@
-"""A real scheduler with the LocalExecutor, started as `make ui` starts it, on the real clock."""
+"""A real scheduler with the LocalExecutor and preloading, as `make ui` starts it, on the real clock."""
 
 import json
 import subprocess
@@ -129,7 +129,10 @@ def cluster(tmp_path_factory, postgres):
             },
         ]
         cluster.add(f"by_{mode}", GROUPED, dag_groups=groups)
-    with local_airflow.started(cluster.folder, cluster.environment, cluster.port):
+    with (
+        workbench.preloading(cluster.folder),
+        local_airflow.started(cluster.folder, cluster.environment, cluster.port),
+    ):
         yield cluster
 
 

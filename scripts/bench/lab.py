@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import json
 import os
 import subprocess
@@ -75,6 +76,8 @@ class Lab:
             "AIRFLOW__OPENLINEAGE__DISABLED": "true",
         }
         self.time(["airflow", "db", "migrate"])
+        # As an installed package is, whatever PYTHONDONTWRITEBYTECODE says.
+        compileall.compile_dir(workbench.ROOT / "sqlmesh_dag_generator", quiet=1)
 
     def project(self, size: int, deployed: bool = False) -> Synthetic:
         if size not in self._projects:

@@ -8,7 +8,7 @@ import sys
 
 from scripts.bench.lab import END, Cost, Lab, Synthetic
 from scripts.bench.report import Table
-from scripts.workbench import ROOT
+from scripts.workbench import ROOT, preloading
 from tests.support.projects import Project, ticks
 
 
@@ -41,13 +41,15 @@ def parse(lab: Lab) -> Table:
             for subject in ("ours", "floor", *["peer"] * (size <= large and turn < 3)):
                 table.add(f"{subject}, {size:,} models", _parse(lab, subject, project))
             if size == large:
-                table.add("ours in 20 groups", _parse(lab, "groups", project, count=20))
+                table.add("20 linked groups", _parse(lab, "groups", project, linked=True))
+                table.add("20 unlinked groups", _parse(lab, "groups", project, linked=False))
                 table.add("Airflow alone", _parse(lab, "bare", project))
     ours, more = f"ours, {large:,} models", f"ours, {10 * large:,} models"
     table.ratio(f"peer, {large:,} models", ours, at_least=50)
     table.ratio(ours, f"floor, {large:,} models", at_most=2)
     table.ratio(more, ours, at_most=12)
-    table.ratio("ours in 20 groups", ours, at_most=2)
+    table.ratio("20 linked groups", ours, at_most=2)
+    table.ratio("20 unlinked groups", ours, at_most=2)
     added, added_by_more = (table.memory(r) - table.memory("Airflow alone") for r in (ours, more))
     table.figure(f"MB above Airflow alone, {large:,} models", added, at_most=25)
     table.figure("the same with ten times the models ÷ that", added_by_more / added, at_most=12)
@@ -88,11 +90,14 @@ def idle(lab: Lab) -> Table:
         for name in ("plan_apply", "start"):
             cost = _task(lab, "ours", project, f"sqlmesh_{name}", auto_replan_on_change=True)
             table.add(f"`sqlmesh_{name}`", cost)
+        with preloading(lab.folder):
+            table.add("`sqlmesh_start`, preloaded", _task(lab, "ours", project, "sqlmesh_start"))
         table.add("`sqlmesh run`", lab.time(run, cwd=project.path))
         table.add("`sqlmesh plan`", lab.time(plan, cwd=project.path))
         table.add("`--list-models`", lab.time(["sqlmesh-dag-gen", "-p", project.path, "-l"]))
         table.add("`--help`", lab.time(["sqlmesh-dag-gen", "--help"]))
     table.ratio("`sqlmesh run`", "`sqlmesh_start`", at_least=5)
+    table.ratio("`sqlmesh run`", "`sqlmesh_start`, preloaded", at_least=5)
     table.ratio("`sqlmesh plan`", "`sqlmesh_plan_apply`", at_least=5)
     table.figure("seconds for `--list-models`", table.median("`--list-models`"), at_most=1)
     return table

@@ -5,26 +5,22 @@ from __future__ import annotations
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from scripts import local_airflow
 from scripts.bench.lab import END, Cost, Lab, Synthetic
 from scripts.bench.report import Table
+from scripts.workbench import preloading
 from tests.support.servers import wait_until
-
-PRELOAD = "import sqlmesh_dag_generator.preload\n"
 
 
 @contextmanager
 def _scheduler(lab: Lab, subject: str, preload: bool = False) -> Iterator[None]:
-    settings = lab.folder / "airflow/config/airflow_local_settings.py"
-    settings.parent.mkdir(exist_ok=True)
-    settings.write_text(PRELOAD if preload else "")
-    try:
-        with local_airflow.started(lab.folder, lab.environment_of(subject), port=0):
-            yield
-    finally:
-        settings.unlink()
+    with (
+        preloading(lab.folder) if preload else nullcontext(),
+        local_airflow.started(lab.folder, lab.environment_of(subject), port=0),
+    ):
+        yield
 
 
 def _run(

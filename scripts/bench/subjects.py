@@ -27,13 +27,16 @@ def ours(project, day, **settings):
 peer = ours
 
 
-def groups(project, day, count):
+def groups(project, day, linked):
+    """Every edge crosses groups. Linked, each parent is an asset and a node in its readers' DAGs."""
     from sqlmesh_dag_generator import SQLMeshDAGGenerator, build_dag_groups
 
     halves = ("[02468]", "[13579]")
-    selections = [f"l{layer}.*{half}" for layer in range(10) for half in halves][:count]
-    entries = [{"dag_id": f"bench_{n}", "select": s} for n, s in enumerate(selections)]
-    return build_dag_groups(SQLMeshDAGGenerator(project, dag_groups=entries).config)
+    selections = [f"l{layer}.*{half}" for layer in range(10) for half in halves]
+    wait = {"wait_for_upstream": "dataset" if linked else "none"}
+    entries = [{"dag_id": f"bench_{n}", "select": s, **wait} for n, s in enumerate(selections)]
+    generator = SQLMeshDAGGenerator(project, dag_groups=entries, include_source_tables=linked)
+    return build_dag_groups(generator.config)
 
 
 def _plain(project, day, operator, **arguments):

@@ -74,8 +74,10 @@ class Builder:
         operators: dict[str, Any] = {}
         for key, task in blueprint.tasks.items():
             operator = operators[key] = self._operator(task, operators)
-            if task.upstream:
-                operator.set_upstream([operators[parent] for parent in task.upstream])
+            # As `set_upstream` does, short of hashing the DAG for each edge.
+            for parent in map(operators.__getitem__, task.upstream):
+                parent.downstream_task_ids.add(operator.task_id)
+                operator.upstream_task_ids.add(parent.task_id)
             if task.role is Role.MODEL:
                 pipeline.model_tasks[key] = operator.task_id
             elif task.role is Role.START:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.collector import collector_paused
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.engine.requests import Request
 from sqlmesh_dag_generator.engine.results import Result
@@ -85,7 +86,8 @@ class SQLMeshHook(BaseHook):
 
     def run(self, request: Request, recorder: Recorder, meanwhile: Callable[[], None]) -> Result:
         """Works on another thread, since a signal cannot reach one that is inside a query."""
-        from sqlmesh_dag_generator.engine.perform import perform
+        with collector_paused():
+            from sqlmesh_dag_generator.engine.perform import perform
 
         project = self._project()
         outcome: Future[Result] = Future()

@@ -12,6 +12,7 @@ from sqlmesh.core.snapshot import DeployabilityIndex, Snapshot, SnapshotFingerpr
 from sqlmesh.core.state_sync.db.snapshot import parse_snapshot
 from sqlmesh.core.state_sync.db.utils import fetchall
 
+from sqlmesh_dag_generator.collector import collector_paused
 from sqlmesh_dag_generator.engine.locks import duckdb_files
 from sqlmesh_dag_generator.engine.requests import Definitions
 from sqlmesh_dag_generator.engine.session import Session
@@ -117,6 +118,7 @@ class Deployment(Mapping[str, Snapshot]):
                 waiting += behind
         return list(found)
 
+    @collector_paused()
     def read(self, names: Iterable[str]) -> list[Snapshot]:
         """With their intervals, and with the ancestors that a missing `start` is taken from."""
         asked = list(names)

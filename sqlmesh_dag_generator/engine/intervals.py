@@ -112,7 +112,10 @@ class Calendar:
         """What `sqlmesh run` would have found missing at the window's end."""
         node, window, recorded = snapshot.node, self.window, self.recorded(snapshot)
         start, end = max(start or 0, self.first_moment(snapshot)), end or window.end
-        if recorded and recorded[0][0] <= self._floor(snapshot, start):
+        whole = self._floor(snapshot, start), self._floor(snapshot, end)
+        if not snapshot.allow_partials and times.covered(whole, recorded):
+            return []
+        if recorded and recorded[0][0] <= whole[0]:
             # SQLMesh would step through every interval of the history that is loaded.
             start = max(start, self._look_back(snapshot, recorded[0][1], more=1))
         if start >= end:

@@ -18,6 +18,7 @@ from sqlmesh.core.selector import NativeSelector
 from sqlmesh.core.snapshot import SnapshotEvaluator
 from sqlmesh.utils.errors import SQLMeshError
 
+from sqlmesh_dag_generator.collector import collector_paused
 from sqlmesh_dag_generator.engine.console import TaskConsole, console_for
 from sqlmesh_dag_generator.engine.locks import Locks, duckdb_files
 from sqlmesh_dag_generator.engine.secrets import Secrets
@@ -73,7 +74,7 @@ class Session:
 
     def __enter__(self) -> Session:
         self.project.require_files()
-        with ExitStack() as stack:
+        with collector_paused(), ExitStack() as stack:
             stack.enter_context(_inside(self.project))
             stack.callback(set_console, get_console())
             self._secrets.add([self.project.connection, self.project.state_connection])
