@@ -1,14 +1,15 @@
 # Needs only Python and make. STACK chooses the versions: a file in constraints/.
 STACK ?= newest
 PYTHON ?= python3
-VENV := .venv-$(STACK)
+EXTRAS ?= dev
+VENV ?= .venv-$(STACK)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 UV := .venv-uv/bin/uv
 
 export SQLMESH__DISABLE_ANONYMIZED_ANALYTICS := true
 
-.PHONY: demo ui test test-system lint format reference bench clean
+.PHONY: demo ui test test-system matrix cluster-test lint format reference bench clean
 
 demo: $(READY)  ## Run the example through Airflow, and print what each model did
 	@$(BIN)/python -m scripts.demo
@@ -17,10 +18,21 @@ ui: $(READY)  ## Start Airflow on loopback with the example's DAGs
 	@$(BIN)/python -m scripts.local_airflow
 
 test: $(READY)  ## The test suite; TESTS narrows it
-	$(BIN)/pytest -n 2 -m "not system" $(TESTS)
+	$(BIN)/pytest -n 2 -m "not system and not cluster" $(TESTS)
 
 test-system: $(READY)  ## The tests that start a scheduler, install the package or download
 	$(BIN)/pytest -n 2 --dist loadgroup -m system $(TESTS)
+
+# uv finds each Python, or downloads it. PYENV_VERSION lets it see pyenv's.
+FACING := TESTS="$(addprefix tests/test_,$(addsuffix .py,twin failures dags examples observation))"
+matrix:  ## Everything on the newest versions, and what faces Airflow and SQLMesh on older ones
+	PYENV_VERSION=3.13 $(MAKE) PYTHON=3.13 VENV=.venv-matrix lint test test-system
+	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 test $(FACING)
+	PYENV_VERSION=3.9 $(MAKE) PYTHON=3.9 STACK=floor test $(FACING)
+
+cluster-test:  ## Six faults in a Celery cluster; it needs Postgres and Redis installed
+	$(MAKE) VENV=.venv-cluster EXTRAS=dev,cluster .venv-cluster/.ready
+	.venv-cluster/bin/pytest -v -m cluster $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -56,6 +68,6 @@ $(UV):
 $(READY): pyproject.toml constraints/$(STACK).txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(VENV)
 	$(UV) pip install --quiet --python $(VENV) --compile-bytecode --only-binary google-re2 \
-		-c constraints/$(STACK).txt -e ".[dev]"
+		-c constraints/$(STACK).txt -e ".[$(EXTRAS)]"
 	$(BIN)/python -m compileall -q sqlmesh_dag_generator
 	touch $@

@@ -37,29 +37,25 @@ def _listening(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-@contextmanager
-def started(
-    folder: Path, environment: dict[str, str], port: int
-) -> Iterator[list[subprocess.Popen]]:
-    """Airflow's own processes, until the block ends. On Airflow 2, the scheduler alone."""
-    commands = [["scheduler", "--skip-serve-logs"]]
-    if is_airflow_3():
-        commands += [["api-server", "--host", "127.0.0.1", "--port", str(port)], ["dag-processor"]]
-    run(["airflow", "db", "migrate"], environment, folder / "setup.log")
-    processes = []
-    try:
-        for command in commands:
-            with (folder / f"{command[0]}.log").open("w") as log:
-                options = {"env": environment, "stdout": log, "stderr": log, "cwd": folder}
-                processes.append(
-                    subprocess.Popen(["airflow", *command], start_new_session=True, **options)
-                )
-        while is_airflow_3() and not _listening(port):
-            if any(process.poll() is not None for process in processes):
-                sys.exit(f"Airflow did not start. Its logs are in {folder}.")
-            time.sleep(0.5)
-        yield processes
-    finally:
+class Services:
+    """Airflow's processes by name. Each has a session of its own, and a log in `folder`."""
+
+    def __init__(self, folder: Path, environment: dict[str, str]) -> None:
+        self._folder, self._environment = folder, environment
+        self.processes: dict[str, subprocess.Popen] = {}
+
+    def start(self, name: str, command: list) -> None:
+        with (self._folder / f"{name}.log").open("a") as log:
+            options = {"env": self._environment, "stdout": log, "stderr": log, "cwd": self._folder}
+            self.processes[name] = subprocess.Popen(command, start_new_session=True, **options)
+
+    def restart(self, name: str) -> None:
+        command = self.processes[name].args
+        self.stop(name)
+        self.start(name, command)
+
+    def stop(self, *names: str) -> None:
+        processes = [self.processes.pop(name) for name in names]
         for process in processes:
             process.terminate()
         for process in processes:
@@ -67,6 +63,29 @@ def started(
                 process.wait(10)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+    def all_alive(self) -> bool:
+        return all(process.poll() is None for process in self.processes.values())
+
+
+@contextmanager
+def started(folder: Path, environment: dict[str, str], port: int) -> Iterator[Services]:
+    """Airflow's own processes, until the block ends. On Airflow 2, the scheduler alone."""
+    commands = [["scheduler", "--skip-serve-logs"]]
+    if is_airflow_3():
+        commands += [["api-server", "--host", "127.0.0.1", "--port", str(port)], ["dag-processor"]]
+    run(["airflow", "db", "migrate"], environment, folder / "setup.log")
+    services = Services(folder, environment)
+    try:
+        for command in commands:
+            services.start(command[0], ["airflow", *command])
+        while is_airflow_3() and not _listening(port):
+            if not services.all_alive():
+                sys.exit(f"Airflow did not start. Its logs are in {folder}.")
+            time.sleep(0.5)
+        yield services
+    finally:
+        services.stop(*services.processes)
 
 
 def main() -> None:
@@ -79,13 +98,13 @@ def main() -> None:
     print("Starting Airflow, which takes about half a minute…", flush=True)
     with (
         suppress(KeyboardInterrupt),
-        started(folder, {**set_up(folder), **settings(port)}, port) as processes,
+        started(folder, {**set_up(folder), **settings(port)}, port) as services,
     ):
         print(
             f"Open http://127.0.0.1:{port}/dags/bikeshare and switch the DAG on. Ctrl-C stops it.",
             flush=True,
         )
-        while all(process.poll() is None for process in processes):
+        while services.all_alive():
             time.sleep(1)
         sys.exit(f"One of Airflow's processes ended. Their logs are in {folder}.")
 

@@ -13,6 +13,7 @@ import pytest
 from sqlmesh_dag_generator import ProjectError, SQLMeshDAGGenerator
 from sqlmesh_dag_generator.cli import main
 from tests.support.graphs import tables
+from tests.support.servers import HUMBLE
 from tests.support.projects import reads, ticks, warmed
 from tests.support.servers import wait_until
 
@@ -211,10 +212,8 @@ def test_a_read_only_project_parses_plans_and_runs(project, tmp_path, monkeypatc
     project.plan(execution_time="2026-03-03")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     subprocess.run(["chmod", "-R", "a-w", project.path], check=True)
-    # Root writes anywhere, unless it gives that right up.
-    humble = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
     try:
-        assert last_line(python(RUN, project.path, prefix=humble)) == "success"
+        assert last_line(python(RUN, project.path, prefix=HUMBLE)) == "success"
     finally:
         subprocess.run(["chmod", "-R", "u+w", project.path], check=True)
     assert list(tmp_path.glob("sqlmesh-dag-gen-*/*/graph-*.json"))

@@ -10,7 +10,7 @@ import sqlalchemy
 from scripts import local_airflow, workbench
 from sqlmesh_dag_generator import is_airflow_3, read_events
 from tests.support.projects import BY_TIME, IN_WINDOW, Project, ticks
-from tests.support.servers import PASSWORD, free_port, wait_until
+from tests.support.servers import PASSWORD, free_port, url_of, wait_until
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("scheduler")]
 
@@ -46,9 +46,7 @@ class Cluster:
         url = f"sqlite:///{folder}/airflow/airflow.db"
         if not is_airflow_3():
             # Airflow 2 has no LocalExecutor on SQLite.
-            url = "postgresql://{user}:{password}@{host}:{port}/{database}".format(
-                **postgres.new_database()
-            )
+            url = url_of(postgres.new_database())
             self.environment["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = url
         self._database = sqlalchemy.create_engine(url)
         self._postgres = postgres

@@ -15,7 +15,7 @@ from pathlib import Path
 from scripts import local_airflow, workbench
 from scripts.make_project import make_project
 from tests.support.projects import Project
-from tests.support.servers import Server
+from tests.support.servers import Server, url_of
 
 HERE = Path(__file__).parent
 PEER = workbench.ROOT / ".venv-peer/bin"
@@ -67,11 +67,10 @@ class Lab:
         self.folder, self.quick, self.postgres = folder, quick, postgres
         self._projects: dict[int, Synthetic] = {}
         self.metadata = Project(folder, connection=postgres.new_database("airflow"))
-        url = "postgresql://{user}:{password}@{host}:{port}/{database}"
         self.environment = {
             **workbench.set_up(folder),
             **local_airflow.settings(port=0),
-            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": url.format(**self.metadata.connection),
+            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": url_of(self.metadata.connection),
             "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "false",
             "AIRFLOW__OPENLINEAGE__DISABLED": "true",
         }

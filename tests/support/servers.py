@@ -98,6 +98,13 @@ def _running(server):
 
 PASSWORD = "hunter2-planted"
 
+#: Put before a command. Root writes to read-only files, unless it gives that right up.
+HUMBLE = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+
+
+def url_of(settings):
+    return "postgresql://{user}:{password}@{host}:{port}/{database}".format(**settings)
+
 
 @contextmanager
 def postgres():
@@ -122,6 +129,22 @@ def postgres():
         server = Server({"type": "postgres", **login}, connect, command, signal.SIGINT)
         with _running(server):
             yield server
+
+
+@contextmanager
+def redis():
+    import redis
+
+    port = free_port()
+    command = [_program("redis-server", "redis"), "--bind", "127.0.0.1", "--port", port]
+    process = _start([*command, "--save", ""])
+    try:
+        retry = redis.retry.Retry(redis.backoff.ConstantBackoff(0.1), 100)
+        redis.Redis("127.0.0.1", port, retry=retry).ping()
+        yield f"redis://127.0.0.1:{port}/0"
+    finally:
+        process.kill()
+        process.wait()
 
 
 @contextmanager
