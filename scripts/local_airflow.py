@@ -32,7 +32,7 @@ def settings(port: int) -> dict[str, str]:
     return {f"AIRFLOW__{key.upper()}": value for key, value in values.items()}
 
 
-def _listening(port: int) -> bool:
+def listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
@@ -79,7 +79,7 @@ def started(folder: Path, environment: dict[str, str], port: int) -> Iterator[Se
     try:
         for command in commands:
             services.start(command[0], ["airflow", *command])
-        while is_airflow_3() and not _listening(port):
+        while is_airflow_3() and not listening(port):
             if not services.all_alive():
                 sys.exit(f"Airflow did not start. Its logs are in {folder}.")
             time.sleep(0.5)
@@ -92,7 +92,7 @@ def main() -> None:
     port, folder = int(os.environ.get("PORT", "8080")), ROOT / ".work/ui"
     if not is_airflow_3():
         sys.exit("make ui needs Airflow 3: leave STACK unset.")
-    if _listening(port):
+    if listening(port):
         sys.exit(f"Port {port} is taken. Choose another: make ui PORT=8081")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     print("Starting Airflow, which takes about half a minute…", flush=True)

@@ -1,7 +1,6 @@
-"""`make reference`: writes the configuration reference and JSON Schema from the settings' models."""
+"""`make reference`: the configuration reference and JSON Schema, from the settings' models."""
 
 import json
-import re
 
 from scripts.workbench import ROOT
 from sqlmesh_dag_generator import DAGGeneratorConfig
@@ -49,26 +48,27 @@ def schema() -> str:
     )
 
 
+def _row(key: str, field: dict, required: bool) -> str:
+    default, meaning = field.get("default"), field["description"]
+    text = default if isinstance(default, str) else json.dumps(default)
+    shown = "required" if required else "" if default in (None, "", [], {}) else f"`{text}`"
+    choices = [f"`{c}`" for form in field.get("anyOf", [field]) for c in form.get("enum", ())]
+    if not all(choice in meaning for choice in choices):
+        meaning += f" One of {', '.join(choices)}."
+    return f"| `{key}` | {shown} | {meaning} |"
+
+
 def page() -> str:
     sections, lines = DAGGeneratorConfig.model_json_schema()["$defs"], []
     assert sections.keys() == PLACES.keys()
     for name, place in PLACES.items():
         lines += ["", f"### `{place}`", "", "| Key | Default | Meaning |", "|---|---|---|"]
-        for key, field in sections[name]["properties"].items():
-            if "$ref" in field:
-                continue
-            default = field.get("default")
-            shown = (
-                "" if default in (None, "", [], {}) else f"`{json.dumps(default).strip(chr(34))}`"
-            )
-            choices = [c for form in field.get("anyOf", [field]) for c in form.get("enum", ())]
-            meaning = field[
-                "description"
-            ] + f" One of {', '.join(f'`{c}`' for c in choices)}." * bool(choices)
-            lines.append(
-                f"| `{key}` | {'required' if key in sections[name].get('required', ()) else shown} | {meaning} |"
-            )
-    return re.split(re.escape(MARK), PAGE.read_text())[0] + MARK + "\n".join(lines) + "\n"
+        lines += [
+            _row(key, field, key in sections[name].get("required", ()))
+            for key, field in sections[name]["properties"].items()
+            if "$ref" not in field
+        ]
+    return PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 import signal
 import subprocess
@@ -13,9 +12,8 @@ import pytest
 from sqlmesh_dag_generator import ProjectError, SQLMeshDAGGenerator
 from sqlmesh_dag_generator.cli import main
 from tests.support.graphs import tables
-from tests.support.servers import HUMBLE
 from tests.support.projects import reads, ticks, warmed
-from tests.support.servers import wait_until
+from tests.support.servers import HUMBLE, wait_until
 
 COUNTING_CONFIG = """
 import time
@@ -71,12 +69,13 @@ SERIALIZE = """
 import hashlib, json, sys
 from sqlmesh_dag_generator import SQLMeshDAGGenerator
 from airflow.serialization import serialized_objects as s
-dag = SQLMeshDAGGenerator(sys.argv[1], emit_datasets=True, task_groups="schema", trigger_dag_id="x").build_dag()
+settings = dict(emit_datasets=True, task_groups="schema", trigger_dag_id="x")
+dag = SQLMeshDAGGenerator(sys.argv[1], **settings).build_dag()
 assert not [name for name in sys.modules if name.split(".")[0] in ("sqlmesh", "sqlglot", "duckdb")]
 from sqlmesh_dag_generator.airflow_compat import is_airflow_3
 from airflow.models.serialized_dag import SerializedDagModel as Stored
 print(Stored.hash(s.DagSerialization.to_dict(dag)) if is_airflow_3() else Stored(dag).dag_hash)
-"""  # noqa: E501
+"""
 
 
 def test_warm_parses_import_no_sqlmesh_and_serialize_identically(project, monkeypatch):
@@ -199,8 +198,9 @@ assert not os.access(sys.argv[1], os.W_OK)
 workspace = SQLMeshDAGGenerator(sys.argv[1])._workspace
 models, project = list(workspace.models), workspace.project_for_work()
 perform.perform(project, r.Restate(models[:1], 1, None))
-print(perform.perform(project, r.RunModel(models[1:], r.Window(times.now()), r.Policy())).values["status"])
-"""  # noqa: E501
+request = r.RunModel(models[1:], r.Window(times.now()), r.Policy())
+print(perform.perform(project, request).values["status"])
+"""
 
 
 def test_a_read_only_project_parses_plans_and_runs(project, tmp_path, monkeypatch):
@@ -223,12 +223,20 @@ def test_a_read_only_project_parses_plans_and_runs(project, tmp_path, monkeypatc
     ("files", "settings", "message"),
     [
         ({}, {"gateway": "mian"}, 'no gateway "mian". Did you mean main. Its gateways: main'),
-        ({"models/m.a.sql": "MODEL (name m.a); SELECT ("}, {}, r"(?s)m\.a\.sql.*(Expecting|Required)"),
-        ({"models/m.a.sql": "MODEL (name m.a); SELECT ts FROM m.b"}, {}, r'(?s)cycle.*"a".*"b"|cycle.*"b"'),
+        (
+            {"models/m.a.sql": "MODEL (name m.a); SELECT ("},
+            {},
+            r"(?s)m\.a\.sql.*(Expecting|Required)",
+        ),
+        (
+            {"models/m.a.sql": "MODEL (name m.a); SELECT ts FROM m.b"},
+            {},
+            r'(?s)cycle.*"a".*"b"|cycle.*"b"',
+        ),
         ({"models/m.a.sql": "", "models/m.b.sql": ""}, {}, "has no models"),
         ({"config.yaml": "gateways: {password: 'hunter2"}, {}, "not valid YAML at line 1.$"),
     ],
-)  # fmt: skip
+)
 def test_a_project_that_does_not_load_gives_one_clear_error(project, files, settings, message):
     for name, text in files.items():
         project.write(name, text)
@@ -246,7 +254,8 @@ def test_a_missing_or_empty_folder_is_no_project(tmp_path):
 
 def test_blueprints_become_a_model_each_and_models_say_what_they_are(duck):
     properties = (
-        "kind INCREMENTAL_BY_TIME_RANGE (time_column ts), cron '30 6 * * *', cron_tz 'Asia/Kolkata', "
+        "kind INCREMENTAL_BY_TIME_RANGE (time_column ts), cron '30 6 * * *', "
+        "cron_tz 'Asia/Kolkata', "
         "owner me, tags (a, b), grain (ts, n), audits not_null(columns := n), description 'Words', "
         "blueprints ((shop := north), (shop := south))"
     )

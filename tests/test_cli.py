@@ -132,10 +132,15 @@ def test_the_diff_tells_a_reviewer_what_changes_in_airflow(cli, duck, tmp_path):
 
     assert cli(*diff, "--format", "json") == 0
     assert json.loads(cli.out) == {
-        "added": ["m.new", "m.young"], "removed": ["m.gone", "m.old"], "changed": ["m.leaf", "m.mid"],
-        "renamed": ["m.young"], "rescheduled": ["m.mid"], "rewired": ["m.leaf"], "moved": [],
+        "added": ["m.new", "m.young"],
+        "removed": ["m.gone", "m.old"],
+        "changed": ["m.leaf", "m.mid"],
+        "renamed": ["m.young"],
+        "rescheduled": ["m.mid"],
+        "rewired": ["m.leaf"],
+        "moved": [],
         "modified": ["m.leaf", "m.mid", "m.root"],
-    }  # fmt: skip
+    }
     assert cli(*diff, "--fail-on", "moved") == 0
     assert "m.root  its SQL or definition (2 models downstream)" in cli.out
     assert "m.young  was m.old; task sqlmesh_wh_m_old → sqlmesh_wh_m_young" in cli.out
@@ -177,7 +182,10 @@ def test_refuses_a_damaged_manifest(damage, message):
 
 
 def test_the_doctor_reports_every_problem_at_once(cli, duck, example):
-    merge = "kind INCREMENTAL_BY_UNIQUE_KEY (unique_key ts, when_matched (WHEN MATCHED THEN UPDATE SET target.ts = source.ts))"  # noqa: E501
+    merge = (
+        "kind INCREMENTAL_BY_UNIQUE_KEY (unique_key ts, "
+        "when_matched (WHEN MATCHED THEN UPDATE SET target.ts = source.ts))"
+    )
     project = duck(
         {
             "m.daily": ticks(),
@@ -196,10 +204,15 @@ def test_the_doctor_reports_every_problem_at_once(cli, duck, example):
     assert not project.generator().validate()
     assert cli("-p", project.path, "--validate-only", "-s", "*", "tag:typo") == 1
     for finding in (
-        "m.daily is incremental and has no start", "does not read models/external_models.yaml",
-        "m.hourly (HOUR) reads m.daily (DAY)", "in-memory DuckDB", "m.merged has when_matched",
-        "trigger_conf:<key>=<value>", '"tag:typo" matches no model', "a_b_c is wanted twice",
-    ):  # fmt: skip
+        "m.daily is incremental and has no start",
+        "does not read models/external_models.yaml",
+        "m.hourly (HOUR) reads m.daily (DAY)",
+        "in-memory DuckDB",
+        "m.merged has when_matched",
+        "trigger_conf:<key>=<value>",
+        '"tag:typo" matches no model',
+        "a_b_c is wanted twice",
+    ):
         assert finding in cli.out
     assert cli.out.endswith("8 problems.\n")
     assert cli("-p", example.path, "--validate-only") == 0

@@ -145,7 +145,10 @@ def test_stopping_a_task_cancels_its_postgres_query_frees_the_lock_and_records_n
 
 
 def test_a_timeout_interrupts_duckdb_and_frees_the_file(airflow, duck):
-    endless = "(SELECT COUNT(*) FROM RANGE(CASE WHEN @end_ds > '2026-03-01' THEN 10000000000000 ELSE 1 END) AS r(n) WHERE HASH(n) = 1)"  # noqa: E501
+    endless = (
+        "(SELECT COUNT(*) FROM RANGE(CASE WHEN @end_ds > '2026-03-01' THEN "
+        "10000000000000 ELSE 1 END) AS r(n) WHERE HASH(n) = 1)"
+    )
     project = duck({"m.a": (APPEND, f"SELECT {endless}::INT AS n"), "m.b": ticks()}).plan(
         **DEPLOYED
     )

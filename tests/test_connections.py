@@ -32,27 +32,87 @@ SNOWFLAKE = {"account": "a", "warehouse": "w", "database": "d", "role": "r"}
 ATHENA = {"region_name": "eu-west-1", "work_group": "g", "s3_staging_dir": "s3://b/"}
 
 CASES = [
-    ("postgres", LOGIN, {"sslmode": "require", "cursor": "x"}, {"port": 5432, "user": "u", "database": "d", "sslmode": "require"}),
+    (
+        "postgres",
+        LOGIN,
+        {"sslmode": "require", "cursor": "x"},
+        {"port": 5432, "user": "u", "database": "d", "sslmode": "require"},
+    ),
     ("postgresql", LOGIN, {"concurrent_tasks": 2}, {"concurrent_tasks": 2}),
-    ("redshift", LOGIN, {"iam": True, "cluster_identifier": "c", "region": "r"}, {"iam": True, "port": 5439}),
+    (
+        "redshift",
+        LOGIN,
+        {"iam": True, "cluster_identifier": "c", "region": "r"},
+        {"iam": True, "port": 5439},
+    ),
     ("mysql", {**LOGIN, "port": 1}, {"charset": "utf8"}, {"port": 1, "charset": "utf8"}),
     ("mssql", LOGIN, {}, {"host": "h", "database": "d"}),
-    ("snowflake", LOGIN, {**SNOWFLAKE, "region": "eu"}, {"account": "a.eu", "password": "p", "database": "d"}),
-    ("snowflake", LOGIN, {f"extra__snowflake__{k}": v for k, v in SNOWFLAKE.items()}, {"warehouse": "w"}),
-    ("snowflake", LOGIN, {**SNOWFLAKE, "private_key_content": base64.b64encode(PEM).decode()}, {"password": None, "private_key_passphrase": "p"}),
-    ("google_cloud_platform", {}, {"project": "p", "key_path": "/k.json"}, {"method": "service-account", "keyfile": "/k.json"}),
-    ("gcpbigquery", {}, {"keyfile_dict": '{"project_id": "p"}', "location": "EU"}, {"method": "service-account-json", "project": "p"}),
-    ("gcpbigquery", {}, {"project": "p", "scope": "a, b"}, {"method": "oauth", "scopes": ("a", "b")}),
-    ("databricks", {"host": "https://h/", "password": "t"}, {"http_path": "/p", "catalog": "c"}, {"server_hostname": "h", "access_token": "t"}),
-    ("databricks", LOGIN, {"http_path": "/p", "service_principal_oauth": True}, {"oauth_client_id": "u", "oauth_client_secret": "p"}),
+    (
+        "snowflake",
+        LOGIN,
+        {**SNOWFLAKE, "region": "eu"},
+        {"account": "a.eu", "password": "p", "database": "d"},
+    ),
+    (
+        "snowflake",
+        LOGIN,
+        {f"extra__snowflake__{k}": v for k, v in SNOWFLAKE.items()},
+        {"warehouse": "w"},
+    ),
+    (
+        "snowflake",
+        LOGIN,
+        {**SNOWFLAKE, "private_key_content": base64.b64encode(PEM).decode()},
+        {"password": None, "private_key_passphrase": "p"},
+    ),
+    (
+        "google_cloud_platform",
+        {},
+        {"project": "p", "key_path": "/k.json"},
+        {"method": "service-account", "keyfile": "/k.json"},
+    ),
+    (
+        "gcpbigquery",
+        {},
+        {"keyfile_dict": '{"project_id": "p"}', "location": "EU"},
+        {"method": "service-account-json", "project": "p"},
+    ),
+    (
+        "gcpbigquery",
+        {},
+        {"project": "p", "scope": "a, b"},
+        {"method": "oauth", "scopes": ("a", "b")},
+    ),
+    (
+        "databricks",
+        {"host": "https://h/", "password": "t"},
+        {"http_path": "/p", "catalog": "c"},
+        {"server_hostname": "h", "access_token": "t"},
+    ),
+    (
+        "databricks",
+        LOGIN,
+        {"http_path": "/p", "service_principal_oauth": True},
+        {"oauth_client_id": "u", "oauth_client_secret": "p"},
+    ),
     ("trino", LOGIN, {"protocol": "https", "catalog": "c"}, {"method": "basic", "catalog": "c"}),
-    ("trino", {"host": "h", "login": "u"}, {"protocol": "https", "auth": "jwt", "jwt__token": "t"}, {"method": "jwt", "jwt_token": "t"}),
+    (
+        "trino",
+        {"host": "h", "login": "u"},
+        {"protocol": "https", "auth": "jwt", "jwt__token": "t"},
+        {"method": "jwt", "jwt_token": "t"},
+    ),
     ("clickhouse", LOGIN, {"cluster": "c"}, {"username": "u", "cluster": "c"}),
     ("athena", LOGIN, ATHENA, {"aws_access_key_id": "u", "schema_name": "d"}),
     ("aws", {}, {**ATHENA, "role_arn": "arn"}, {"role_arn": "arn"}),
     ("duckdb", {"host": "/d/wh.duckdb"}, {}, {"database": "/d/wh.duckdb"}),
-    ("sqlmesh", {"password": "p"}, {"type": "mysql", "host": "h", "user": "u"}, {"type_": "mysql", "password": "p"}),
-]  # fmt: skip
+    (
+        "sqlmesh",
+        {"password": "p"},
+        {"type": "mysql", "host": "h", "user": "u"},
+        {"type_": "mysql", "password": "p"},
+    ),
+]
 
 
 @pytest.mark.parametrize(
@@ -153,7 +213,10 @@ def test_with_task_resolution_parsing_never_asks_and_the_password_is_kept_nowher
     from airflow.utils.session import create_session
 
     warehouse, asked = postgres.new_database(), []
-    query = f"SELECT ts::TIMESTAMP AS ts, @VAR('a')::INT AS a, @VAR('b')::INT AS b, @VAR('c')::INT AS c FROM {HOURS}"
+    query = (
+        "SELECT ts::TIMESTAMP AS ts, @VAR('a')::INT AS a, @VAR('b')::INT AS b, "
+        f"@VAR('c')::INT AS c FROM {HOURS}"
+    )
     nowhere = {**warehouse, "database": "none", "password": "none"}
     project = Project(
         tmp_path / "dwh",

@@ -37,9 +37,12 @@ def example(tmp_path_factory):
 
 def test_tasks_say_what_they_are_and_take_the_dags_defaults_unless_overridden(example, caplog):
     generator = example.generator(
-        pool="dwh", max_parallel_tasks=3, on_failure_callback=f"{__name__}.on_failure", sla=60,
+        pool="dwh",
+        max_parallel_tasks=3,
+        on_failure_callback=f"{__name__}.on_failure",
+        sla=60,
         task_overrides=[{"select": "tag:finance", "retries": 5, "executor_config": {"k": 1}}],
-    )  # fmt: skip
+    )
     dag = new_dag(default_args={"retries": 2, "queue": "q", "trigger_rule": "all_done"})
     tasks = generator.create_tasks_in_dag(dag)
     revenue, rides = (
@@ -136,9 +139,12 @@ def test_assets_and_triggers_need_new_data_and_fire_once_per_run(airflow, duck, 
             EmptyOperator(task_id="nothing")
         airflow.register(target)
     dag = project.dag(
-        emit_datasets=True, return_value=False, trigger_dag_id="after_all", trigger_dag_conf={"run": "{{ run_id }}"},
+        emit_datasets=True,
+        return_value=False,
+        trigger_dag_id="after_all",
+        trigger_dag_conf={"run": "{{ run_id }}"},
         task_overrides=[{"select": "daily", "outlets": [make_dataset("mine://always")]}],
-    )  # fmt: skip
+    )
 
     def tick(at):
         clock(moment(at) + timedelta(minutes=1))

@@ -22,11 +22,30 @@ MODELS = {
     "lonely": ("marts", "", ""),
 }
 NAMED = [
-    {"name": "money", "definition": {"union": [{"method": "tag", "value": "finance", "parents": True, "parents_depth": 1}, {"exclude": ["stg_rates"]}]}},
-    {"name": "both", "definition": {"intersection": ["tag:nightly", {"method": "path", "value": "models/staging", "children": True}]}},
-    {"name": "build", "definition": {"method": "fqn", "value": "int_paid", "childrens_parents": True}},
+    {
+        "name": "money",
+        "definition": {
+            "union": [
+                {"method": "tag", "value": "finance", "parents": True, "parents_depth": 1},
+                {"exclude": ["stg_rates"]},
+            ]
+        },
+    },
+    {
+        "name": "both",
+        "definition": {
+            "intersection": [
+                "tag:nightly",
+                {"method": "path", "value": "models/staging", "children": True},
+            ]
+        },
+    },
+    {
+        "name": "build",
+        "definition": {"method": "fqn", "value": "int_paid", "childrens_parents": True},
+    },
     {"name": "short", "definition": {"tag": "pii"}},
-]  # fmt: skip
+]
 SELECTIONS = """
     fct_sales | +fct_sales | fct_sales+ | +fct_sales+ | 1+fct_sales | 2+rpt_margin | stg_users+1
     | stg_orders+2 | 1+int_paid+1 | @int_paid | @dim_users | tag:finance | tag:pii+ | +tag:finance
@@ -106,7 +125,8 @@ def test_selectors_give_the_same_models_as_dbt_ls(project):
 
 def test_a_dbt_project_deploys_and_runs(airflow, clock, project):
     project.sql(
-        "CREATE SCHEMA raw; CREATE TABLE raw.orders AS SELECT 1 AS n; CREATE TABLE raw.users AS SELECT 1 AS n"
+        "CREATE SCHEMA raw; CREATE TABLE raw.orders AS SELECT 1 AS n; "
+        "CREATE TABLE raw.users AS SELECT 1 AS n"
     )
     clock("2026-03-02 00:10")
     dag = project.dag()

@@ -166,7 +166,10 @@ def test_concurrent_batches_keep_their_statements_and_the_log_reads_as_a_story(a
 
 
 def test_no_event_has_sql_or_an_errors_words_and_no_log_has_the_password(airflow, pg, sink, caplog):
-    query = f"SELECT ts::TIMESTAMP AS ts, (CASE WHEN ts < '2026-03-02' THEN '1' ELSE 'planted-literal {PASSWORD}' || ts END)::INT AS n FROM {HOURS}"  # noqa: E501
+    query = (
+        "SELECT ts::TIMESTAMP AS ts, (CASE WHEN ts < '2026-03-02' THEN '1' ELSE "
+        f"'planted-literal {PASSWORD}' || ts END)::INT AS n FROM {HOURS}"
+    )
     project = pg({"m.a": (BY_TIME, query)}).plan(**DEPLOYED)
     dag = project.dag(observer={"sinks": [sink]}, **QUICK)
     caplog.clear()

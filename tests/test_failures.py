@@ -43,7 +43,8 @@ def project(duck, clock):
     )
     project.write("models/python.py", PYTHON_MODEL)
     project.sql(
-        "CREATE SCHEMA raw; CREATE TABLE raw.feed AS SELECT TIMESTAMP '2026-03-01' AS ts, '1' AS word"
+        "CREATE SCHEMA raw; CREATE TABLE raw.feed AS SELECT TIMESTAMP '2026-03-01' AS "
+        "ts, '1' AS word"
     )
     clock("2026-03-02 00:10")
     project.plan()

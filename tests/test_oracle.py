@@ -22,7 +22,9 @@ KINDS = {
     "batched": "INCREMENTAL_BY_TIME_RANGE (time_column ts, batch_size 9)",
     "restated": "INCREMENTAL_BY_TIME_RANGE (time_column ts, auto_restatement_cron '0 3 * * *', "
     "auto_restatement_intervals 3)",
-    "partial": "INCREMENTAL_BY_TIME_RANGE (time_column ts), allow_partials true, interval_unit 'day'",
+    "partial": (
+        "INCREMENTAL_BY_TIME_RANGE (time_column ts), allow_partials true, interval_unit 'day'"
+    ),
     "self": "INCREMENTAL_BY_TIME_RANGE (time_column ts)",
     "key": "INCREMENTAL_BY_UNIQUE_KEY (unique_key hour)",
     "partition": "INCREMENTAL_BY_PARTITION, partitioned_by ts",
@@ -56,9 +58,15 @@ def random_models(rng, size):
             f"SELECT ts::TIMESTAMP AS ts, SUM(v)::INT AS v FROM ({source}) AS s {window} GROUP BY 1"
         )
         if kind in ("key", "scd"):
-            query = f"SELECT HOUR(ts)::INT AS hour, MAX(ts)::TIMESTAMP AS ts, ARG_MAX(v, ts)::INT AS v FROM ({query}) AS q GROUP BY 1"  # noqa: E501
+            query = (
+                "SELECT HOUR(ts)::INT AS hour, MAX(ts)::TIMESTAMP AS ts, ARG_MAX(v, "
+                f"ts)::INT AS v FROM ({query}) AS q GROUP BY 1"
+            )
         elif kind == "self":
-            query = f"SELECT ts::TIMESTAMP AS ts, (v + (SELECT COUNT(*) FROM {name} WHERE ts < @start_ts))::INT AS v FROM ({query}) AS q"  # noqa: E501
+            query = (
+                f"SELECT ts::TIMESTAMP AS ts, (v + (SELECT COUNT(*) FROM {name} WHERE ts < "
+                f"@start_ts))::INT AS v FROM ({query}) AS q"
+            )
         if kind != "embedded":
             query = f"{FAULT % name};\n{query}"
         models[name] = (f"kind {KINDS[kind]}, {CRONS[cron]}", query)
@@ -78,7 +86,8 @@ def test_rows_and_intervals_equal_a_native_twin(seed, airflow, duck, clock):
     models = random_models(rng, size=5)
     ours = duck(models, model_defaults=defaults)
     ours.sql(
-        "CREATE SCHEMA raw; CREATE TABLE raw.faults (model TEXT); CREATE TABLE raw.version AS SELECT 1 AS v"
+        "CREATE SCHEMA raw; CREATE TABLE raw.faults (model TEXT); "
+        "CREATE TABLE raw.version AS SELECT 1 AS v"
     )
     now = moment("2026-03-02 12:30")
     clock(now + timedelta(minutes=1))

@@ -1,4 +1,4 @@
-"""A real scheduler with the LocalExecutor and preloading, as `make ui` starts it, on the real clock."""
+"""A real scheduler as `make ui` starts it, with preloading, on the real clock."""
 
 import json
 import subprocess
@@ -33,8 +33,11 @@ GROUPED = {
 DAG_FILE = """# An Airflow DAG file.
 from sqlmesh_dag_generator import SQLMeshDAGGenerator, build_dag_groups
 generator = SQLMeshDAGGenerator(%r, interval_window="sqlmesh", auto_replan_on_change=False, **%r)
-globals().update(build_dag_groups(generator.config) if generator.config.dag_groups else {"dag": generator.build_dag()})
-"""  # noqa: E501
+if generator.config.dag_groups:
+    globals().update(build_dag_groups(generator.config))
+else:
+    dag = generator.build_dag()
+"""
 
 
 class Cluster:
@@ -88,7 +91,8 @@ class Cluster:
         first = f"SELECT run_id FROM dag_run WHERE dag_id = '{dag_id}' ORDER BY id LIMIT 1"
         return dict(
             self.sql(
-                f"SELECT task_id, state FROM task_instance WHERE dag_id = '{dag_id}' AND run_id = ({first})"
+                f"SELECT task_id, state FROM task_instance WHERE dag_id = '{dag_id}' AND run_id "
+                f"= ({first})"
             )
         )
 
@@ -106,7 +110,10 @@ class Cluster:
 def cluster(tmp_path_factory, postgres):
     cluster = Cluster(tmp_path_factory.mktemp("scheduler") / "work", postgres)
     Project(cluster.folder / "bikeshare").plan(execution_time=EARLIER)
-    offset = f"{BY_TIME}, cron '30 6 * * *', cron_tz 'Asia/Kolkata', {START}, audits not_null(columns := ts)"
+    offset = (
+        f"{BY_TIME}, cron '30 6 * * *', cron_tz 'Asia/Kolkata', {START}, "
+        "audits not_null(columns := ts)"
+    )
     models = {
         "m.hourly": ticks(f"cron '@hourly', {START}"),
         "m.idle": ticks("cron '@yearly', start '2020-01-01', end '2020-12-31'"),

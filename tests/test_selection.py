@@ -13,11 +13,20 @@ MODELS = graph(
     model("raw.feed", kind="EXTERNAL"),
     model("stg.orders", "raw.feed raw.loose", "VIEW", path="models/stg/orders.sql", tags=["Core"]),
     model("stg.users", kind="SEED", path="models/stg/users.sql", owner="Data Team"),
-    model("dwh.sales", "stg.orders stg.users", "INCREMENTAL_BY_TIME_RANGE", "@hourly", "hour",
-          path="models/dwh/sales.py", tags=["finance", "core"], project="shop", gateway="big"),
+    model(
+        "dwh.sales",
+        "stg.orders stg.users",
+        "INCREMENTAL_BY_TIME_RANGE",
+        "@hourly",
+        "hour",
+        path="models/dwh/sales.py",
+        tags=["finance", "core"],
+        project="shop",
+        gateway="big",
+    ),
     model("dwh.report", "dwh.sales", path="models/dwh/deep/report.sql", tags=["finance"]),
     model("dwh.a+b [x]", "stg.users", path="models/dwh/odd.sql"),
-)  # fmt: skip
+)
 ODD = "a+b [x]"
 
 
@@ -97,13 +106,23 @@ def test_a_term_that_matches_nothing_warns_beside_others_but_not_in_exclude(capl
         ({"union": ["+sales", {"exclude": ["kind:seed", "feed"]}]}, {"orders", "sales"}),
         ({"intersection": ["tag:core", {"union": ["users+"], "exclude": "report"}]}, {"sales"}),
         ({"exclude": "+report"}, {ODD}),
-        ({"method": "tag", "value": "finance", "parents": True, "parents_depth": 1, "exclude": "users"},
-         {"orders", "sales", "report"}),
+        (
+            {
+                "method": "tag",
+                "value": "finance",
+                "parents": True,
+                "parents_depth": 1,
+                "exclude": "users",
+            },
+            {"orders", "sales", "report"},
+        ),
         ({"Tag": "core", "children": True}, {"orders", "sales", "report"}),
-        ({"method": "name", "value": "feed", "childrens_parents": True},
-         {"feed", "orders", "users", "sales", "report"}),
+        (
+            {"method": "name", "value": "feed", "childrens_parents": True},
+            {"feed", "orders", "users", "sales", "report"},
+        ),
     ],
-)  # fmt: skip
+)
 def test_named_selectors_in_both_forms(definition, expected):
     as_dbt = [{"name": "Mine", "definition": definition, "default": True}]
     assert tables(select_models(MODELS, "selector:mine", None, {"mine": definition})) == expected

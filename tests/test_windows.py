@@ -255,7 +255,10 @@ def test_lookback_batches_partials_and_a_models_end(airflow, duck, clock):
 def test_auto_restatement_reaches_past_the_window_and_the_bound_and_down_to_children(
     airflow, duck, clock
 ):
-    kind = "kind INCREMENTAL_BY_TIME_RANGE (time_column ts, auto_restatement_cron '@daily', auto_restatement_intervals 9)"  # noqa: E501
+    kind = (
+        "kind INCREMENTAL_BY_TIME_RANGE (time_column ts, "
+        "auto_restatement_cron '@daily', auto_restatement_intervals 9)"
+    )
     clock("2026-03-15 00:10")
     dag = duck({"m.a": ticks(kind=kind), "m.b": reads("m.a")}).plan().dag(**QUICK)
     clock("2026-03-16 00:10")

@@ -17,7 +17,6 @@ from sqlmesh_dag_generator.observer.watch import watch
 from tests.support.projects import Project, millis
 from tests.support.workers import load
 
-
 SECOND_HOUR = "2026-03-01 01:00"
 
 

@@ -39,8 +39,12 @@ class Table:
     def figure(
         self, name: str, value: float, at_least: float | None = None, at_most: float | None = None
     ) -> None:
-        aim, met = (f"≥ {at_least}", value >= at_least) if at_least else (f"≤ {at_most}", value <= at_most)
-        self._figures.append(f"| {name} | **{_number(value)}** | {aim}{'' if met else ', missed'} |")
+        aim, met = (
+            (f"≥ {at_least}", value >= at_least) if at_least else (f"≤ {at_most}", value <= at_most)
+        )
+        self._figures.append(
+            f"| {name} | **{_number(value)}** | {aim}{'' if met else ', missed'} |"
+        )
 
     def __str__(self) -> str:
         [first, *_] = next(iter(self._costs.values()))
@@ -52,7 +56,9 @@ class Table:
             for field in fields:
                 values = [getattr(cost, field) for cost in costs]
                 spread = f" ({_number(min(values))}–{_number(max(values))})"
-                cells.append(_number(median(values)) + spread * (field == self.measure and len(values) > 1))
+                cells.append(
+                    _number(median(values)) + spread * (field == self.measure and len(values) > 1)
+                )
             lines.append(f"| {row} | {len(costs)} | {' | '.join(cells)} |")
         head = f"| From {_HEADS[self.measure]} | Measured | Aim |"
         return "\n".join([*lines, "", head, "|---|--:|---|", *self._figures])
@@ -66,7 +72,11 @@ def put(page: Path, name: str, table: Table) -> None:
 
 #: The chart's panels: a title, the table in the page, and its rows.
 _PANELS = [
-    ("A warm parse of 1,000 models, CPU s", "parse", ["peer, 1,000", "ours, 1,000", "floor, 1,000"]),
+    (
+        "A warm parse of 1,000 models, CPU s",
+        "parse",
+        ["peer, 1,000", "ours, 1,000", "floor, 1,000"],
+    ),
     ("One model task among 1,000, CPU s", "task", ["peer, 1,000", "ours, 1,000"]),
     ("A run of 100 models, wall s", "run", ["peer", "ours |", "ours, preloaded", "tasks", "one"]),
 ]
@@ -78,9 +88,7 @@ def chart(page: Path) -> str:
     for title, name, starts in _PANELS:
         lines = page.read_text().partition(f"<!-- bench {name} -->")[2].splitlines()
         rows = [next(r for r in lines if r.startswith(f"| {s}")).split(" | ") for s in starts]
-        bars = {
-            re.sub(r"^\| |`|, [\d,]+ models", "", row[0]): row[2].split()[0] for row in rows
-        }
+        bars = {re.sub(r"^\| |`|, [\d,]+ models", "", row[0]): row[2].split()[0] for row in rows}
         longest = max(float(value.replace(",", "")) for value in bars.values())
         y += 26
         shapes.append(f'<text x="16" y="{y}" font-weight="bold">{title}</text>')
@@ -96,7 +104,6 @@ def chart(page: Path) -> str:
         y += 8
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="660" height="{y + 10}" '
-        'font-family="sans-serif" font-size="13">\n<rect width="100%" height="100%" fill="white"/>\n'
-        + "\n".join(shapes)
-        + "\n</svg>\n"
+        'font-family="sans-serif" font-size="13">\n'
+        '<rect width="100%" height="100%" fill="white"/>\n' + "\n".join(shapes) + "\n</svg>\n"
     )

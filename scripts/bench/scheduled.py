@@ -78,7 +78,9 @@ def arrive(lab: Lab) -> Table:
     parses.write_text("")
     file = lab.dag_file("ours", project)
     # With no schedule, so that the processor is measured alone.
-    text = file.read_text().replace('schedule="@daily"', "schedule=None").replace("=True)", "=False)")
+    text = (
+        file.read_text().replace('schedule="@daily"', "schedule=None").replace("=True)", "=False)")
+    )
     file.write_text(f"print(file=open({str(parses)!r}, 'a'), flush=True)\n{text}")
     errors = set()
 
@@ -93,5 +95,5 @@ def arrive(lab: Lab) -> Table:
         table.add("from the first parse to the stored DAG", Cost(wall=time.perf_counter() - began))
     table.figure("parses", len(parses.read_text()), at_most=5)
     timeouts = [error for error in errors if "still loading in the background" not in error]
-    table.figure("timeouts, and other errors than \"still loading\"", len(timeouts), at_most=0)
+    table.figure('timeouts, and other errors than "still loading"', len(timeouts), at_most=0)
     return table

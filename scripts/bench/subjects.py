@@ -28,7 +28,7 @@ peer = ours
 
 
 def groups(project, day, linked):
-    """Every edge crosses groups. Linked, each parent is an asset and a node in its readers' DAGs."""
+    """Every edge crosses groups. Linked, each parent is an asset, and a node where it is read."""
     from sqlmesh_dag_generator import SQLMeshDAGGenerator, build_dag_groups
 
     halves = ("[02468]", "[13579]")

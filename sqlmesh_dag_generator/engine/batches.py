@@ -99,10 +99,10 @@ def run_batches(
             selected_models=set(filter(None, [snapshot.node.dbt_unique_id])),
         )
     except CircuitBreakerError:
-        session.stop.sleep(0)
+        session.stop.raise_if_requested()
         raise Redeployed from None
     if errors:
-        session.stop.sleep(0)
+        session.stop.raise_if_requested()
         raise RunError(explain_failures(errors))
     if deployment.superseded():
         raise Redeployed

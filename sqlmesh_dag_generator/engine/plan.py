@@ -175,5 +175,5 @@ def _apply(session: Session, plan: Plan) -> None:
         except ConflictingPlanError as error:
             raise RunError(f"Another plan came first. {error}") from None
         except SQLMeshError as error:
-            session.stop.sleep(0)
+            session.stop.raise_if_requested()
             raise RunError("\n".join([str(error), *session.console.findings])) from None

@@ -160,7 +160,11 @@ def backfill(session: Session, request: Backfill) -> Result:
             "load it again, restate it: create_restate_task, or `sqlmesh plan --restate-model`.",
         )
     loads, failures = _load_each(session, request, loader, older_gaps_only=False)
-    waiting = [f"{display_name(l.snapshot)}: {rest[1]}" for l in loads if (rest := _why_not_all(l))]  # noqa: E741
+    waiting = [
+        f"{display_name(load.snapshot)}: {rest[1]}"
+        for load in loads
+        if (rest := _why_not_all(load))
+    ]
     if failures or waiting:
         problems = [*dict.fromkeys(failures.values()), *waiting]
         raise RunError("The backfill is not complete.\n" + "\n".join(problems))

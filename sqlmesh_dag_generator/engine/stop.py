@@ -28,6 +28,10 @@ class Stop:
     def request(self) -> None:
         self._event.set()
 
+    def raise_if_requested(self) -> None:
+        if self.requested:
+            raise Stopped
+
     def sleep(self, seconds: float) -> None:
         if self._event.wait(seconds):
             raise Stopped
@@ -37,7 +41,7 @@ class Stop:
         get_cursor = type(pool).get_cursor
 
         def guarded() -> Any:
-            self.sleep(0)
+            self.raise_if_requested()
             cursor = self._cursors[id(pool), threading.get_ident()] = get_cursor(pool)
             return cursor
 

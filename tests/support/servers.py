@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from scripts.local_airflow import listening
+
 
 def free_port():
     with socket.socket() as probe:
@@ -133,14 +135,11 @@ def postgres():
 
 @contextmanager
 def redis():
-    import redis
-
     port = free_port()
     command = [_program("redis-server", "redis"), "--bind", "127.0.0.1", "--port", port]
     process = _start([*command, "--save", ""])
     try:
-        retry = redis.retry.Retry(redis.backoff.ConstantBackoff(0.1), 100)
-        redis.Redis("127.0.0.1", port, retry=retry).ping()
+        wait_until(lambda: listening(port))
         yield f"redis://127.0.0.1:{port}/0"
     finally:
         process.kill()
