@@ -138,9 +138,10 @@ def run_times(context: Any) -> tuple[datetime | None, datetime]:
     start, end = run.data_interval_start, run.data_interval_end
     if getattr(run.run_type, "value", run.run_type) in ("scheduled", "backfill") and end:
         return start, end
-    # On Airflow 2, a manual run's data interval ends at the last tick, not when it was asked for.
-    moments = [moment for moment in (run.logical_date, end) if moment]
-    return None, max(moments) if moments else run.run_after
+    moment = run.logical_date or run.run_after
+    # Airflow makes up a manual run's data interval: from the tick before its logical date or, on
+    # 3's command line, from the clock. Only one that holds the logical date was asked for.
+    return None, end if end and start <= moment < end else moment
 
 
 def cadence(timetable: Any) -> list[tuple[str, str]] | timedelta | None:

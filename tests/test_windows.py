@@ -133,6 +133,14 @@ def test_a_backfilled_run_has_its_window_and_a_run_with_no_tick_loads_all(
     assert spans(run, "m_a") == [loaded]
 
 
+def test_a_manual_run_with_a_past_logical_date_stops_there(airflow, duck, clock):
+    clock("2026-03-02 00:10")
+    dag = duck({"m.a": ticks()}).plan().dag(**QUICK)
+    clock("2026-03-20 09:00")
+
+    assert spans(airflow.trigger(dag, as_of="2026-03-05"), "m_a") == ["03-02T00:00/03-05T00:00"]
+
+
 def test_a_timetable_that_shows_no_tick_takes_it_from_dag_tick_minutes(airflow, duck, clock):
     import pendulum
     from airflow.timetables.events import EventsTimetable

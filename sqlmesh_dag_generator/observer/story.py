@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 15
 _MAX_STATEMENTS = 50
 _MAX_SQL = 20_000
+#: Such as SQLMesh's `SELECT current_catalog`, which is no step of the story.
+_LOOKUP = re.compile(r"SELECT \w+(\(\))?")
 
 _VERBS = {
     "create": "created",
@@ -97,7 +99,7 @@ class Story:
         sql = self._sql.pop(key)
         if notes := self._notes.get(_key(event)):
             notes.sql.append(sql)
-        else:
+        elif not _LOOKUP.fullmatch(sql):
             _group(f"ran {sql.split(None, 1)[0]} · {_took(event)}", [sql])
         if outcome == "failed":
             self._blame(event, "The statement that failed", sql)

@@ -70,9 +70,14 @@ class Airflow:
         assert interval.end == _time(at), f"the DAG does not tick at {at}"
         return self._run(dag, stored, run_type, interval.start, interval, _time(at), None)
 
-    def trigger(self, dag, conf=None, run_type="manual"):
-        """A run with no tick, asked for now. On Airflow 3 it has no logical date."""
+    def trigger(self, dag, conf=None, run_type="manual", as_of=None):
+        """A run with no tick, asked for now. On Airflow 3 only `as_of` gives it a logical date."""
         stored, now = self.register(dag), _time(datetime.now(timezone.utc))
+        if as_of:
+            # As `airflow dags trigger` does it.
+            moment = now if is_airflow_3() else _time(as_of)
+            interval = stored.timetable.infer_manual_data_interval(run_after=moment)
+            return self._run(dag, stored, run_type, _time(as_of), interval, now, conf)
         if is_airflow_3():
             return self._run(dag, stored, run_type, None, None, now, conf)
         interval = dag.timetable.infer_manual_data_interval(run_after=now)
