@@ -24,10 +24,14 @@ test-system: $(READY)  ## The tests that start a scheduler, install the package 
 	$(BIN)/pytest -n 2 --dist loadgroup -m system $(TESTS)
 
 # uv finds each Python, or downloads it. PYENV_VERSION lets it see pyenv's.
+# dbt does not run on Python 3.14, so its tests go with 3.11.
+NEWEST := PYENV_VERSION=3.14 $(MAKE) PYTHON=3.14 VENV=.venv-3.14
 FACING := TESTS="$(addprefix tests/test_,$(addsuffix .py,twin failures dags examples observation))"
 matrix:  ## Everything on the newest versions, and what faces Airflow and SQLMesh on older ones
-	PYENV_VERSION=3.13 $(MAKE) PYTHON=3.13 VENV=.venv-matrix lint test test-system
+	$(NEWEST) lint test
+	$(NEWEST) test-system TESTS=--ignore=tests/test_dbt.py
 	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 test $(FACING)
+	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 test-system TESTS=tests/test_dbt.py
 	PYENV_VERSION=3.9 $(MAKE) PYTHON=3.9 STACK=floor test $(FACING)
 
 cluster-test:  ## Six faults in a Celery cluster; it needs Postgres and Redis installed
@@ -56,7 +60,7 @@ clean:
 	rm -rf .venv-* .work
 
 $(UV):
-	$(PYTHON) -m venv .venv-uv
+	env -u PYENV_VERSION python3 -m venv .venv-uv
 	.venv-uv/bin/pip install --quiet uv
 
 .venv-peer/.ready: constraints/airflow2.txt | $(UV)

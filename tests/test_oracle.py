@@ -106,6 +106,11 @@ def test_rows_and_intervals_equal_a_native_twin(seed, airflow, duck, clock):
     for task in dag.tasks:
         task.on_retry_callback = [lambda _: mend_on_retry and ours.sql("DELETE FROM raw.faults")]
 
+    # Clearing an old run rightly loads what SQLMesh never records or comes back to: a partial
+    # interval, or an auto-restated one that a sliding start has left behind.
+    old_runs_have_work = "allow_partials" in str(models) or (
+        "auto_restatement" in str(models) and not has_start
+    )
     runs, final = [], moment("2026-03-05 12:30")
     while now < final:
         now = min(final, now + timedelta(hours=6 * rng.choice([1, 1, 2, 4, 6])))
@@ -128,8 +133,7 @@ def test_rows_and_intervals_equal_a_native_twin(seed, airflow, duck, clock):
             assert fate == "clear", str(run.errors)
             run.clear(*failed).succeeded()
         twin.run()
-        # A partial interval is never recorded, so clearing its run rightly loads it again.
-        if runs and rng.random() < 0.2 and "allow_partials" not in str(models):
+        if runs and rng.random() < 0.2 and not old_runs_have_work:
             rng.choice(runs).clear().succeeded()
         runs.append(run)
 
