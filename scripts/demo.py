@@ -4,12 +4,12 @@ import json
 import os
 import runpy
 import sys
-from datetime import datetime, timedelta, timezone
+from datetime import timedelta
 from pathlib import Path
 
 import duckdb
 
-from scripts.workbench import ROOT, run, set_up
+from scripts.workbench import ROOT, deploy_example, run, set_up
 from sqlmesh_dag_generator import read_events
 
 
@@ -43,17 +43,10 @@ def outcomes(events_file: Path) -> dict[str, str]:
 def main(folder: Path) -> int:
     environment, log = set_up(folder), folder / "demo.log"
     project, results = folder / "bikeshare", folder / "results.json"
-    earlier = (datetime.now(timezone.utc) - timedelta(days=3)).strftime("%Y-%m-%d %H:%M")
 
     print("Setting up Airflow…", flush=True)
     run(["airflow", "db", "migrate"], environment, log)
-    print(f"Deploying examples/bikeshare as of {earlier} UTC…", flush=True)
-    run(
-        ["sqlmesh", "plan", "--auto-apply", "--no-prompts", "--execution-time", earlier],
-        environment,
-        log,
-        project,
-    )
+    deploy_example(folder, environment, log, ago=timedelta(days=3))
     print("Running its DAG, one task per model…\n", flush=True)
     for other in (folder / "dags").glob("*.py"):
         if other.name != "bikeshare.py":

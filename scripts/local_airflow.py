@@ -11,9 +11,10 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 
-from scripts.workbench import ROOT, run, set_up
+from scripts.workbench import ROOT, deploy_example, run, set_up
 from sqlmesh_dag_generator import is_airflow_3
 
 
@@ -95,10 +96,12 @@ def main() -> None:
     if listening(port):
         sys.exit(f"Port {port} is taken. Choose another: make ui PORT=8081")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    environment = {**set_up(folder), **settings(port)}
+    deploy_example(folder, environment, folder / "setup.log", ago=timedelta(hours=3))
     print("Starting Airflow, which takes about half a minute…", flush=True)
     with (
         suppress(KeyboardInterrupt),
-        started(folder, {**set_up(folder), **settings(port)}, port) as services,
+        started(folder, environment, port) as services,
     ):
         print(
             f"Open http://127.0.0.1:{port}/dags/bikeshare and switch the DAG on. Ctrl-C stops it.",

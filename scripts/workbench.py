@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -39,6 +40,14 @@ def preloading(folder: Path) -> Iterator[None]:
         yield
     finally:
         settings.unlink()
+
+
+def deploy_example(folder: Path, environment: dict[str, str], log: Path, ago: timedelta) -> None:
+    """As of a while ago, so that the model tasks have something to load."""
+    earlier = f"{datetime.now(timezone.utc) - ago:%Y-%m-%d %H:%M}"
+    print(f"Deploying examples/bikeshare as of {earlier} UTC…", flush=True)
+    plan = ["sqlmesh", "plan", "--auto-apply", "--no-prompts", "--execution-time", earlier]
+    run(plan, environment, log, folder / "bikeshare")
 
 
 def run(command: list, environment: dict[str, str], log: Path, cwd: Path | None = None) -> None:

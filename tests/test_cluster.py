@@ -99,7 +99,9 @@ def test_a_breaking_change_is_deployed_during_a_run(cluster):
 def test_two_runs_overlap(cluster):
     with cluster.gate_closed():
         first, second = reach_the_gate(cluster), cluster.trigger_next_day()
-        watch(cluster, [first, second], lambda: cluster.tasks(second)["m.l1_0"][0] == "running")
+        watch(
+            cluster, [first, second], lambda: "Waiting for m.l1_0" in cluster.log(second, "m.l1_0")
+        )
 
     assert_ends_as_the_twin(cluster, first, second)
 

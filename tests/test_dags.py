@@ -61,6 +61,7 @@ def test_tasks_say_what_they_are_and_take_the_dags_defaults_unless_overridden(ex
     assert not supports_display_names() or rides.task_display_name == "staging.rides"
     assert "| revenue\\_cents | INT | Before tax |" in revenue.doc_md
     assert "**Read by:** marts.revenue\\_forecast" in revenue.doc_md
+    assert revenue.operator_name == "INCREMENTAL_BY_TIME_RANGE"
     assert (
         revenue.ui_color == rides.ui_color != tasks['"warehouse"."marts"."member_value"'].ui_color
     )
@@ -99,6 +100,19 @@ def test_task_groups_change_no_id_also_inside_the_users_group(example, grouping)
     ("reverse", "settings"),
     [(False, {}), (True, {"dag_tick_minutes": 15, "include_source_tables": False})],
 )
+def test_task_groups_that_read_each_other_are_split_so_that_airflow_can_sort_them(airflow, duck):
+    models = {"a.x": ticks(), "b.y": reads("a.x"), "a.z": reads("b.y"), "a.w": reads("a.x")}
+    dag = duck(models).dag(task_groups="schema")
+
+    assert airflow.register(dag).task_group.topological_sort()
+    assert {t.task_id[-1]: t.task_group.group_id for t in dag.tasks if "_wh_" in t.task_id} == {
+        "x": "a",
+        "w": "a",
+        "y": "b",
+        "z": "a--2",
+    }
+
+
 def test_two_projects_in_one_dag_are_joined_in_either_order(
     airflow, duck, clock, reverse, settings
 ):

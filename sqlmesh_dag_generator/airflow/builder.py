@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from datetime import timedelta
 from typing import Any
 
@@ -15,13 +14,12 @@ from sqlmesh_dag_generator.airflow.joining import join_projects
 from sqlmesh_dag_generator.airflow.model import SQLMeshModelOperator
 from sqlmesh_dag_generator.airflow.pipeline import Pipeline
 from sqlmesh_dag_generator.airflow.placeholder import SQLMeshPlaceholderOperator
-from sqlmesh_dag_generator.blueprint import ids
 from sqlmesh_dag_generator.blueprint.build import Blueprint
 from sqlmesh_dag_generator.blueprint.cards import model_card
 from sqlmesh_dag_generator.blueprint.checks import warnings_about
 from sqlmesh_dag_generator.blueprint.task import Role, Task
+from sqlmesh_dag_generator.blueprint.task_groups import group_ids
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.graph.model import Model
 from sqlmesh_dag_generator.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -59,6 +57,7 @@ class Builder:
         self._settings = settings = blueprint.config.generation
         self._pipeline = Pipeline(workspace, blueprint.config)
         self._outer_group = compat.current_task_group(dag)
+        self._group_ids = group_ids(blueprint.tasks, settings)
         self._groups: dict[str, Any] = {}
         self._defaults = task_defaults(blueprint.config.airflow)
         self._labels = settings.task_display_names and compat.supports_display_names()
@@ -116,9 +115,10 @@ class Builder:
             operator = self._working_operator(task, arguments, built)
         if task.model and task.role in (Role.MODEL, Role.PLACEHOLDER):
             outside = task.model.name not in self._blueprint.models
-            operator.ui_color = _COLOURS.get(
-                "EXTERNAL" if outside else task.model.kind.partition("_")[0], "#ffccbc"
-            )
+            kind = "EXTERNAL" if outside else task.model.kind
+            operator.ui_color = _COLOURS.get(kind.partition("_")[0], "#ffccbc")
+            # The graph shows this under the label, in place of the class's name.
+            operator.custom_operator_name = kind
         return operator
 
     def _working_operator(
@@ -155,10 +155,11 @@ class Builder:
                 arguments["owner"] = model.owner
             if self._cards and task.role is not Role.TRIGGER:
                 arguments["doc_md"] = model_card(model, self._blueprint.inventory.lineage)
-            if self._settings.task_groups:
+            if group_id := self._group_ids.get(task.key):
                 # The group adds no prefix, so that of the user's own group must be added here.
                 arguments.update(
-                    task_group=self._group(model), task_id=self._outer_group.child_id(task.task_id)
+                    task_group=self._group(group_id),
+                    task_id=self._outer_group.child_id(task.task_id),
                 )
         return {**arguments, **supported(task.arguments)}
 
@@ -178,15 +179,7 @@ class Builder:
         )
         return {"trigger_rule": AFTER_SKIPS} if ends_run or may_follow_skips else {}
 
-    def _group(self, model: Model) -> Any:
-        if self._settings.task_groups == "schema":
-            name = model.parts[-2] if len(model.parts) > 1 else "audits"
-        else:
-            folder = (model.path or "").rpartition("/")[0]
-            name = "sources" if model.is_source else folder.removeprefix("models/")
-        group_id = re.sub(
-            r"[^\w-]", "_", ids.prefixed(name or "models", self._settings.task_id_prefix)
-        )[:150]
+    def _group(self, group_id: str) -> Any:
         if group_id not in self._groups:
             self._groups[group_id] = compat.TaskGroup(
                 group_id, prefix_group_id=False, parent_group=self._outer_group, dag=self._dag

@@ -48,11 +48,12 @@ def perform(
 ) -> Result:
     # A task must not fork: it may be a daemon, and children would inherit its locks.
     constants.MAX_FORK_WORKERS = 1
-    with opened(project, recorder, stop) as session:
+    recorder = recorder or Recorder()
+    with sql_sent_to(recorder), opened(project, recorder, stop) as session:
         session.require_catalog()
         # Before any snapshot is read, since a custom kind decides how its model is parsed.
         session.context._load_materializations()
-        with sql_sent_to(session.recorder), observed_by(session.recorder, session.users_console):
+        with observed_by(recorder, session.users_console):
             return _HANDLERS[type(request)](session, request)
 
 

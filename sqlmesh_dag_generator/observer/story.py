@@ -20,8 +20,6 @@ log = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 15
 _MAX_STATEMENTS = 50
 _MAX_SQL = 20_000
-#: Such as SQLMesh's `SELECT current_catalog`, which is no step of the story.
-_LOOKUP = re.compile(r"SELECT \w+(\(\))?")
 
 _VERBS = {
     "create": "created",
@@ -99,7 +97,8 @@ class Story:
         sql = self._sql.pop(key)
         if notes := self._notes.get(_key(event)):
             notes.sql.append(sql)
-        elif not _LOOKUP.fullmatch(sql):
+        elif not sql.startswith("SELECT") or event["payload"]["duration_ms"] >= 1000:
+            # A quick SELECT between steps is SQLMesh looking a table up, and no step itself.
             _group(f"ran {sql.split(None, 1)[0]} · {_took(event)}", [sql])
         if outcome == "failed":
             self._blame(event, "The statement that failed", sql)

@@ -111,6 +111,11 @@ class Cluster:
         )
         return {task.replace("sqlmesh_dwh_m_", "m."): (state, n) for task, state, n in rows}
 
+    def log(self, run, model):
+        task = model.replace("m.", "sqlmesh_dwh_m_")
+        tries = self.folder.glob(f"airflow/logs/dag_id=dwh/run_id={run}/task_id={task}/*.log")
+        return "".join(file.read_text() for file in tries)
+
     def results(self, run):
         rows = self.metadata.sql(f"SELECT task_id, value::TEXT FROM xcom WHERE run_id = '{run}'")
         return {task.replace("sqlmesh_dwh_m_", "m."): json.loads(value) for task, value in rows}
