@@ -96,10 +96,6 @@ def test_task_groups_change_no_id_also_inside_the_users_group(example, grouping)
     assert grouped.get_task("dwh.sqlmesh_warehouse_staging_rides").task_group.label == "staging"
 
 
-@pytest.mark.parametrize(
-    ("reverse", "settings"),
-    [(False, {}), (True, {"dag_tick_minutes": 15, "include_source_tables": False})],
-)
 def test_task_groups_that_read_each_other_are_split_so_that_airflow_can_sort_them(airflow, duck):
     models = {"a.x": ticks(), "b.y": reads("a.x"), "a.z": reads("b.y"), "a.w": reads("a.x")}
     dag = duck(models).dag(task_groups="schema")
@@ -113,6 +109,10 @@ def test_task_groups_that_read_each_other_are_split_so_that_airflow_can_sort_the
     }
 
 
+@pytest.mark.parametrize(
+    ("reverse", "settings"),
+    [(False, {}), (True, {"dag_tick_minutes": 15, "include_source_tables": False})],
+)
 def test_two_projects_in_one_dag_are_joined_in_either_order(
     airflow, duck, clock, reverse, settings
 ):
