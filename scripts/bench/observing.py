@@ -1,7 +1,8 @@
-"""observing.py RESULT PROJECT PAIRS: a 200-batch model, loaded with observation and without."""
+"""observing.py PROJECT LOADS [observed]: the CPU time of each load of a 200-batch model."""
 
 import json
 import logging
+import os
 import sys
 import time
 from contextlib import ExitStack, nullcontext
@@ -22,7 +23,7 @@ SECOND_HOUR = "2026-03-01 01:00"
 
 def seconds(project: Project, observed: bool) -> float:
     project.sql(f"DELETE FROM sqlmesh._intervals WHERE start_ts >= {millis(SECOND_HOUR)}")
-    generator, began = SQLMeshDAGGenerator(project.path), time.perf_counter()
+    generator, began = SQLMeshDAGGenerator(project.path), time.process_time()
     with ExitStack() as stack:
         recorder = None
         if observed:
@@ -32,20 +33,17 @@ def seconds(project: Project, observed: bool) -> float:
                 stack.enter_context(mock.patch.object(perform, name, lambda *_: nullcontext()))
         request = load(project, "m.a", "2026-03-09 09:00")
         perform.perform(generator._workspace.project_for_work(), request, recorder)
-    took = time.perf_counter() - began
+    took = time.process_time() - began
     assert project.count("m.a") == 201
     project.sql("DELETE FROM m.a WHERE ts > '2026-03-01'")
     return took
 
 
 if __name__ == "__main__":
-    result, path, pairs = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
-    logging.basicConfig(filename=result.with_suffix(".log"), level=logging.INFO)
+    path, loads, observed = Path(sys.argv[1]), int(sys.argv[2]), "observed" in sys.argv[3:]
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    logging.basicConfig(filename=path / "task.log", level=logging.INFO)
     gateway = yaml.safe_load((path / "config.yaml").read_text())["gateways"]["main"]
     project = Project(path, connection=gateway["connection"])
-    seconds(project, observed=True)
-    found: dict[bool, list[float]] = {True: [], False: []}
-    for pair in range(pairs):
-        for observed in (True, False) if pair % 2 else (False, True):
-            found[observed].append(seconds(project, observed))
-    result.write_text(json.dumps([found[True], found[False]]))
+    [_warm_up, *taken] = [seconds(project, observed) for _ in range(1 + loads)]
+    (path / "seconds.json").write_text(json.dumps(taken))

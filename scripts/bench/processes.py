@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from scripts.bench.lab import END, Cost, Lab, Synthetic
 from scripts.bench.report import Table
@@ -120,17 +121,24 @@ def cold(lab: Lab) -> Table:
 
 
 def observe(lab: Lab) -> Table:
-    table, result = Table("wall", "A model of 200 batches"), lab.folder / "observing.json"
+    """Both at once on one core, since a shared machine's speed drifts by far more than 3%."""
     kind = "kind INCREMENTAL_BY_TIME_RANGE (time_column ts, batch_size 1)"
     models = {"m.a": ticks("cron '@hourly', audits not_null(columns := ts)", kind)}
-    connection = {**lab.postgres.new_database(), "concurrent_tasks": 1}
-    project = Project(lab.folder / connection["database"], models, connection)
-    project.plan(execution_time="2026-03-01 01:10")
-    pairs = str(len(_repeats(lab, 12)))
-    command = [sys.executable, "-m", "scripts.bench.observing", result, project.path, pairs]
-    lab.time(command, cwd=ROOT)
-    for name, all_seconds in zip(("observed", "not observed"), json.loads(result.read_text())):
+    table, paths = Table("cpu", "A model of 200 batches"), {}
+    for name in ("observed", "not observed"):
+        connection = {**lab.postgres.new_database(), "concurrent_tasks": 1}
+        paths[name] = lab.folder / connection["database"]
+        Project(paths[name], models, connection).plan(execution_time="2026-03-01 01:10")
+
+    def load(name: str) -> list[float]:
+        arguments = [paths[name], str(len(_repeats(lab, 9))), name]
+        lab.time([sys.executable, "-m", "scripts.bench.observing", *arguments], cwd=ROOT)
+        return json.loads((paths[name] / "seconds.json").read_text())
+
+    with ThreadPoolExecutor() as pool:
+        observed, plain = pool.map(load, paths)
+    for name, all_seconds in zip(paths, (observed, plain)):
         for seconds in all_seconds:
-            table.add(name, Cost(wall=seconds))
-    table.ratio("observed", "not observed", at_most=1.03)
+            table.add(name, Cost(cpu=seconds))
+    table.figure("observed ÷ not observed, in all", sum(observed) / sum(plain), at_most=1.03)
     return table
