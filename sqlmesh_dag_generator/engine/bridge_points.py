@@ -75,7 +75,13 @@ def _table(given: Arguments) -> dict[str, Any]:
     if not snapshot.is_model:
         return {"snapshot": snapshot}
     index = given["deployability_index"] or DeployabilityIndex.all_deployable()
-    return {"snapshot": snapshot, "target": snapshot.table_name(index.is_deployable(snapshot))}
+    deployable = index.is_deployable(snapshot)
+    # Naming a table takes SQLMesh a millisecond, which is too much for every batch.
+    names = vars(given["self"]).setdefault("_observed_tables", {})
+    key = snapshot.snapshot_id, snapshot.version, deployable
+    if key not in names:
+        names[key] = snapshot.table_name(deployable)
+    return {"snapshot": snapshot, "target": names[key]}
 
 
 def _create(call: Call, given: Arguments) -> Any:
@@ -176,20 +182,21 @@ _ENTRANCES: list[tuple[Any, str]] = [
 
 
 def _wrapped(original: Call, wrapper: Callable[[Call, Arguments], Any]) -> Call:
-    signature = inspect.signature(original)
+    # Binding by hand, since `Signature.bind` is slow for something done at every statement.
+    parameters = inspect.signature(original).parameters
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
 
     @functools.wraps(original)
     def observed(*args: Any, **kwargs: Any) -> Any:
         if bridge.active() is None:
             return original(*args, **kwargs)
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
+        positional = dict(zip(parameters, args))
 
         def call(**replaced: Any) -> Any:
-            bound.arguments.update(replaced)
-            return original(*bound.args, **bound.kwargs)
+            first = [replaced.pop(name, value) for name, value in positional.items()]
+            return original(*first, **{**kwargs, **replaced})
 
-        return wrapper(call, dict(bound.arguments))
+        return wrapper(call, {**defaults, **positional, **kwargs})
 
     return observed
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import pickle
 import sys
 
@@ -35,4 +36,6 @@ def rebuild(job: Rebuild) -> None:
 
 
 if __name__ == "__main__":
+    # Nearly all that a load makes stays in use, so collecting often only slows it.
+    gc.set_threshold(100_000)
     rebuild(pickle.load(sys.stdin.buffer))
