@@ -77,7 +77,7 @@ def _table(given: Arguments) -> dict[str, Any]:
     index = given["deployability_index"] or DeployabilityIndex.all_deployable()
     deployable = index.is_deployable(snapshot)
     # Naming a table takes SQLMesh a millisecond, which is too much for every batch.
-    names = vars(given["self"]).setdefault("_observed_tables", {})
+    names = given["self"].__dict__.setdefault("_observed_tables", {})
     key = snapshot.snapshot_id, snapshot.version, deployable
     if key not in names:
         names[key] = snapshot.table_name(deployable)
