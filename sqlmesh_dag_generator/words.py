@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|.?)")
 
 
 def did_you_mean(typed: str, known: Iterable[str], prefix: str = "") -> str:
@@ -40,3 +43,8 @@ def duration(seconds: float) -> str:
 def unquoted(name: str) -> str:
     """`"db"."dwh"."orders"` as people write it."""
     return name.replace('"', "").replace("`", "")
+
+
+def without_ansi(text: str) -> str:
+    """SQLGlot underlines part of a parse error, and SQLMesh colours its console."""
+    return _ANSI.sub("", text)

@@ -107,7 +107,9 @@ def test_a_change_shows_in_the_next_parse_and_a_broken_one_leaves_the_last_good_
     assert "STALE DAG" in caplog.text
     assert "broken.sql" in caplog.text
     assert main(["-p", str(project.path), "-l"]) == 1
-    assert "broken.sql" in capsys.readouterr().err
+    printed = capsys.readouterr().err
+    assert "broken.sql" in printed
+    assert "\x1b" not in printed + caplog.text
 
 
 def test_only_what_can_change_the_models_changes_the_key(project, monkeypatch):

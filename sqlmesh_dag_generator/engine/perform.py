@@ -20,6 +20,7 @@ from sqlmesh_dag_generator.engine.stop import Stop
 from sqlmesh_dag_generator.errors import ProjectError, RunError, SQLMeshDagError
 from sqlmesh_dag_generator.graph.project import Project
 from sqlmesh_dag_generator.observer.recorder import Recorder
+from sqlmesh_dag_generator.words import without_ansi
 
 _HANDLERS: dict[type[requests.Request], Callable[[Session, Any], Result]] = {
     requests.StartRun: once.start_run,
@@ -70,10 +71,10 @@ def opened(
         ):
             yield session
     except SQLMeshDagError as error:
-        error.args = (secrets.hide(str(error)),)
+        error.args = (secrets.hide(without_ansi(str(error))),)
         raise error.with_traceback(None) from None
     except native.SQLMeshError as error:
-        message = secrets.hide(str(error).strip())
+        message = secrets.hide(without_ansi(str(error)).strip())
         permanent = isinstance(error, native.ConfigError) or "cycle in the DAG" in message
         raise (ProjectError if permanent else RunError)(message) from None
     except Exception:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import re
-
 from sqlmesh_dag_generator.observer.events import Stream
+from sqlmesh_dag_generator.words import without_ansi
 
 MAX_RECORD_BYTES = 64 * 1024
 MAX_TOTAL_BYTES = 4 * 1024 * 1024
-
-_ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|.?)")
 
 
 class CommandOutput:
@@ -19,7 +16,7 @@ class CommandOutput:
         self._lost = 0
 
     def __call__(self, text: str) -> None:
-        rest = _ANSI.sub("", text).encode(errors="replace")
+        rest = without_ansi(text).encode(errors="replace")
         while rest.strip():
             # Cut between characters, not inside one.
             piece = rest[: min(MAX_RECORD_BYTES, self._room)].decode(errors="ignore")
