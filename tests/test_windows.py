@@ -308,3 +308,22 @@ def test_a_manual_backfill_fills_a_window_with_its_parents_and_refuses_nonsense(
     assert again.outcome("backfill") == "up_to_date"
     assert "restate" in again.log("backfill")
     assert set(dag.params) == {"models", "start", "end"}
+
+
+def test_a_manual_backfill_that_ends_in_mid_interval_loads_nothing_past_its_end(
+    airflow, duck, clock
+):
+    clock("2026-03-02 00:10")
+    project = duck({"m.hourly": ticks(HOURLY), "m.daily": ticks()}).plan()
+    with DAG("backfill", schedule=None, start_date=moment("2026-01-01")) as dag:
+        project.generator().create_manual_backfill_task(dag)
+    clock("2026-03-10 12:00")
+
+    window = {"start": "2026-03-02", "end": "2026-03-03 12:30", "models": ["m.hourly", "m.daily"]}
+    airflow.trigger(dag, window).succeeded()
+
+    assert project.recorded() == {
+        "m.hourly": ["03-01 00:00/03-03 12:00"],
+        "m.daily": ["03-01 00:00/03-03 00:00"],
+    }
+    assert (project.count("m.hourly"), project.count("m.daily")) == (60, 48)
