@@ -75,8 +75,17 @@ def random_models(rng, size):
     return models
 
 
+def run_natively(twin, caplog, has_start):
+    """Between a weekly model's due days, a sliding start gives SQLMesh a reversed interval."""
+    caplog.clear()
+    with twin.native(load=False) as context:
+        if context.run().is_failure:
+            assert not has_start
+            assert "can't be greater than end date" in caplog.text
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-def test_rows_and_intervals_equal_a_native_twin(seed, airflow, duck, clock):
+def test_rows_and_intervals_equal_a_native_twin(seed, airflow, duck, clock, caplog):
     rng = random.Random(seed)
     # Rows show when they were loaded, unless failures may last, which shifts that for us only.
     # A start that slides forgets what such a failure missed, as it does in SQLMesh.
@@ -132,7 +141,7 @@ def test_rows_and_intervals_equal_a_native_twin(seed, airflow, duck, clock):
         if failed and fate != "lasts":
             assert fate == "clear", str(run.errors)
             run.clear(*failed).succeeded()
-        twin.run()
+        run_natively(twin, caplog, has_start)
         if runs and rng.random() < 0.2 and not old_runs_have_work:
             rng.choice(runs).clear().succeeded()
         runs.append(run)

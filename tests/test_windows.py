@@ -260,6 +260,17 @@ def test_lookback_batches_partials_and_a_models_end(airflow, duck, clock):
     assert run.outcome("ended") == "not_due"
 
 
+def test_a_missed_interval_within_the_lookback_brings_its_own_lookback(airflow, duck, clock):
+    clock("2026-03-05 00:10")
+    late_rows = ticks(kind="kind INCREMENTAL_BY_TIME_RANGE (time_column ts, lookback 2)")
+    project = duck({"m.a": late_rows}).plan()
+    clock("2026-03-07 00:10")
+
+    run = airflow.tick(project.dag(**QUICK), "2026-03-07").succeeded()
+
+    assert spans(run, "m_a") == ["03-03T00:00/03-07T00:00"]
+
+
 def test_auto_restatement_reaches_past_the_window_and_the_bound_and_down_to_children(
     airflow, duck, clock
 ):

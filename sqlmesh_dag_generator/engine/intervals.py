@@ -65,7 +65,10 @@ class Calendar:
         # A kind whose result depends on order is always filled from its oldest gap.
         if opening is None or everything[0][0] >= opening or snapshot.depends_on_past:
             return everything
-        return sorted({*self._missing(snapshot, opening), *self.recoverable(snapshot)})
+        # A gap just after the opening has a lookback of its own, which reaches before it.
+        reach, recorded = self._look_back(snapshot, opening), self.recorded(snapshot)
+        again = [i for i in everything if i[0] >= reach and times.covered(i, recorded)]
+        return sorted({*again, *self._missing(snapshot, opening), *self.recoverable(snapshot)})
 
     def opening(self, snapshot: Snapshot, needed_from: int | None = None) -> int | None:
         """The window's start, widened for this model. None if it has no start."""
