@@ -45,7 +45,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 format: $(READY)
-	$(BIN)/ruff check --fix --quiet .
+	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 
 reference: $(READY)  ## Rewrite the configuration reference and its JSON Schema

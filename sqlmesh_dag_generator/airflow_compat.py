@@ -163,17 +163,25 @@ def cadence(timetable: Any) -> list[tuple[str, str]] | timedelta | None:
     return field("crons") or (field("delta") if isinstance(field("delta"), timedelta) else None)
 
 
-def failed_task_ids(context: Any) -> set[str]:
-    run = context["dag_run"]
+def task_states(context: Any, task_ids: Collection[str]) -> dict[str, set[str | None]]:
+    """The states of these tasks in this run. A mapped task can have several."""
+    run, found = context["dag_run"], []
     if is_airflow_3():
-        states = (
-            context["ti"]
-            .get_task_states(dag_id=run.dag_id, run_ids=[run.run_id])
-            .get(run.run_id, {})
-        )
+        asked = {"dag_id": run.dag_id, "run_ids": [run.run_id]}
+        # The ids travel in a URL, so a long list is better left out.
+        few = sorted(task_ids) if len(task_ids) <= 20 else None
+        answer = context["ti"].get_task_states(task_ids=few, **asked).get(run.run_id, {})
+        for key, state in answer.items():
+            found.append(
+                (key if key in context["dag"].task_dict else key.rpartition("_")[0], state)
+            )
     else:
-        states = {instance.task_id: instance.state for instance in run.get_task_instances()}
-    return {task_id for task_id, state in states.items() if state == "failed"}
+        found = [(instance.task_id, instance.state) for instance in run.get_task_instances()]
+    states: dict[str, set[str | None]] = {}
+    for task_id, state in found:
+        if task_id in task_ids:
+            states.setdefault(task_id, set()).add(getattr(state, "value", state))
+    return states
 
 
 def skip_tasks(context: Any, task_ids: Collection[str]) -> None:

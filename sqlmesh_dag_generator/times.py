@@ -34,6 +34,16 @@ def merge(spans: Iterable[Span]) -> list[Span]:
     return merged
 
 
+def runs(intervals: Iterable[Span]) -> list[list[Span]]:
+    """Sorted intervals, in lists of those that follow each other without a break."""
+    found: list[list[Span]] = []
+    for interval in intervals:
+        if not found or found[-1][-1][1] != interval[0]:
+            found.append([])
+        found[-1].append(interval)
+    return found
+
+
 def subtract(spans: Iterable[Span], removed: Iterable[Span]) -> list[Span]:
     left = merge(spans)
     for low, high in removed:

@@ -28,6 +28,8 @@ class Workspace:
         self.config = config
         self._exact = exact
         self._may_ask_airflow = may_ask_airflow
+        #: The DAGs that were given tasks of its models, by id.
+        self.dags: dict[str, Any] = {}
 
     def __deepcopy__(self, memo: Any) -> Workspace:
         # Airflow copies DAGs, and a thousand tasks share this.

@@ -106,3 +106,9 @@ def sqlmesh_examples(tmp_path_factory):
     subprocess.run([sys.executable, "-m", *download], check=True)
     shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder)
     return next(folder.glob("*/examples"))
+
+
+@pytest.fixture
+def no_wait(monkeypatch):
+    """For tests that remove a model, and are not about the half minute that a plan then waits."""
+    monkeypatch.setattr("sqlmesh_dag_generator.graph.checkout.STILL_SECONDS", 0)

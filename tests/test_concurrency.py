@@ -144,6 +144,87 @@ def test_stopping_a_task_cancels_its_postgres_query_frees_the_lock_and_records_n
     )
 
 
+def end_the_lock_connection(project):
+    mine = "database = (SELECT oid FROM pg_database WHERE datname = CURRENT_DATABASE())"
+    ended = f"SELECT PG_TERMINATE_BACKEND(pid) FROM pg_locks WHERE locktype = 'advisory' AND {mine}"
+    assert project.sql(ended) == [(True,)]
+
+
+def test_a_task_that_loses_its_lock_is_cancelled_and_the_rows_come_once(slow):
+    project = slow(600)
+    request = load(project, "m.slow", "2026-03-03")
+    first = Workers(project, [request])
+    wait_until(lambda: sleepers(project))
+
+    end_the_lock_connection(project)
+    project.sql("UPDATE raw.pace SET seconds = 0")
+
+    assert Workers(project, [request]).outcomes() == ["success"]
+    assert "The connection that held the lock on m.slow was lost" in first.outcomes()[0]
+    assert (sleepers(project), project.count("m.slow")) == (0, 48)
+
+
+def test_a_lock_that_is_lost_between_two_pulses_is_noticed_before_the_commit(slow, monkeypatch):
+    project = slow(2)
+    monkeypatch.setattr("sqlmesh_dag_generator.engine.locks._PULSE_SECONDS", 600)
+    target = project.generator()._workspace.project_for_work()
+    threading.Thread(
+        target=lambda: wait_until(lambda: sleepers(project)) and end_the_lock_connection(project)
+    ).start()
+
+    with pytest.raises(Exception, match=r"lock on m\.slow was lost"):
+        perform(target, load(project, "m.slow", "2026-03-03"))
+
+    assert project.count("m.slow") == 24
+
+
+def test_a_lock_outlives_the_servers_idle_timeout(slow):
+    project = slow(4)
+    project.sql(f"ALTER DATABASE {project.connection['database']} SET idle_session_timeout = '1s'")
+    workers = Workers(project, [load(project, "m.slow", "2026-03-03")] * 2)
+    assert workers.outcomes() == ["success", "up_to_date"]
+    assert project.count("m.slow") == 48
+
+
+def test_a_timeout_cancels_a_mysql_query(airflow, mariadb, tmp_path):
+    nap = "SLEEP(CASE WHEN @end_ds > '2026-03-01' THEN 600 ELSE 0 END)"
+    model = (APPEND, f"SELECT CAST(@start_ds AS DATE) AS day, CAST({nap} AS SIGNED) AS nap")
+    project = Project(tmp_path / "dwh", {"m.naps": model}, mariadb.new_database()).plan(**DEPLOYED)
+    limit = [{"execution_timeout": timedelta(seconds=4)}]
+
+    run = airflow.tick(project.dag(auto_replan_on_change=False, task_overrides=limit), "2026-03-03")
+
+    assert run.state_of("naps") == "failed"
+    assert project.count("information_schema.processlist WHERE state = 'User sleep'") == 0
+    assert project.count("m.naps") == 1
+
+
+@pytest.mark.parametrize("engine", ["snowflake", "bigquery"])
+def test_a_stop_cancels_a_cloud_warehouses_query_in_its_drivers_way(engine):
+    """SQLMesh's real adapter, on a stand-in for the driver."""
+    from unittest.mock import Mock
+
+    from sqlmesh.core.engine_adapter import create_engine_adapter
+
+    from sqlmesh_dag_generator.engine.stop import Stop
+
+    connection, job, stop = Mock(session_id=42), Mock(state="RUNNING"), Stop()
+    connection.cursor().connection = connection
+    adapter = create_engine_adapter(lambda: connection, engine, multithreaded=True)
+    stop.guard(adapter, before_commit=lambda: None)
+    # Each statement asks for the connection, and on Snowflake for a cursor too.
+    _ = adapter.cursor if engine == "snowflake" else adapter.connection
+    adapter._query_job = job
+
+    stop.cancel_queries()
+
+    if engine == "bigquery":
+        wait_until(lambda: job.cancel.called, seconds=10)
+    else:
+        sent = wait_until(lambda: connection.cursor().execute.call_args, seconds=10)
+        assert sent.args == ("SELECT SYSTEM$CANCEL_ALL_QUERIES(42)",)
+
+
 def test_a_timeout_interrupts_duckdb_and_frees_the_file(airflow, duck):
     endless = (
         "(SELECT COUNT(*) FROM RANGE(CASE WHEN @end_ds > '2026-03-01' THEN "

@@ -36,7 +36,7 @@ def as_airflow_connection(settings):
 
 
 def test_each_kind_of_change_deploys_as_sqlmesh_does_with_airflows_connections(
-    airflow, pg, postgres, tmp_path, clock, monkeypatch
+    airflow, pg, postgres, tmp_path, clock, monkeypatch, no_wait
 ):
     warehouse, state, twin = postgres.new_database(), postgres.new_database(), pg(FAMILY, "twin")
     monkeypatch.setenv("AIRFLOW_CONN_DWH", as_airflow_connection(warehouse))
@@ -197,6 +197,60 @@ def test_restating_reloads_a_window_downstream_and_needs_models_and_a_start(airf
 
     assert project.sql("FROM m.grandchild") == [(24 * 12,)]
     assert len(run.xcom("restate")["models"]) == 3
+
+
+def test_a_restatement_fails_if_a_named_model_does_not_run_and_reports_what_did(
+    airflow, duck, clock
+):
+    clock("2026-03-06 00:10")
+    project = duck({**FAMILY, "m.root": (f"{BY_TIME}, start '2026-03-04'", FAMILY["m.root"][1])})
+    dag = dag_of(project.plan().generator().create_restate_task)
+    early = {"start": "2026-03-01", "end": "2026-03-02"}
+
+    for models in (["m.root"], ["m.root+", "m.spare"]):
+        assert airflow.trigger(dag, {"models": models, **early}).error("restate") == (
+            "Nothing was restated. m.root does not run for 2026-03-01 00:00 → 2026-03-03 00:00: "
+            "it has 2026-03-04 00:00 → 2026-03-06 00:00. Give a window within that."
+        )
+    wide = airflow.trigger(dag, {"models": "m.*", **early}).succeeded()
+
+    assert sorted(wide.xcom("restate")["models"]) == [
+        f'"wh"."m"."{name}"' for name in ("child", "grandchild", "spare")
+    ]
+    assert "m.root does not run for" in wide.log("restate")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_plan_only_task_stays_so_beside_one_that_deploys(airflow, project, order):
+    project.model("m.new", *ticks())
+    generator = project.generator()
+    with DAG("ops", schedule=None, start_date=moment("2026-01-01")) as dag:
+        for name, plan_only in [("preview", True), ("apply", False)][::order]:
+            generator.create_plan_apply_task(dag, name, plan_only=plan_only)
+    dag.get_task("preview") >> dag.get_task("apply")
+
+    # As Airflow's form sends it.
+    run = airflow.trigger(dag, {key: dag.params[key] for key in dag.params})
+
+    assert (run.outcome("preview"), run.outcome("apply")) == ("plan_only", "applied")
+
+
+def test_a_dag_on_a_virtual_environment_does_not_clean_that_environment_away(
+    airflow, project, clock
+):
+    project.model("m.draft", *ticks())
+    project.plan("mine", include_unmodified=True).plan("other")
+    dag = project.dag(environment="mine", auto_replan_on_change=False, select="m.draft")
+
+    for day in ("2026-03-20", "2026-03-21"):
+        clock(f"{day} 00:10")
+        assert airflow.tick(dag, day).succeeded().outcome("janitor") == "success"
+
+    assert project.sql("SELECT name FROM sqlmesh._environments ORDER BY 1") == [
+        ("mine",),
+        ("prod",),
+    ]
+    assert project.count("m__mine.draft") == 20 * 24
 
 
 def test_audits_on_demand_and_as_tasks_fail_when_they_should(airflow, duck, clock):

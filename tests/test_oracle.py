@@ -1,78 +1,17 @@
-"""Random projects under outages, failures, retries and clears end as `sqlmesh run` leaves them.
+"""Whatever happens to a random project, its scheduled runs end as `sqlmesh run` leaves it.
 
-Set ORACLE_SEEDS, such as to 0:200, for more seeds than the few that always run.
+Set ORACLE_SEEDS, such as to 0:500, for more seeds than the few that always run.
 """
 
 import os
 import random
-from datetime import timedelta
 
 import pytest
 
-from tests.support.projects import HOURS, IN_WINDOW, moment
+from tests.support.oracle import CHECKED, World
 
-SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", "0:3").split(":")))
-
-#: From the soonest due to the latest. A model reads only parents that are due no later, since
-#: SQLMesh itself loses rows otherwise, and which ones then depends on when it happened to run.
-CRONS = ["cron '@hourly'", "cron '@daily'", "cron '30 6 * * *'", "cron '0 9 * * 1,4'"]
-KINDS = {
-    "time": "INCREMENTAL_BY_TIME_RANGE (time_column ts)",
-    "lookback": "INCREMENTAL_BY_TIME_RANGE (time_column ts, lookback 2)",
-    "batched": "INCREMENTAL_BY_TIME_RANGE (time_column ts, batch_size 9)",
-    "restated": "INCREMENTAL_BY_TIME_RANGE (time_column ts, auto_restatement_cron '0 3 * * *', "
-    "auto_restatement_intervals 3)",
-    "partial": (
-        "INCREMENTAL_BY_TIME_RANGE (time_column ts), allow_partials true, interval_unit 'day'"
-    ),
-    "self": "INCREMENTAL_BY_TIME_RANGE (time_column ts)",
-    "key": "INCREMENTAL_BY_UNIQUE_KEY (unique_key hour)",
-    "partition": "INCREMENTAL_BY_PARTITION, partitioned_by ts",
-    "append": "INCREMENTAL_UNMANAGED",
-    "scd": "SCD_TYPE_2_BY_TIME (unique_key hour, updated_at_name ts, batch_size 1)",
-    "full": "FULL",
-    "view": "VIEW",
-    "embedded": "EMBEDDED",
-}
-FAULT = "INSERT INTO raw.version SELECT ERROR('planted') FROM raw.faults WHERE model = '%s'"
-DAILY_AT_LEAST = ("self", "scd")
-#: These have one row per hour, which is what a child reads.
-READABLE = ("time", "lookback", "batched", "restated", "partition", "append", "view", "embedded")
-
-
-def random_models(rng, size):
-    models, readable = {}, []
-    for number in range(size):
-        name, kind = f"m.m{number}", rng.choice(list(KINDS))
-        cron = rng.randrange(kind in DAILY_AT_LEAST, len(CRONS))
-        parents = [p for p in readable if p[1] <= cron]
-        if kind in ("full", "view", "embedded") and not parents:
-            kind = "time"
-        chosen = rng.sample(parents, min(len(parents), rng.randint(1, 2)))
-        if kind == "partial":
-            cron, chosen = 0, [p for p in chosen if p[1] == 0]
-        source = " UNION ALL ".join(f"SELECT ts, v FROM {parent}" for parent, _ in chosen)
-        source = source or f"SELECT ts, (SELECT v FROM raw.version) AS v FROM {HOURS}"
-        window = "" if kind in ("full", "view", "embedded") else IN_WINDOW
-        query = (
-            f"SELECT ts::TIMESTAMP AS ts, SUM(v)::INT AS v FROM ({source}) AS s {window} GROUP BY 1"
-        )
-        if kind in ("key", "scd"):
-            query = (
-                "SELECT HOUR(ts)::INT AS hour, MAX(ts)::TIMESTAMP AS ts, ARG_MAX(v, "
-                f"ts)::INT AS v FROM ({query}) AS q GROUP BY 1"
-            )
-        elif kind == "self":
-            query = (
-                f"SELECT ts::TIMESTAMP AS ts, (v + (SELECT COUNT(*) FROM {name} WHERE ts < "
-                f"@start_ts))::INT AS v FROM ({query}) AS q"
-            )
-        if kind != "embedded":
-            query = f"{FAULT % name};\n{query}"
-        models[name] = (f"kind {KINDS[kind]}, {CRONS[cron]}", query)
-        if kind in READABLE:
-            readable.append((name, cron))
-    return models
+SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", "0:4").split(":")))
+TICKS = 5
 
 
 def run_natively(twin, caplog, has_start):
@@ -84,67 +23,112 @@ def run_natively(twin, caplog, has_start):
             assert "can't be greater than end date" in caplog.text
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_rows_and_intervals_equal_a_native_twin(seed, airflow, duck, clock, caplog):
-    rng = random.Random(seed)
-    # Rows show when they were loaded, unless failures may last, which shifts that for us only.
-    # A start that slides forgets what such a failure missed, as it does in SQLMesh.
-    lasting_failures = rng.random() < 0.4
-    has_start = lasting_failures or rng.random() < 0.7
-    defaults = {"dialect": "duckdb", **({"start": "2026-02-26"} if has_start else {})}
-    models = random_models(rng, size=5)
-    ours = duck(models, model_defaults=defaults)
-    ours.sql(
-        "CREATE SCHEMA raw; CREATE TABLE raw.faults (model TEXT); "
-        "CREATE TABLE raw.version AS SELECT 1 AS v"
-    )
-    now = moment("2026-03-02 12:30")
-    clock(now + timedelta(minutes=1))
-    # With sliding starts and mixed crons, SQLMesh's first backfill can leave out a table.
-    twin = ours.plan(skip_backfill=not has_start).twin()
-    dag = ours.dag(
-        schedule_interval="30 */6 * * *",
-        auto_replan_on_change=False,
-        interval_window=rng.choice(["airflow", "sqlmesh"]),
-        recovery_max_intervals=200,
-        no_auto_upstream=rng.random() < 0.3,
-        mark_skipped=rng.random() < 0.3,
-        default_args={"retries": 1, "retry_delay": 0},
-    )
-    mend_on_retry = []
-    for task in dag.tasks:
-        task.on_retry_callback = [lambda _: mend_on_retry and ours.sql("DELETE FROM raw.faults")]
+def begin_trouble(world, kind):
+    """Returns the model whose rows are to be rejected, if any."""
+    rng, now = world.rng, f"TIMESTAMP '{world.now:%Y-%m-%d %H:%M}'"
+    checked = [model.name for model in world.models if model.kind in CHECKED]
+    if kind == "ingest":
+        world.ingest_fails = True
+    elif kind == "error":
+        world.ours.sql(f"INSERT INTO raw.faults VALUES ('{rng.choice(world.models).name}')")
+    elif kind == "signal" and checked:
+        world.ours.sql(f"INSERT INTO raw.late VALUES ('{rng.choice(checked)}', {now})")
+    elif kind == "audit" and checked:
+        victim = rng.choice(checked)
+        world.ours.sql(f"INSERT INTO raw.bad VALUES ('{victim}', DATE_TRUNC('hour', {now}))")
+        return victim
+    return None
 
-    # Clearing an old run rightly loads what SQLMesh never records or comes back to: a partial
-    # interval, or an auto-restated one that a sliding start has left behind.
-    old_runs_have_work = "allow_partials" in str(models) or (
-        "auto_restatement" in str(models) and not has_start
-    )
-    runs, final = [], moment("2026-03-05 12:30")
-    while now < final:
-        now = min(final, now + timedelta(hours=6 * rng.choice([1, 1, 2, 4, 6])))
-        clock(now + timedelta(minutes=1))
-        for project in [] if lasting_failures else [ours, twin]:
+
+def end_trouble(world):
+    world.ours.sql("DELETE FROM raw.faults; DELETE FROM raw.late; DELETE FROM raw.bad")
+    world.ingest_fails = False
+
+
+def play(seed, airflow, duck, clock, caplog, **settings):
+    rng = random.Random(seed)
+    # Rows show when they were loaded, unless trouble may last, which shifts that for us only.
+    lasting = rng.random() < 0.65
+    # A start that slides forgets what such trouble missed, as it does in SQLMesh.
+    has_start = lasting or rng.random() < 0.7
+    world = World(rng, airflow, duck, clock, has_start, settings)
+    ours, twin = world.ours, world.twin
+    planned_first = deployed = not has_start or rng.random() < 0.5
+    for project in (ours, twin) if deployed else ():
+        world.ingest(project)
+        # With sliding starts and mixed crons, SQLMesh's first backfill can leave out a table.
+        project.plan(skip_backfill=not has_start)
+    long_outage = rng.randrange(1, 3) if lasting and rng.random() < 0.2 else None
+    runs, trouble_ends, victim = [], 0, None
+
+    for number in range(TICKS):
+        last = number == TICKS - 1
+        if number >= trouble_ends or number >= TICKS - 2 + (not long_outage):
+            end_trouble(world)
+            victim = None
+            if lasting and number < TICKS - 2 and rng.random() < 0.7:
+                trouble_ends = number + rng.randint(1, 3)
+                kind = rng.choice(["ingest", "error", "signal", "audit", "audit"])
+                victim = begin_trouble(world, kind)
+        if has_start and deployed and number < TICKS - 2 and rng.random() < 0.25:
+            world.change_files()
+            deployed = False
+        if last and long_outage:
+            world.backfill_roots()
+        world.pass_time(33 * 24 if number == long_outage else rng.choice([1, 1, 5, 9, 24, 50, 100]))
+        fate = "none" if lasting else rng.choice(["none", "none", "retry", "clear"])
+        for project in () if lasting else (ours, twin):
             project.sql("UPDATE raw.version SET v = v + 1")
-        fate = rng.choice(
-            ["none", "retry", "clear", "lasts" if lasting_failures and now < final else "none"]
-        )
         if fate != "none":
-            ours.sql(f"INSERT INTO raw.faults VALUES ('{rng.choice(list(models))}')")
-        mend_on_retry[:] = [True] * (fate == "retry")
-        run = airflow.tick(dag, now)
-        ours.sql("DELETE FROM raw.faults")
-        failed = [
-            task for task, state in run.states.items() if state in ("failed", "upstream_failed")
-        ]
+            begin_trouble(world, "error")
+        world.mend_on_retry = fate == "retry"
+
+        run = airflow.tick(world.dag, world.now)
+
+        failed = [t for t, state in run.states.items() if state in ("failed", "upstream_failed")]
         assert (run.state == "failed") == bool(failed)
-        if failed and fate != "lasts":
-            assert fate == "clear", str(run.errors)
-            run.clear(*failed).succeeded()
-        run_natively(twin, caplog, has_start)
-        if runs and rng.random() < 0.2 and not old_runs_have_work:
+        if victim and (spoilt := world.tables_with_bad_rows()):
+            assert (spoilt, run.state) == ([victim], "failed"), "rejected rows were let through"
+        if not lasting:
+            end_trouble(world)
+            assert not failed or fate == "clear", str(run.errors)
+            run = run.clear(*failed).succeeded() if failed else run
+        if last or not (lasting and deployed):
+            world.ingest(twin)
+            if not deployed and (number or planned_first):
+                # A plan that finds prod behind can take a new model past its parents.
+                run_natively(twin, caplog, has_start)
+            run_natively(twin if deployed else twin.plan(), caplog, has_start)
+            deployed = True
+        # Clearing an old run rightly loads what SQLMesh never records or comes back to: a partial
+        # interval, or an auto-restated one that a sliding start has left behind.
+        kinds = {model.kind for model in world.models}
+        old_runs_have_work = "partial" in kinds or ("restated" in kinds and not has_start)
+        runs = [old for old in runs if old.dag is world.dag]
+        if runs and rng.random() < 0.15 and not (old_runs_have_work or number < trouble_ends):
             rng.choice(runs).clear().succeeded()
         runs.append(run)
 
+    run.succeeded()
     assert ours.recorded() == twin.recorded()
     assert ours.tables() == twin.tables()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_with_default_settings_rows_and_intervals_equal_a_native_twin(
+    seed, airflow, duck, clock, caplog
+):
+    play(seed, airflow, duck, clock, caplog)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"interval_window": "sqlmesh", "no_auto_upstream": True},
+        {"mark_skipped": True, "schedule_interval": "30 */6 * * *"},
+    ],
+    ids=["sqlmesh_window", "skips"],
+)
+@pytest.mark.parametrize("seed", SEEDS[::4])
+def test_other_ways_to_run_give_the_same(seed, settings, airflow, duck, clock, caplog):
+    play(seed + 10_000, airflow, duck, clock, caplog, **settings)

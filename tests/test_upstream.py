@@ -2,10 +2,12 @@
 
 import pytest
 
-from tests.support.projects import reads, ticks
+from sqlmesh_dag_generator.airflow_compat import DAG
+from tests.support.projects import moment, reads, ticks
 
 HOURLY = "cron '@hourly'"
 QUICK = {"auto_replan_on_change": False, "interval_window": "sqlmesh"}
+STAGES = ["before", "after"]
 
 SIGNAL = """
 from sqlmesh import signal
@@ -171,3 +173,37 @@ def test_statements_and_notifications_happen_once_per_run_and_hide_no_failure(ai
     assert run_at("2026-03-02 01:00") == ("success", [], ["info"])
     assert run_at("2026-03-03 01:00") == ("success", ["before", "after"], ["info", "success"])
     assert run_at("2026-03-04 01:00") == ("failed", ["before", "after"], ["info", "failure"])
+
+
+@pytest.fixture
+def counting(duck, clock):
+    """A project whose `before_all` and `after_all` leave a trace. It fails from March 5 on."""
+    kind, query = ticks()
+    project = duck(
+        {"m.a": (kind, f"{query} WHERE ts < '2026-03-05' OR ERROR('no')")},
+        **{f"{when}_all": [f"INSERT INTO raw.calls VALUES ('{when}')"] for when in STAGES},
+    )
+    project.sql("CREATE SCHEMA raw; CREATE TABLE raw.calls (stage TEXT)")
+    clock("2026-03-02 00:10")
+    project.plan().sql("DELETE FROM raw.calls")
+    return project
+
+
+def test_after_all_runs_although_the_dags_defaults_push_no_xcom(airflow, counting, clock):
+    clock("2026-03-03 00:10")
+
+    airflow.tick(counting.dag(default_args={"do_xcom_push": False}), "2026-03-03").succeeded()
+
+    assert [stage for (stage,) in counting.sql("FROM raw.calls")] == STAGES
+
+
+def test_a_manual_backfill_runs_both_statements_if_it_has_work(airflow, counting, clock):
+    with DAG("backfill", schedule=None, start_date=moment("2026-01-01")) as dag:
+        counting.generator().create_manual_backfill_task(dag)
+    clock("2026-03-07 00:10")
+
+    ends = ["2026-03-03", "2026-03-03", "2026-03-06"]
+    states = [airflow.trigger(dag, {"end": end}).state for end in ends]
+
+    assert states == ["success", "success", "failed"]
+    assert [stage for (stage,) in counting.sql("FROM raw.calls")] == STAGES * 2

@@ -183,7 +183,8 @@ def deployed(tmp_path_factory):
         (3, {"recovery_mode": "warn", "recovery_fail_on_excess_gap": True}, True, "success"),
         (30, {"recovery_mode": "warn"}, True, "success"),
         (3, {}, False, "success"),
-        (30, {}, True, "success"),
+        (30, {}, False, "success"),
+        (30, {"recovery_max_intervals": 29}, True, "success"),
         (30, {"recovery_fail_on_excess_gap": True}, True, "failed"),
     ],
 )
@@ -219,7 +220,7 @@ def test_a_gap_past_the_bound_is_reported_on_every_run_with_a_command_that_fills
     airflow, deployed, tmp_path, clock
 ):
     project = deployed.copy_of(deployed.path, tmp_path / "dwh")
-    dag = project.dag(**QUICK)
+    dag = project.dag(recovery_max_intervals=6, **QUICK)
     clock("2026-03-02 14:10")
     airflow.tick(dag, "2026-03-02 12:00")
     run = airflow.tick(dag, "2026-03-02 14:00").succeeded()

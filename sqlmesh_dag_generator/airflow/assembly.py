@@ -44,6 +44,7 @@ def add_tasks(
 ) -> dict[str, Any]:
     has_run_end = workspace.graph.has_run_end
     blueprint = Blueprint(workspace.inventory, config, models, dag.dag_id, has_run_end, neighbours)
+    workspace.dags[dag.dag_id] = dag
     return Builder(dag, blueprint, workspace).build()
 
 

@@ -164,9 +164,12 @@ class Builder:
         return {**arguments, **supported(task.arguments)}
 
     def _rules(self, task: Task) -> dict[str, Any]:
+        # The other tasks of the run read the results of these two, whatever the defaults.
         if task.role is Role.PLAN_APPLY:
             hours = self._settings.replan_timeout_hours
-            return {"execution_timeout": hours and timedelta(hours=hours)}
+            return {"execution_timeout": hours and timedelta(hours=hours), "do_xcom_push": True}
+        if task.role is Role.START:
+            return {"do_xcom_push": True}
         if task.role is Role.FINISH:
             return {"trigger_rule": "all_done"}
         # What ends a run carries its models' failures into the run's state, whatever the defaults.

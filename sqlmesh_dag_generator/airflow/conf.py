@@ -23,6 +23,7 @@ _FIELDS = {
     "plan_only": ("boolean", "Show the plan, and apply nothing."),
     "skip_backfill": ("boolean", "Apply nothing if the plan needs a backfill."),
     "forward_only": ("boolean", "Keep the existing data of changed models."),
+    "force_deploy": ("boolean", "Deploy the files even if they look older than what is deployed."),
     "allow_destructive_models": ("array", "Models that may lose columns, one per line."),
 }
 
@@ -34,6 +35,9 @@ def add_form(dag: Any, defaults: dict[str, Any]) -> None:
             kind, description = _FIELDS[key]
             types = list(dict.fromkeys([kind, "null", "string"]))
             dag.params[key] = compat.Param(default, type=types, description=description)
+        elif default is False and dag.params.get_param(key).description == _FIELDS[key][1]:
+            # Two tasks share this field, and what the form sends must leave each as it was made.
+            dag.params[key] = False
 
 
 class Conf:

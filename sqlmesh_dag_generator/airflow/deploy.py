@@ -8,6 +8,7 @@ from typing import Any
 
 from sqlmesh_dag_generator.airflow.base import SQLMeshOperator, Try
 from sqlmesh_dag_generator.airflow.conf import Conf
+from sqlmesh_dag_generator.airflow.gates import gated_models
 from sqlmesh_dag_generator.engine.requests import Deploy, Lint, RunTests
 from sqlmesh_dag_generator.engine.results import Result
 
@@ -31,6 +32,7 @@ class SQLMeshPlanOperator(SQLMeshOperator):
             "plan_only": self.plan_only,
             "skip_backfill": self.skip_backfill,
             "forward_only": False,
+            "force_deploy": False,
             "allow_destructive_models": None,
         }
 
@@ -41,16 +43,25 @@ class SQLMeshPlanOperator(SQLMeshOperator):
         current = self._graph_is_current()
         return this.perform(
             Deploy(
-                plan_only=conf.flag("plan_only", self.plan_only),
-                skip_backfill=conf.flag("skip_backfill", self.skip_backfill),
+                plan_only=self._restraint(conf, "plan_only"),
+                skip_backfill=self._restraint(conf, "skip_backfill"),
                 backfill_all=settings.backfill_scope == "all",
                 forward_only=conf.flag("forward_only", False),
                 allow_destructive=sorted(workspace.inventory.selector.find(destructive)),
                 log_details=settings.log_plan_details,
+                gated=gated_models(self, this.context),
+                in_run=bool(self.pipeline.plan_task),
+                force=settings.force_deploy or conf.flag("force_deploy", False),
                 definitions=workspace.definitions if current else None,
                 extras_hash=workspace.graph.extras_hash,
             )
         )
+
+    def _restraint(self, conf: Conf, key: str) -> bool:
+        """Conf lifts it only if every plan task has it. If not, false is the form's default."""
+        plans = [task for task in self.dag.tasks if isinstance(task, SQLMeshPlanOperator)]
+        own = getattr(self, key)
+        return conf.flag(key, own) or (own and not all(getattr(plan, key) for plan in plans))
 
     def _graph_is_current(self) -> bool:
         """A parse may have made do with an old graph, and a frozen one may be of any age."""

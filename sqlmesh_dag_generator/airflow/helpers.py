@@ -13,7 +13,7 @@ from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.base import SQLMeshOperator, Try
 from sqlmesh_dag_generator.airflow.skipping import tasks_to_skip
 from sqlmesh_dag_generator.engine.requests import FindGaps, FinishRun, Recover, StartRun
-from sqlmesh_dag_generator.engine.results import Result, skipped
+from sqlmesh_dag_generator.engine.results import GapReport, Result, skipped
 from sqlmesh_dag_generator.errors import PermanentError
 from sqlmesh_dag_generator.words import counted, listed
 
@@ -59,38 +59,37 @@ class SQLMeshGuardOperator(SQLMeshOperator):
 
     def work(self, this: Try) -> Result:
         pipeline, recovery = self.pipeline, self.pipeline.config.airflow.recovery
-        window = pipeline.window(this.context)
-        found = pipeline.still_true(this.context) or (
-            this.perform(FindGaps(list(pipeline.model_tasks), window, pipeline.policy)).values
-        )
+        found = pipeline.still_true(this.context)
+        models = list(found["gaps"] if found else pipeline.model_tasks)
+        reports: list[GapReport] = []
+        if models:
+            window, policy = pipeline.window(this.context), pipeline.policy_of(self, this.context)
+            reports = this.perform(FindGaps(models, window, policy)).values["reports"]
         nodes = pipeline.workspace.inventory.lineage.nodes
+        gaps: dict[str, list[Any]] = {}
         excess = []
-        for name, gaps in found["gaps"].items():
-            for gap in gaps:
-                span = times.describe(times.read_spans([(gap["start"], gap["end"])]))
-                size = counted(gap["intervals"], "interval")
-                line = f"{nodes[name].display_name} lacks {span} ({size})"
-                if gap["intervals"] <= window.max_gap:
-                    log.warning("%s. This run fills it.", line)
-                    continue
-                log.warning(
-                    "%s, and it is left alone. %s",
-                    line,
-                    self._how_to_fill(nodes[name].display_name, gap),
-                )
-                if gap["intervals"] > recovery.max_intervals:
-                    excess.append(line)
+        for report in reports:
+            gap, name = report.gap, nodes[report.model].display_name
+            gaps.setdefault(report.model, []).append(gap)
+            span = times.describe(times.read_spans([(gap["start"], gap["end"])]))
+            line = f"{name} lacks {span} ({counted(gap['intervals'], 'interval')})"
+            if report.outlook:
+                log.warning("%s. %s.", line, report.outlook)
+            else:
+                log.warning("%s, and it is left alone. %s", line, self._how_to_fill(name, gap))
+            if report.excess:
+                excess.append(line)
         if excess and recovery.fail_on_excess_gap:
             raise PermanentError(
-                f"Gaps longer than recovery.max_intervals ({recovery.max_intervals}): "
+                f"Gaps longer than recovery.max_intervals ({recovery.bound}): "
                 f"{listed(excess)}. The lines above say how to fill them."
             )
-        if not found["gaps"]:
+        if not gaps:
             return Result(
                 "No model has a gap before this run's window.", {"status": "success", "gaps": {}}
             )
-        summary = f"Gaps before this run's window: {counted(len(found['gaps']), 'model')}."
-        return Result(summary, {"status": "gaps_found", "gaps": found["gaps"]})
+        summary = f"Gaps before this run's window: {counted(len(gaps), 'model')}."
+        return Result(summary, {"status": "gaps_found", "gaps": gaps})
 
     def _how_to_fill(self, model: str, gap: Mapping[str, Any]) -> str:
         settings = self.pipeline.config.sqlmesh
@@ -115,15 +114,12 @@ class SQLMeshRecoveryOperator(SQLMeshOperator):
 
     def work(self, this: Try) -> Result:
         pipeline = self.pipeline
-        window, models = pipeline.window(this.context), list(pipeline.model_tasks)
-        if found := pipeline.still_true(this.context):
-            gaps = found["gaps"]
-            models = [
-                m for m in models if any(g["intervals"] <= window.max_gap for g in gaps.get(m, ()))
-            ]
+        # A run that an earlier release began has no such list.
+        models = pipeline.still_true(this.context).get("recoverable", list(pipeline.model_tasks))
         if not models:
             return skipped("no_gaps", "There is no gap within the recovery bound.", left=[])
-        return this.perform(Recover(models, window, pipeline.policy))
+        window, policy = pipeline.window(this.context), pipeline.policy_of(self, this.context)
+        return this.perform(Recover(models, window, policy))
 
 
 class SQLMeshFinishOperator(SQLMeshOperator):
@@ -133,6 +129,6 @@ class SQLMeshFinishOperator(SQLMeshOperator):
 
     def work(self, this: Try) -> Result:
         found = self.pipeline.at_start(this.context)
-        above = self.get_flat_relative_ids(upstream=True)
-        failed = sorted(compat.failed_task_ids(this.context) & above)
+        above = compat.task_states(this.context, self.get_flat_relative_ids(upstream=True))
+        failed = sorted(task_id for task_id, states in above.items() if "failed" in states)
         return this.perform(FinishRun(had_work=bool(found.get("due")), failed_tasks=failed))

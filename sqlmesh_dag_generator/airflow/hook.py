@@ -18,7 +18,7 @@ from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.engine.requests import Request
 from sqlmesh_dag_generator.engine.results import Result
 from sqlmesh_dag_generator.engine.secrets import secrets_in
-from sqlmesh_dag_generator.engine.stop import Stop, Stopped
+from sqlmesh_dag_generator.engine.stop import Stop
 from sqlmesh_dag_generator.graph.project import Project
 from sqlmesh_dag_generator.observer.recorder import Recorder
 from sqlmesh_dag_generator.workspace import Workspace
@@ -27,8 +27,9 @@ log = logging.getLogger(__name__)
 
 BaseHook: Any = compat.BaseHook
 
-#: How long stopped work gets to end. Python code in a model cannot be cancelled.
-_GRACE_SECONDS = 10
+#: How long stopped work gets to end. Python code in a model cannot be cancelled, and Airflow 3
+#: kills a task five seconds after it has asked it to stop.
+_GRACE_SECONDS = 3
 
 
 def workspace_for(config: DAGGeneratorConfig | None, **settings: Any) -> Workspace:
@@ -107,8 +108,8 @@ class SQLMeshHook(BaseHook):
         finally:
             if not outcome.done():
                 self._wind_down(outcome)
-        if not outcome.done() or (self._stop.requested and outcome.exception()):
-            raise Stopped
+        if not outcome.done() or outcome.exception():
+            self._stop.raise_if_requested()
         return outcome.result()
 
     def cancel(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -87,7 +88,13 @@ class SQLMeshRestateOperator(_OnRequest):
                 "Restating replaces data, so it needs both models and a start. Trigger the DAG "
                 'with a conf such as {"models": ["dwh.orders"], "start": "2026-01-31"}.'
             )
-        return this.perform(Restate(self.chosen_models(conf), start, end))
+        models, find = self.chosen_models(conf), self.pipeline.workspace.inventory.selector.find
+        # `dwh.orders+` names dwh.orders, where `tag:daily` names no model in particular.
+        bare = (
+            re.sub(r"^(@|\d*\+)|\+\d*$", "", name) for name in conf.names("models", self.models)
+        )
+        named = {name for found in map(find, bare) if len(found) == 1 for name in found}
+        return this.perform(Restate(models, start, end, frozenset(named).intersection(models)))
 
 
 class SQLMeshAuditOperator(_OnRequest):

@@ -104,9 +104,8 @@ class SQLMeshModelOperator(SQLMeshOperator):
                 "not_due",
                 f"Nothing loaded into {model.display_name}: {why}.",
             )
-        result = this.perform(
-            RunModel([model.name], pipeline.window(this.context), pipeline.policy)
-        )
+        window, policy = pipeline.window(this.context), pipeline.policy_of(self, this.context)
+        result = this.perform(RunModel([model.name], window, policy))
         assert isinstance(result, ModelResult)
         if result.values.get("reason") == "not_deployed":
             result.values["cron"] = model.cron

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from datetime import timedelta
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.airflow.gates import gated_models
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
-from sqlmesh_dag_generator.engine.requests import Policy, Window
+from sqlmesh_dag_generator.engine.requests import Bound, Policy, Window
 from sqlmesh_dag_generator.ticks import Ticks
 from sqlmesh_dag_generator.workspace import Workspace
 
@@ -40,17 +41,15 @@ class Pipeline:
             scheduled=frozenset(self.model_tasks),
         )
 
+    def policy_of(self, task: Any, context: Any) -> Policy:
+        """For a task that may write other models than its own."""
+        return replace(self.policy, gated=gated_models(task, context))
+
     def tick(self, context: Any) -> Window:
         """From the tick before this run to the run's end. A run that is no tick has no start."""
         start, end = compat.run_times(context)
         if start == end:
-            found = compat.cadence(context["dag"].timetable)
-            minutes = self.config.generation.dag_tick_minutes
-            if isinstance(found, list):
-                start = Ticks(tuple(found)).before(end)
-            else:
-                step = found or (minutes and timedelta(minutes=minutes))
-                start = end - step if step else None
+            start = self._tick_before(context, end)
         boundary = min(times.to_millis(end), times.now())
         return Window(boundary, min(times.to_millis(start), boundary) if start else None)
 
@@ -58,9 +57,22 @@ class Pipeline:
         tick, recovery = self.tick(context), self.config.airflow.recovery
         if self.config.generation.interval_window == "sqlmesh":
             return Window(tick.end)
-        return Window(
-            tick.end, tick.start, recovery.max_intervals if recovery.mode == "bounded_auto" else 0
-        )
+        length = 0
+        if tick.start:
+            # Ticks can be uneven, and the one that was missed is the one before this.
+            before = self._tick_before(context, times.to_datetime(tick.start))
+            length = max(
+                tick.end - tick.start, tick.start - times.to_millis(before) if before else 0
+            )
+        return replace(tick, bound=Bound(recovery.bound, length, recovery.mode == "bounded_auto"))
+
+    def _tick_before(self, context: Any, tick: datetime) -> datetime | None:
+        found = compat.cadence(context["dag"].timetable)
+        if isinstance(found, list):
+            return Ticks(tuple(found)).before(tick)
+        minutes = self.config.generation.dag_tick_minutes
+        step = found or (minutes and timedelta(minutes=minutes))
+        return tick - step if step else None
 
     def at_start(self, context: Any) -> Mapping[str, Any]:
         """What the start task found. Empty if it has not run."""

@@ -57,10 +57,18 @@ class RecoveryConfig(Section):
     mode: Annotated[Literal["disabled", "warn", "bounded_auto"], AnyCase] = Field(
         "bounded_auto", description="What to do about gaps that are older than the run's window."
     )
-    max_intervals: PositiveInt = Field(
-        6, description="The longest gap that is filled by itself, in the model's own intervals."
+    max_intervals: Optional[PositiveInt] = Field(
+        None,
+        description="The longest gap that is filled by itself, in the model's own intervals. "
+        "Unset, it is 31 days or six periods of the model's cron, whichever is longer.",
     )
-    fail_on_excess_gap: bool = Field(False, description="Fail the guard on a longer gap.")
+    fail_on_excess_gap: bool = Field(
+        False, description="Fail the guard on a longer gap. An unset `max_intervals` is then 6."
+    )
+
+    @property
+    def bound(self) -> int | None:
+        return self.max_intervals or (6 if self.fail_on_excess_gap else None)
 
 
 class AirflowConfig(Section):

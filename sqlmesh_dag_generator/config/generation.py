@@ -128,6 +128,9 @@ class GenerationConfig(Section):
     )
     plan_only: bool = Field(False, description="Show the plan and apply nothing.")
     skip_backfill: bool = Field(False, description="Do not apply a plan that needs a backfill.")
+    force_deploy: bool = Field(
+        False, description="Deploy the files even where they look older than what is deployed."
+    )
     backfill_scope: Annotated[Literal["changed", "all"], AnyCase] = Field(
         "changed",
         description="`changed`: what the plan adds, changes or forces to rebuild. "

@@ -1,17 +1,21 @@
-"""Runs one model's intervals through SQLMesh's scheduler, and notes what really happened."""
+"""Runs intervals through SQLMesh's scheduler, and notes what really happened."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from sqlmesh.core.scheduler import Scheduler
-from sqlmesh.core.snapshot import Snapshot, SnapshotIdBatch
-from sqlmesh.utils.errors import CircuitBreakerError
+from sqlmesh.core.snapshot import Snapshot, SnapshotEvaluator, SnapshotIdBatch
+from sqlmesh.utils.errors import CircuitBreakerError, NodeAuditsErrors
 
 from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.engine.allowance import Allowance
 from sqlmesh_dag_generator.engine.console import explain_failures
 from sqlmesh_dag_generator.engine.deployment import Deployment
+from sqlmesh_dag_generator.engine.reloads import Reloads
 from sqlmesh_dag_generator.engine.session import Session
 from sqlmesh_dag_generator.errors import RunError
 from sqlmesh_dag_generator.times import Span
@@ -40,19 +44,51 @@ class Redeployed(Exception):
     """A plan changed the environment under the task, which must look at state again."""
 
 
-class _OneModel(Scheduler):
-    deployment: Deployment
-    tally: Tally
+class TallyingScheduler(Scheduler):
+    """Every batch of every task goes through here. `tallies` is by the model's name."""
+
+    def __init__(
+        self,
+        session: Session,
+        snapshots: Iterable[Snapshot],
+        evaluator: SnapshotEvaluator,
+        state: Any,
+    ) -> None:
+        context = session.context
+        super().__init__(
+            snapshots,
+            evaluator,
+            state,
+            default_catalog=context.default_catalog,
+            max_workers=context.concurrent_tasks,
+            console=session.console,
+            notification_target_manager=context.notification_target_manager,
+        )
+        self.tallies: dict[str, Tally] = defaultdict(Tally)
+        #: None before the first deploy, when nothing can have been read.
+        self.reloads: Reloads | None = None
 
     def evaluate(self, snapshot: Snapshot, start: Any, end: Any, *args: Any, **kwargs: Any) -> Any:
-        results = super().evaluate(snapshot, start, end, *args, **kwargs)
-        self.tally.intervals.append((start, end))
-        self.tally.audits += [(r.audit.name, int(r.count or 0)) for r in results if not r.skipped]
+        try:
+            results = super().evaluate(snapshot, start, end, *args, **kwargs)
+        except NodeAuditsErrors:
+            if self.reloads:
+                self.reloads.after_rejecting(snapshot, (start, end))
+            raise
+        if self.reloads:
+            self.reloads.after_loading(snapshot, (start, end))
+        tally = self.tallies[snapshot.name]
+        tally.intervals.append((start, end))
+        tally.audits += [(r.audit.name, int(r.count or 0)) for r in results if not r.skipped]
         batch = SnapshotIdBatch(snapshot_id=snapshot.snapshot_id, batch_id=kwargs["batch_index"])
         tracked = self.snapshot_evaluator.execution_tracker.get_execution_context(batch)
         if tracked and tracked.stats.total_rows_processed is not None:
-            self.tally.rows.append(tracked.stats.total_rows_processed)
+            tally.rows.append(tracked.stats.total_rows_processed)
         return results
+
+
+class _OneModel(TallyingScheduler):
+    deployment: Deployment
 
     def _check_ready_intervals(
         self, snapshot: Snapshot, intervals: Any, context: Any, *args: Any, **kwargs: Any
@@ -71,23 +107,13 @@ class _OneModel(Scheduler):
 
 
 def run_batches(
-    session: Session,
-    deployment: Deployment,
-    snapshot: Snapshot,
-    intervals: list[Span],
-    tally: Tally,
+    session: Session, allowance: Allowance, snapshot: Snapshot, intervals: list[Span], tally: Tally
 ) -> None:
-    context = session.context
-    scheduler = _OneModel(
-        [snapshot, *deployment.read(deployment.parents(snapshot.name))],
-        session.evaluator,
-        session.state,
-        default_catalog=context.default_catalog,
-        max_workers=context.concurrent_tasks,
-        console=session.console,
-        notification_target_manager=context.notification_target_manager,
-    )
-    scheduler.deployment, scheduler.tally = deployment, tally
+    deployment = allowance.deployment
+    family = [snapshot, *deployment.read(deployment.parents(snapshot.name))]
+    scheduler = _OneModel(session, family, session.evaluator, session.state)
+    scheduler.deployment, scheduler.reloads = deployment, Reloads(session, allowance)
+    scheduler.tallies[snapshot.name] = tally
     try:
         # `Scheduler.run` would only return FAILURE, and throw the exceptions away. The
         # execution time is left to the clock: a past one corrupts SCD type 2 history.

@@ -7,12 +7,12 @@ import logging
 from typing import Any
 
 from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.engine.deployment import Deployment, NotDeployed
+from sqlmesh_dag_generator.engine.deployment import Deployment, NotDeployed, display_name
 from sqlmesh_dag_generator.engine.intervals import Calendar
-from sqlmesh_dag_generator.engine.loader import display_name
 from sqlmesh_dag_generator.engine.requests import CheckHealth, Lint, RunAudits, RunTests
 from sqlmesh_dag_generator.engine.results import Result, skipped
 from sqlmesh_dag_generator.engine.session import Session
+from sqlmesh_dag_generator.engine.tables import audit
 from sqlmesh_dag_generator.errors import ConfigError, PermanentError, ProjectError
 from sqlmesh_dag_generator.words import counted, listed, unquoted
 
@@ -78,16 +78,7 @@ def run_audits(session: Session, request: RunAudits) -> Result:
             display_name(snapshot),
             times.describe([(start, request.window.end)]),
         )
-        family = [snapshot, *deployment.read(deployment.parents(snapshot.name))]
-        for result in session.evaluator.audit(
-            snapshot,
-            snapshots={member.name: member for member in family},
-            start=start,
-            end=request.window.end,
-            deployability_index=deployment.deployability,
-        ):
-            if result.skipped:
-                continue
+        for result in audit(session, deployment, snapshot, (start, request.window.end)):
             name, rows = result.audit.name, int(result.count or 0)
             entry = audits.setdefault(snapshot.name, {}).setdefault(
                 name, {"status": "passed", "failing_rows": 0}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -17,17 +17,28 @@ from sqlmesh_dag_generator.engine.locks import duckdb_files
 from sqlmesh_dag_generator.engine.requests import Definitions
 from sqlmesh_dag_generator.engine.session import Session
 from sqlmesh_dag_generator.errors import ProjectError, RunError
-from sqlmesh_dag_generator.graph.model import reach
+from sqlmesh_dag_generator.graph.model import inverted, reach
+from sqlmesh_dag_generator.words import unquoted
 
 log = logging.getLogger(__name__)
+
+
+def display_name(snapshot: Snapshot) -> str:
+    return unquoted(snapshot.node.name)
+
+
+def is_reverted(snapshot: Snapshot) -> bool:
+    """SQLMesh stamps a version that it cannot restore, which changes its hash but no meaning."""
+    return (snapshot.node.stamp or "").startswith("revert to ")
 
 
 class NotDeployed(ProjectError):
     def __init__(self, session: Session) -> None:
         store = session.state_connection
         in_memory = store.type_ == "duckdb" and not duckdb_files(store)
+        expired = "" if session.environment == "prod" else ", or it expired and was removed"
         super().__init__(
-            f'The environment "{session.environment}" was never deployed. '
+            f'The environment "{session.environment}" was never deployed{expired}. '
             + (
                 "Its state is in an in-memory DuckDB, which no task can share with the next: "
                 "give the connection a `database` file."
@@ -106,14 +117,25 @@ class Deployment(Mapping[str, Snapshot]):
     def parents(self, name: str) -> list[str]:
         return [parent["name"] for parent in self.entries[name]["parents"]]
 
+    @cached_property
+    def children(self) -> dict[str, list[str]]:
+        return inverted(self._all_parents)
+
     def inputs(self, name: str) -> list[str]:
         """The models whose data this one reads: its parents, and those behind views."""
-        found = dict.fromkeys(self.parents(name))
+        return self._through_views(name, self.parents)
+
+    def readers(self, name: str) -> list[str]:
+        """The models that have this one among their `inputs`."""
+        return self._through_views(name, lambda parent: self.children.get(parent, []))
+
+    def _through_views(self, name: str, step: Callable[[str], list[str]]) -> list[str]:
+        found = dict.fromkeys(step(name))
         waiting = list(found)
         while waiting:
-            parent = waiting.pop()
-            if self.entries[parent].get("kind_name") in ("VIEW", "EMBEDDED"):
-                behind = [other for other in self.parents(parent) if other not in found]
+            near = waiting.pop()
+            if self.entries[near].get("kind_name") in ("VIEW", "EMBEDDED"):
+                behind = [other for other in step(near) if other not in found]
                 found.update(dict.fromkeys(behind))
                 waiting += behind
         return list(found)
@@ -158,8 +180,7 @@ class Deployment(Mapping[str, Snapshot]):
         # The metadata covers the parents' columns, unknown to files that read another project.
         if same_data and reach([name], self._all_parents) - definitions.keys():
             return None
-        # SQLMesh stamps a reverted model, which changes its hash but not its meaning.
-        return None if (self[name].node.stamp or "").startswith("revert to ") else "changed"
+        return None if is_reverted(self[name]) else "changed"
 
     def has_definition(self, name: str, definitions: Definitions) -> bool:
         fingerprint = self.entries[name]["fingerprint"]

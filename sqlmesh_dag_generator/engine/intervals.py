@@ -1,13 +1,12 @@
-"""Which intervals a model is due for in a window. SQLMesh decides what is missing."""
+"""Which intervals a model is due for by the end of a window. SQLMesh decides what is missing."""
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from sqlmesh.core.snapshot import Snapshot
 from sqlmesh.core.snapshot.definition import start_date
-from sqlmesh.utils.date import make_exclusive, to_timestamp
+from sqlmesh.utils.date import to_timestamp
 
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.deployment import Deployment
@@ -37,90 +36,51 @@ class Calendar:
     def gaps(self, snapshot: Snapshot) -> list[Span]:
         """Whole intervals that have come due by the window's end and are not in state."""
         recorded = self.recorded(snapshot)
-        gaps = [i for i in self._missing(snapshot) if not times.covered(i, recorded)]
+        gaps = [i for i in self.missing(snapshot) if not times.covered(i, recorded)]
         # A partial interval is loaded again on every tick and never recorded.
         if gaps and gaps[-1][1] != self._floor(snapshot, gaps[-1][1]):
             gaps.pop()
         return gaps
 
-    def older_gaps(self, snapshot: Snapshot) -> list[list[Span]]:
-        """The unbroken gaps before the window, which the model's task does not fill as such."""
-        gaps = self.gaps(snapshot)
-        opening = self.opening(snapshot) if gaps else None
-        older = [gap for gap in gaps if opening is not None and gap[1] <= opening]
-        if not older or snapshot.depends_on_past:
-            return []
-        return [[gap for gap in older if times.covered(gap, [run])] for run in times.merge(older)]
-
-    def recoverable(self, snapshot: Snapshot) -> list[Span]:
-        """The older gaps that are short enough to fill unasked, with their lookback."""
-        short = [run for run in self.older_gaps(snapshot) if len(run) <= self.window.max_gap]
-        spans = [(self._look_back(snapshot, run[0][0]), run[-1][1]) for run in short]
-        return sorted({i for start, end in spans for i in self._missing(snapshot, start, end)})
-
-    def wanted(self, snapshot: Snapshot, needed_from: int | None = None) -> list[Span]:
-        """What the model's task loads. A child may need it from earlier than the window."""
-        everything = self._missing(snapshot)
-        opening = self.opening(snapshot, needed_from) if everything else None
-        # A kind whose result depends on order is always filled from its oldest gap.
-        if opening is None or everything[0][0] >= opening or snapshot.depends_on_past:
-            return everything
-        # A gap just after the opening has a lookback of its own, which reaches before it.
-        reach, recorded = self._look_back(snapshot, opening), self.recorded(snapshot)
-        again = [i for i in everything if i[0] >= reach and times.covered(i, recorded)]
-        return sorted({*again, *self._missing(snapshot, opening), *self.recoverable(snapshot)})
-
-    def opening(self, snapshot: Snapshot, needed_from: int | None = None) -> int | None:
+    def opening(self, snapshot: Snapshot) -> int | None:
         """The window's start, widened for this model. None if it has no start."""
-        start, node = self.window.start, snapshot.node
+        start = self.window.start
         if start is None:
             return None
-        moments = [start, needed_from or start]
         if not self.window.chosen_at:
             # All that came due since the last tick, and at least the latest whole period.
-            moments += [
-                to_timestamp(node.cron_floor(start)),
-                to_timestamp(node.cron_prev(node.cron_floor(self.window.end))),
-                *(pending for pending, _ in snapshot.pending_restatement_intervals),
-            ]
-        return self._look_back(snapshot, self._floor(snapshot, min(moments)))
+            start = min(to_timestamp(snapshot.node.cron_floor(start)), self.latest(snapshot))
+        return self.look_back(snapshot, self._floor(snapshot, start))
 
-    def needs_parents_from(
-        self, snapshot: Snapshot, wanted: list[Span], needed_from: int | None
-    ) -> int | None:
-        if snapshot.depends_on_past and not _is_rebuilt_whole(snapshot):
-            return wanted[0][0]
-        return self.opening(snapshot, needed_from)
+    def latest(self, snapshot: Snapshot) -> int:
+        """The start of the last whole period of the model's cron."""
+        node = snapshot.node
+        return self._floor(snapshot, to_timestamp(node.cron_prev(node.cron_floor(self.window.end))))
 
-    def obstacles(self, snapshot: Snapshot, parent: Snapshot, strict: bool) -> list[Span]:
-        """The time for which `parent` does not have what `snapshot` would read."""
-        spans = times.merge(self.gaps(parent))
-        opening = self.opening(snapshot) if spans and _is_rebuilt_whole(snapshot) else None
-        if opening is not None:
-            # An old gap that is left alone must not freeze a table that each rebuild mends.
-            spans = [(max(start, opening), end) for start, end in spans if end > opening]
-        if strict and parent.is_materialized and not parent.is_seed:
-            recorded = self.recorded(parent)
-            through = recorded[-1][1] if recorded else self.first_moment(parent)
-            if not parent.node.end or through < to_timestamp(make_exclusive(parent.node.end)):
-                spans.append((through, sys.maxsize))
-        return spans
+    def interval_at(self, snapshot: Snapshot, moment: int) -> Span:
+        start = self._floor(snapshot, moment)
+        return start, to_timestamp(snapshot.node.interval_unit.cron_next(times.to_datetime(start)))
 
     def due_at(self, snapshot: Snapshot, interval: Span) -> int:
         return to_timestamp(snapshot.node.cron_next(interval[1] - 1000))
 
-    def _missing(
-        self, snapshot: Snapshot, start: int | None = None, end: int | None = None
-    ) -> list[Span]:
+    def fits_periods(self, snapshot: Snapshot, span: Span, periods: int) -> bool:
+        """Whether all of `span` came due within that many ticks of the model's cron."""
+        done = span[0]
+        for _ in range(periods):
+            done = self._floor(snapshot, self.due_at(snapshot, self.interval_at(snapshot, done)))
+        return span[1] <= done
+
+    def missing(self, snapshot: Snapshot) -> list[Span]:
         """What `sqlmesh run` would have found missing at the window's end."""
         node, window, recorded = snapshot.node, self.window, self.recorded(snapshot)
-        start, end = max(start or 0, self.first_moment(snapshot)), end or window.end
+        start, end = self.first_moment(snapshot), window.end
         whole = self._floor(snapshot, start), self._floor(snapshot, end)
         if not snapshot.allow_partials and times.covered(whole, recorded):
             return []
         if recorded and recorded[0][0] <= whole[0]:
             # SQLMesh would step through every interval of the history that is loaded.
-            start = max(start, self._look_back(snapshot, recorded[0][1], more=1))
+            start = max(start, self.look_back(snapshot, recorded[0][1], more=1))
         if start >= end:
             return []
         ended = node.end and to_timestamp(node.end) < end
@@ -140,11 +100,11 @@ class Calendar:
             self._floors[unit, moment] = to_timestamp(unit.cron_floor(times.to_datetime(moment)))
         return self._floors[unit, moment]
 
-    def _look_back(self, snapshot: Snapshot, moment: int, more: int = 0) -> int:
+    def look_back(self, snapshot: Snapshot, moment: int, more: int = 0) -> int:
         for _ in range((snapshot.model.lookback if snapshot.is_model else 0) + more):
             moment = self._floor(snapshot, moment - 1000)
         return moment
 
 
-def _is_rebuilt_whole(snapshot: Snapshot) -> bool:
+def is_rebuilt_whole(snapshot: Snapshot) -> bool:
     return snapshot.is_full or snapshot.is_view or snapshot.is_managed

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import inspect
+from typing import Any
+
+from sqlglot import exp
 
 from sqlmesh_dag_generator.engine.requests import CleanUp
 from sqlmesh_dag_generator.engine.results import Result, skipped
@@ -21,6 +24,8 @@ def clean_up(session: Session, request: CleanUp) -> Result:
     if not session.state:
         return skipped("not_deployed", "Nothing to clean up: no plan was ever applied.")
     _ = session.evaluator
+    if not only:
+        _spare(session)
     # Two janitors that compact at once would record intervals twice.
     with session.locks.hold("the janitor's lock", "janitor"):
         run_janitor(request.ignore_ttl, **only)  # type: ignore[arg-type]
@@ -30,3 +35,13 @@ def clean_up(session: Session, request: CleanUp) -> Result:
         else "all that had expired"
     )
     return Result(f"Cleaned up {what}.", {"status": "success"})
+
+
+def _spare(session: Session) -> None:
+    """Keeps the virtual environment that this task's own DAG runs on, expired or not."""
+    state: Any = session.context.state_sync
+    environments = state.state_sync.environment_state
+    expired = environments._create_expiration_filter_expr
+    environments._create_expiration_filter_expr = lambda *args, **kwargs: exp.and_(
+        expired(*args, **kwargs), exp.column("name").neq(session.environment)
+    )

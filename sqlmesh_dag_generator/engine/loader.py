@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sqlmesh.core.snapshot import Snapshot
 
 from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.engine.allowance import Allowance, Verdict
 from sqlmesh_dag_generator.engine.batches import Redeployed, Tally, run_batches
-from sqlmesh_dag_generator.engine.deployment import Deployment
-from sqlmesh_dag_generator.engine.intervals import Calendar
+from sqlmesh_dag_generator.engine.deployment import Deployment, display_name
 from sqlmesh_dag_generator.engine.requests import IntervalRequest
 from sqlmesh_dag_generator.engine.session import Session
 from sqlmesh_dag_generator.times import Span
-from sqlmesh_dag_generator.words import counted, unquoted
+from sqlmesh_dag_generator.words import counted
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +27,7 @@ class Load:
 
     snapshot: Snapshot
     tally: Tally
-    wanted: list[Span] = field(default_factory=list)
-    #: The intervals that were held back, and for each parent to blame, the time it lacks.
-    held: list[Span] = field(default_factory=list)
-    lacking: dict[str, list[Span]] = field(default_factory=dict)
-
-
-def display_name(snapshot: Snapshot) -> str:
-    return unquoted(snapshot.node.name)
+    verdict: Verdict = field(default_factory=Verdict)
 
 
 class Loader:
@@ -47,14 +41,14 @@ class Loader:
 
     def _read_deployment(self) -> None:
         self.deployment = Deployment.settled(self._session, self._policy.plan_wait_seconds)
-        self.calendar = Calendar(self.deployment, self._window)
-        self._filled: set[tuple[str, int | None]] = set()
+        self.allowance = Allowance(self._session, self.deployment, self._window, self._policy)
+        self._filled: set[tuple[str, tuple[Span, ...]]] = set()
 
     def load(self, name: str, older_gaps_only: bool = False) -> Load | None:
         """None if the model is not deployed."""
         while name in self.deployment:
             try:
-                return self._load(name, None, older_gaps_only)
+                return self._load(name, (), older_gaps_only)
             except Redeployed:
                 log.info(
                     "A plan changed %s meanwhile. Reading state again.", self._session.environment
@@ -62,27 +56,27 @@ class Loader:
                 self._read_deployment()
         return None
 
-    def _load(self, name: str, needed_from: int | None, older_gaps_only: bool = False) -> Load:
-        calendar = self.calendar
+    def _load(self, name: str, needed: Sequence[Span], older_gaps_only: bool = False) -> Load:
+        allowance = self.allowance
         snapshot, *inputs = self.deployment.read([name, *self.deployment.inputs(name)])
         load = Load(snapshot, self._tallies[name, snapshot.version])
 
         def wanted() -> list[Span]:
             if older_gaps_only:
-                return calendar.recoverable(snapshot)
-            return calendar.wanted(snapshot, needed_from)
+                return allowance.recoverable(snapshot)
+            return allowance.wanted(snapshot, needed)
 
         if not (before := wanted()):
             return load
         if not older_gaps_only:
             # Before the model's own lock: whoever holds one lock at a time cannot deadlock.
-            self._fill(snapshot, inputs, calendar.needs_parents_from(snapshot, before, needed_from))
+            self._fill(snapshot, inputs, tuple(allowance.needs(snapshot, before, needed)))
         with self._session.locks.hold(
             display_name(snapshot), "model", name, snapshot.version or ""
         ):
             self.deployment.refresh([snapshot, *inputs])
-            load.wanted = wanted()
-            if ready := self._hold_back(load, inputs):
+            load.verdict = allowance.judge(snapshot, wanted())
+            if ready := load.verdict.ready:
                 log.info(
                     "Loading %s of %s: %s (UTC).",
                     *(
@@ -92,39 +86,18 @@ class Loader:
                     ),
                 )
                 try:
-                    run_batches(self._session, self.deployment, snapshot, ready, load.tally)
+                    run_batches(self._session, allowance, snapshot, ready, load.tally)
                 finally:
                     if not self._session.stop.requested:
                         self.deployment.refresh([snapshot])
         return load
 
-    def _fill(self, child: Snapshot, inputs: list[Snapshot], needed_from: int | None) -> None:
-        scheduled = self._policy.scheduled
-        parents = [parent for parent in inputs if parent.evaluatable]
-        if not self._policy.fill_parents and all(p.name in scheduled or p.is_seed for p in parents):
-            return
-        for parent in parents:
-            # With no locks, only Airflow keeps two writers of a model apart.
-            has_other_writer = parent.name in scheduled and not self._session.locks.available
-            if has_other_writer or (parent.name, needed_from) in self._filled:
+    def _fill(self, child: Snapshot, inputs: list[Snapshot], needed: tuple[Span, ...]) -> None:
+        for parent in self.allowance.parents_to_fill(inputs):
+            if (parent.name, needed) in self._filled:
                 continue
-            self._filled.add((parent.name, needed_from))
-            gaps = self.calendar.gaps(parent)
-            if gaps and {*gaps} & {*self.calendar.wanted(parent, needed_from)}:
+            self._filled.add((parent.name, needed))
+            gaps = self.allowance.calendar.gaps(parent)
+            if gaps and {*gaps} & {*self.allowance.wanted(parent, needed)}:
                 log.info("%s reads %s, which is behind.", display_name(child), display_name(parent))
-                self._load(parent.name, needed_from)
-
-    def _hold_back(self, load: Load, inputs: list[Snapshot]) -> list[Span]:
-        """The wanted intervals for which every parent has its data."""
-        for parent in inputs if load.wanted else ():
-            spans = self.calendar.obstacles(load.snapshot, parent, self._policy.strict)
-            if in_the_way := [span for span in spans if times.overlaps(span, load.wanted)]:
-                load.lacking[display_name(parent)] = in_the_way
-        obstacles = [span for spans in load.lacking.values() for span in spans]
-        ready = []
-        for interval in load.wanted:
-            if times.overlaps(interval, obstacles) or (load.held and load.snapshot.depends_on_past):
-                load.held.append(interval)
-            else:
-                ready.append(interval)
-        return ready
+                self._load(parent.name, needed)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from sqlmesh.core.config.connection import ConnectionConfig, DuckDBConnectionConfig
 
-from sqlmesh_dag_generator.engine.stop import Stop
+from sqlmesh_dag_generator.engine.stop import Stop, Stopped
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,10 @@ ADVISORY = {
     "gcp_postgres": _POSTGRES,
     "mysql": ("SELECT GET_LOCK('sqlmesh:{key}', 0)", "SELECT RELEASE_LOCK('sqlmesh:{key}')"),
 }
+#: How often a held lock's connection is used, which keeps it open and shows when it is lost.
+_PULSE_SECONDS = 0.25
+#: A state store that does not answer for so long may have dropped the connection.
+_SILENCE_SECONDS = 60
 
 
 def duckdb_files(connection: ConnectionConfig) -> set[Path]:
@@ -47,6 +52,9 @@ class Locks:
         self._held = ExitStack()
         self._files: set[Path] = set()
         self._connection: Any = None
+        self._asking = threading.Lock()
+        self._holding: list[str] = []
+        self._closed = threading.Event()
 
     @property
     def exclusive(self) -> bool:
@@ -75,27 +83,68 @@ class Locks:
         key = int.from_bytes(hashlib.sha256(name).digest()[:8], "big") >> 1
         take, give_back = (sql.format(key=key) for sql in ADVISORY[self._state.type_])
         self._wait_for(what, lambda: self._ask(take))
+        self._holding.append(what)
         try:
             yield
+            self.confirm()
         finally:
+            self._holding.pop()
             # A connection that is gone has given the lock back already.
             with suppress(Exception):
                 self._ask(give_back)
 
+    def confirm(self) -> None:
+        """Stops the task if it has lost a lock, since another may be writing the same rows."""
+        for what in self._holding[-1:]:
+            try:
+                self._ask("SELECT 1")
+            except Exception as error:
+                self._stop.request(
+                    f"The connection that held the lock on {what} was lost, so the work was "
+                    f"cancelled before another task could do it twice: {str(error).strip()}\n"
+                    "Run the task again. If this recurs, look for what ends connections to the "
+                    "state store."
+                )
+                self._stop.raise_if_requested()
+
     def close(self) -> None:
+        self._closed.set()
         self._held.close()
+
+    def _keep_alive(self) -> None:
+        while not self._closed.wait(_PULSE_SECONDS):
+            try:
+                if self._holding:
+                    self.confirm()
+                else:
+                    with suppress(Exception):
+                        self._ask("SELECT 1")
+            except Stopped:
+                self._stop.cancel_queries()
 
     def _ask(self, sql: str) -> bool:
         if self._connection is None:
             # Of its own, because SQLMesh closes and reopens the ones that it uses.
             adapter = self._state.create_engine_adapter(concurrent_tasks=1)
-            self._held.callback(adapter.close)
+            self._held.callback(self._disconnect, adapter)
             self._connection = adapter.connection
-        cursor = self._connection.cursor()
-        cursor.execute(sql)
-        (answer,) = cursor.fetchone()
-        self._connection.commit()
+            threading.Thread(target=self._keep_alive, name="sqlmesh-lock", daemon=True).start()
+        if not self._asking.acquire(timeout=_SILENCE_SECONDS):
+            raise TimeoutError("the state store does not answer")
+        try:
+            cursor = self._connection.cursor()
+            cursor.execute(sql)
+            (answer,) = cursor.fetchone()
+            self._connection.commit()
+        finally:
+            self._asking.release()
         return bool(answer)
+
+    def _disconnect(self, adapter: Any) -> None:
+        # Not under a pulse that is on its way: drivers do not share a connection among threads.
+        if self._asking.acquire(timeout=1):
+            adapter.close()
+            self._asking.release()
 
     def _wait_for(self, what: str, attempt: Callable[[], bool]) -> None:
         tries = 0

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from sqlmesh.core.environment import execute_environment_statements
@@ -11,12 +13,12 @@ from sqlmesh.core.notification_target import NotificationEvent
 from sqlmesh.core.snapshot.definition import apply_auto_restatements
 
 from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.engine.allowance import Allowance, Fate
 from sqlmesh_dag_generator.engine.deployment import Deployment
-from sqlmesh_dag_generator.engine.intervals import Calendar
 from sqlmesh_dag_generator.engine.requests import FinishRun, StartRun
 from sqlmesh_dag_generator.engine.results import Result
 from sqlmesh_dag_generator.engine.session import Session
-from sqlmesh_dag_generator.engine.survey import describe_older_gaps
+from sqlmesh_dag_generator.engine.survey import describe_gap
 from sqlmesh_dag_generator.errors import ProjectError
 from sqlmesh_dag_generator.words import counted, listed, unquoted
 
@@ -33,9 +35,10 @@ def start_run(session: Session, request: StartRun) -> Result:
     if session.environment == "prod":
         _auto_restate(session, deployment)
 
-    calendar = Calendar(deployment, request.window)
-    due = {s.name: wanted for s in snapshots if (wanted := calendar.wanted(s))}
-    behind = [snapshot for snapshot in snapshots if calendar.gaps(snapshot)]
+    allowance = Allowance(session, deployment, request.window, request.policy)
+    due = {s.name: wanted for s in snapshots if (wanted := allowance.wanted(s))}
+    behind = [snapshot for snapshot in snapshots if allowance.calendar.gaps(snapshot)]
+    older = {s.name: gaps for s in behind if (gaps := allowance.older_gaps(s))}
     if due:
         _execute_statements(session, deployment, RuntimeStage.BEFORE_ALL)
     busy = {*due, *(snapshot.name for snapshot in behind)}
@@ -44,7 +47,8 @@ def start_run(session: Session, request: StartRun) -> Result:
         "boundary": times.iso(request.window.end),
         "due": {name: times.iso_spans(intervals) for name, intervals in due.items()},
         "idle": [snapshot.name for snapshot in snapshots if snapshot.name not in busy],
-        "gaps": describe_older_gaps(calendar, behind),
+        "gaps": {name: [describe_gap(gap) for gap in gaps] for name, gaps in older.items()},
+        "recoverable": [n for n, gaps in older.items() if Fate.RECOVERED in (g.fate for g in gaps)],
         "drift": drift,
     }
     summary = (
@@ -111,6 +115,17 @@ def finish_run(session: Session, request: FinishRun) -> Result:
     else:
         summary = "No model was due, so there is nothing to finish."
     return Result(summary, {"status": "success", "failed_tasks": list(request.failed_tasks)})
+
+
+@contextmanager
+def between_statements(session: Session, deployment: Deployment) -> Iterator[None]:
+    """For a task that is a whole run by itself. As in SQLMesh, `after_all` follows a failure."""
+    _execute_statements(session, deployment, RuntimeStage.BEFORE_ALL)
+    try:
+        yield
+    finally:
+        if not session.stop.requested:
+            _execute_statements(session, deployment, RuntimeStage.AFTER_ALL)
 
 
 def _execute_statements(session: Session, deployment: Deployment, stage: RuntimeStage) -> None:

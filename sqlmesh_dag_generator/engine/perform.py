@@ -10,7 +10,7 @@ from typing import Any
 from sqlmesh.core import constants
 from sqlmesh.utils import errors as native
 
-from sqlmesh_dag_generator.engine import checks, janitor, once, plan, requests, run, survey
+from sqlmesh_dag_generator.engine import checks, janitor, once, plan, requests, restate, run, survey
 from sqlmesh_dag_generator.engine.console import sql_sent_to
 from sqlmesh_dag_generator.engine.observation import observed_by
 from sqlmesh_dag_generator.engine.results import Result
@@ -32,7 +32,7 @@ _HANDLERS: dict[type[requests.Request], Callable[[Session, Any], Result]] = {
     requests.CheckCoverage: survey.check_coverage,
     requests.ReadStatus: survey.read_status,
     requests.Deploy: plan.deploy,
-    requests.Restate: plan.restate,
+    requests.Restate: restate.restate,
     requests.RunTests: checks.run_tests,
     requests.Lint: checks.lint,
     requests.RunAudits: checks.run_audits,

@@ -8,30 +8,37 @@ from typing import Any
 from sqlmesh.core.plan import Plan
 
 from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.words import counted, unquoted
+from sqlmesh_dag_generator.engine.plan_allowance import PlanAllowance
+from sqlmesh_dag_generator.words import counted, listed, unquoted
 
 log = logging.getLogger(__name__)
 
 
-def changes_of(plan: Plan) -> dict[str, Any]:
+def changes_of(plan: Plan, allowance: PlanAllowance) -> dict[str, Any]:
     diff = plan.context_diff
+    missing = {m.snapshot_id.name: m.intervals for m in plan.missing_intervals}
+    allowed = {name: allowance.of(name, intervals) for name, intervals in missing.items()}
     return {
         "added": sorted(snapshot.name for snapshot in diff.added),
         "changed": sorted(diff.modified_snapshots),
         "removed": sorted(snapshot.name for snapshot in diff.removed_snapshots),
-        "backfill": {
-            m.snapshot_id.name: times.iso_spans(m.intervals) for m in plan.missing_intervals
-        },
+        "backfill": {name: times.iso_spans(spans) for name, spans in allowed.items() if spans},
+        "deferred": [name for name in missing if len(allowed[name]) < len(missing[name])],
     }
 
 
-def log_plan(plan: Plan, details: bool) -> None:
-    diff, changes = plan.context_diff, changes_of(plan)
+def log_plan(plan: Plan, changes: dict[str, Any], details: bool) -> None:
+    diff = plan.context_diff
     log.info(
         "The plan: %d added, %d changed, %d removed; %s to backfill.",
         *(len(changes[kind]) for kind in ("added", "changed", "removed")),
         counted(len(changes["backfill"]), "model"),
     )
+    if changes["deferred"]:
+        log.info(
+            "These wait for tasks that come after the plan, so their own tasks load the rest: %s.",
+            listed(map(unquoted, changes["deferred"])),
+        )
     if not details:
         return
     for name in changes["added"]:

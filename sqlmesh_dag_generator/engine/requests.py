@@ -10,13 +10,25 @@ Definitions = Mapping[str, tuple["str | None", "str | None"]]
 
 
 @dataclass(frozen=True)
+class Bound:
+    """How long a gap before a window may be. The allowance has the rule."""
+
+    #: In a model's own intervals. None for the default.
+    intervals: int | None = None
+    #: The length of the DAG's tick.
+    tick: int = 0
+    #: Whether a gap within the bound is filled.
+    recovers: bool = True
+
+
+@dataclass(frozen=True)
 class Window:
     """The time that a task is responsible for. With no start, all history up to its end."""
 
     end: int
     start: int | None = None
-    #: The longest gap before the start, in a model's own intervals, that is filled too.
-    max_gap: int = 0
+    #: Without one, nothing before the start is loaded.
+    bound: Bound | None = None
     #: For a window that a person chose: the moment at which models must have come due.
     #: Such a window is not widened to whole periods of a model's cron.
     chosen_at: int | None = None
@@ -29,6 +41,8 @@ class Policy:
     plan_wait_seconds: int = 300
     #: The models that have a task of their own in this DAG.
     scheduled: frozenset[str] = frozenset()
+    #: The models and sources behind a task of the user's that has not yet let them through.
+    gated: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -102,6 +116,11 @@ class Deploy(Request):
     forward_only: bool = False
     allow_destructive: Sequence[str] = ()
     log_details: bool = True
+    #: As in `Policy`.
+    gated: frozenset[str] = frozenset()
+    #: The plan is part of a run of models, so nobody chose to deploy just these files.
+    in_run: bool = False
+    force: bool = False
     #: What a current graph knows of the files. If state agrees, nothing is loaded.
     definitions: Definitions | None = None
     extras_hash: str | None = None
@@ -112,6 +131,8 @@ class Restate(Request):
     models: Sequence[str]
     start: int
     end: int | None
+    #: Those of `models` that were asked for by name, and so must run.
+    named: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

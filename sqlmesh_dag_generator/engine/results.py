@@ -23,6 +23,16 @@ class ModelResult(Result):
     overdue_seconds: float = 0
 
 
+@dataclass(frozen=True)
+class GapReport:
+    model: str
+    #: Its `start`, `end` and number of `intervals`, as JSON values.
+    gap: dict[str, Any]
+    #: What the run does about it. None if it is left alone.
+    outlook: str | None
+    excess: bool
+
+
 def skipped(reason: str, summary: str, **more: Any) -> Result:
     return Result(summary, {"status": "skipped", "reason": reason, **more})
 

@@ -8,7 +8,9 @@ import time
 from typing import Any
 
 from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.engine.loader import Load, Loader, display_name
+from sqlmesh_dag_generator.engine.deployment import display_name
+from sqlmesh_dag_generator.engine.loader import Load, Loader
+from sqlmesh_dag_generator.engine.once import between_statements
 from sqlmesh_dag_generator.engine.requests import Backfill, IntervalRequest, Recover, RunModel
 from sqlmesh_dag_generator.engine.results import ModelResult, Result, model_skipped, skipped
 from sqlmesh_dag_generator.engine.session import Session
@@ -37,17 +39,17 @@ def run_model(session: Session, request: RunModel) -> ModelResult:
             f"Nothing loaded: {unquoted(name)} is in the project's files but not in "
             f"{session.environment}. Deploy it with `sqlmesh plan` or the plan task.",
         )
-    snapshot = load.snapshot
+    snapshot, calendar = load.snapshot, loader.allowance.calendar
     if load.tally.intervals:
         result = _success(load, time.monotonic() - began)
     else:
         reason, why = _why_not_all(load) or ("up_to_date", "it has all that is due in this run")
         summary = f"Nothing loaded into {display_name(snapshot)}: {why}."
         result = model_skipped(name, snapshot.node.cron, reason, summary)
-    if gaps := loader.calendar.gaps(snapshot):
+    if gaps := calendar.gaps(snapshot):
         result.missing = times.merge(gaps)
-        result.overdue_seconds = (times.now() - loader.calendar.due_at(snapshot, gaps[0])) / 1000
-        if older := [gap for gap in gaps if not times.overlaps(gap, load.wanted)]:
+        result.overdue_seconds = (times.now() - calendar.due_at(snapshot, gaps[0])) / 1000
+        if older := [gap for gap in gaps if not times.overlaps(gap, load.verdict.wanted)]:
             result.summary += f" An older gap is left alone: {times.describe(older)}."
     return result
 
@@ -77,32 +79,42 @@ def _success(load: Load, seconds: float) -> ModelResult:
 
 def _why_not_all(load: Load) -> tuple[str, str] | None:
     """The reason, and its explanation, why something that was wanted is not loaded."""
-    done = times.merge([*load.tally.intervals, *load.held])
-    if unready := [interval for interval in load.wanted if not times.covered(interval, done)]:
+    verdict = load.verdict
+    done = times.merge([*load.tally.intervals, *verdict.held])
+    if unready := [interval for interval in verdict.wanted if not times.covered(interval, done)]:
         signals = listed(name for name, _ in load.snapshot.model.signals)
         return (
             "waiting_on_signal",
             f"its signal {signals} is not ready for {times.describe(unready)}",
         )
-    if load.held:
+    if verdict.rejected:
+        rejected = [
+            f"{parent} holds rows that fail a blocking audit, in {times.describe(spans)}"
+            for parent, spans in verdict.rejected.items()
+        ]
+        return "waiting_on_upstream", listed(rejected, 3)
+    if verdict.held:
         lacks = [
             f"{parent} has nothing after {times.describe_moment(spans[0][0])}"
             if spans[-1][1] == sys.maxsize
             else f"{parent} lacks {times.describe(spans)}"
-            for parent, spans in load.lacking.items()
+            for parent, spans in verdict.lacking.items()
         ]
         return "waiting_on_upstream", listed(lacks, 3)
     return None
 
 
 def _load_each(
-    session: Session, request: IntervalRequest, loader: Loader, older_gaps_only: bool
+    session: Session,
+    request: IntervalRequest,
+    loader: Loader,
+    names: list[str],
+    older_gaps_only: bool = False,
 ) -> tuple[list[Load], dict[str, str]]:
     """Parents come first. One that fails holds its children back, and stops no other model."""
-    loader.deployment.read(name for name in request.models if name in loader.deployment)
     loads, failures = [], {}
     with _as_a_run(session, request):
-        for name in request.models:
+        for name in names:
             try:
                 load = loader.load(name, older_gaps_only)
             except Stopped:
@@ -110,7 +122,7 @@ def _load_each(
             except RunError as error:
                 failures[name] = str(error)
                 continue
-            if load and (load.wanted or load.tally.intervals):
+            if load and (load.verdict.wanted or load.tally.intervals):
                 loads.append(load)
             if load and (rest := _why_not_all(load)):
                 log.warning("%s must wait: %s.", display_name(load.snapshot), rest[1])
@@ -130,16 +142,23 @@ def recover(session: Session, request: Recover) -> Result:
 
     Were this task to fail instead, one broken model would stop every other on the next tick.
     """
-    loads, failures = _load_each(session, request, Loader(session, request), older_gaps_only=True)
+    loader = Loader(session, request)
+    snapshots = loader.deployment.read(name for name in request.models if name in loader.deployment)
+    allowance = loader.allowance
+    mine = [snapshot.name for snapshot in snapshots if allowance.may_write_for(snapshot)]
+    loads, failures = _load_each(session, request, loader, mine, older_gaps_only=True)
     for cause in failures.values():
         log.error("%s", cause)
     loaded = _loaded(loads)
     left = [*failures, *(load.snapshot.name for load in loads if _why_not_all(load))]
+    left += [
+        s.name for s in snapshots if not allowance.may_write_for(s) and allowance.recoverable(s)
+    ]
     summary = (
         f"Filled the gaps of {counted(len(loaded), 'model')}." if loaded else "No gap was filled."
     )
     if left:
-        summary += f" Left to their own tasks, which try again: {listed(map(unquoted, left))}."
+        summary += f" Left to their own tasks: {listed(map(unquoted, left))}."
     if not loaded:
         return skipped("left_to_model_tasks" if left else "no_gaps", summary, left=left)
     return Result(summary, {"status": "success", "models": loaded, "left": left})
@@ -153,13 +172,14 @@ def backfill(session: Session, request: Backfill) -> Result:
             f"Not deployed: {listed(map(unquoted, absent))}. Apply a plan, then backfill."
         )
     snapshots = deployment.read(request.models)
-    if not any(loader.calendar.wanted(snapshot) for snapshot in snapshots):
+    if not any(loader.allowance.wanted(snapshot) for snapshot in snapshots):
         return skipped(
             "up_to_date",
             "Nothing loaded: these models already have every whole interval of that window. To "
             "load it again, restate it: create_restate_task, or `sqlmesh plan --restate-model`.",
         )
-    loads, failures = _load_each(session, request, loader, older_gaps_only=False)
+    with between_statements(session, deployment):
+        loads, failures = _load_each(session, request, loader, list(request.models))
     waiting = [
         f"{display_name(load.snapshot)}: {rest[1]}"
         for load in loads

@@ -20,7 +20,7 @@ from sqlmesh.utils.errors import SQLMeshError
 
 from sqlmesh_dag_generator.collector import collector_paused
 from sqlmesh_dag_generator.engine.console import TaskConsole, console_for
-from sqlmesh_dag_generator.engine.locks import Locks, duckdb_files
+from sqlmesh_dag_generator.engine.locks import ADVISORY, Locks, duckdb_files
 from sqlmesh_dag_generator.engine.secrets import Secrets
 from sqlmesh_dag_generator.engine.settings import read_configs
 from sqlmesh_dag_generator.engine.stop import Stop
@@ -126,6 +126,8 @@ class Session:
         self.take_turn()
         state: Any = self.context._new_state_sync()
         self._exit.callback(state.close)
+        # While a long query runs this connection is idle, and the server may end it.
+        state.engine_adapter._pre_ping |= self.state_connection.type_ in ADVISORY
         self._reach(state.engine_adapter, self.state_connection, "state store")
         if state.get_versions(validate=False).schema_version == 0:
             return None
@@ -146,7 +148,7 @@ class Session:
         self._reach(self.context.engine_adapter, connection, "warehouse")
         self.recorder.warehouse = {"type": connection.type_, **_address(connection)}
         for adapter in self.context.engine_adapters.values():
-            self.stop.guard(adapter._connection_pool)
+            self.stop.guard(adapter, before_commit=self.locks.confirm)
         return self.context.snapshot_evaluator
 
     def require_catalog(self) -> None:

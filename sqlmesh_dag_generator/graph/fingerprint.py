@@ -21,10 +21,7 @@ _MAX_READ = 4 * 1024 * 1024
 
 def project_key(project: Project, named_variables: Iterable[str], cache_folder: Path) -> str:
     """The same wherever the project is copied to."""
-    content = hashlib.sha256()
-    for root in project.paths:
-        for path in project_files(root, str(cache_folder)):
-            content.update(os.fsencode(path[len(root) :]) + b"\0" + _read(path) + b"\0")
+    content = hashlib.sha256(content_hash(project.paths, str(cache_folder)).encode())
     home = Path(os.environ.get("SQLMESH_HOME") or "~/.sqlmesh").expanduser()
     for outside in (project.config_path, home / "config.yaml", home / "config.yml"):
         content.update(_read(str(outside)) if outside else b"")
@@ -45,7 +42,20 @@ def project_key(project: Project, named_variables: Iterable[str], cache_folder: 
     )
 
 
+def content_hash(roots: Iterable[str], cache_folder: str = "") -> str:
+    content = hashlib.sha256()
+    for root in roots:
+        for path in project_files(root, cache_folder):
+            content.update(os.fsencode(path[len(root) :]) + b"\0" + _read(path) + b"\0")
+    return content.hexdigest()
+
+
 def project_files(root: str, cache_folder: str = "") -> Iterator[str]:
+    return (file for _, files in project_folders(root, cache_folder) for file in files)
+
+
+def project_folders(root: str, cache_folder: str = "") -> Iterator[tuple[str, list[str]]]:
+    """Each folder, with the paths of its files that can define a model."""
     seen = set()
     for folder, subfolders, files in os.walk(root, followlinks=True):
         real = os.path.realpath(folder)
@@ -55,9 +65,8 @@ def project_files(root: str, cache_folder: str = "") -> Iterator[str]:
         seen.add(real)
         skipped = ("__pycache__", *(_OUTPUT_FOLDERS if folder == root else ()))
         subfolders[:] = sorted(n for n in subfolders if n[0] != "." and n not in skipped)
-        for name in sorted(files):
-            if name.lower().endswith(_SUFFIXES) or name in _NAMES:
-                yield f"{folder}/{name}"
+        names = (name for name in files if name.lower().endswith(_SUFFIXES) or name in _NAMES)
+        yield folder, [f"{folder}/{name}" for name in sorted(names)]
 
 
 def _read(path: str) -> bytes:

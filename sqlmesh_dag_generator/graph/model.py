@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -132,11 +132,7 @@ class Lineage:
 
     @cached_property
     def children(self) -> dict[str, list[str]]:
-        children: dict[str, list[str]] = {name: [] for name in self.nodes}
-        for name, parents in self.parents.items():
-            for parent in parents:
-                children[parent].append(name)
-        return children
+        return inverted(self.parents)
 
     @cached_property
     def order(self) -> list[str]:
@@ -149,6 +145,15 @@ class Lineage:
                 if not waiting[child]:
                     order.append(child)
         return order
+
+
+def inverted(parents: Mapping[str, Iterable[str]]) -> dict[str, list[str]]:
+    """Each name's children."""
+    children: dict[str, list[str]] = {name: [] for name in parents}
+    for name, above in parents.items():
+        for parent in above:
+            children.setdefault(parent, []).append(name)
+    return children
 
 
 def reach(start: Any, edges: Mapping[str, Any], depth: int | None = None) -> set[str]:

@@ -1,0 +1,210 @@
+"""A random project on which things happen, and a twin of it that only SQLMesh drives."""
+
+from datetime import timedelta
+
+import pendulum
+
+from sqlmesh_dag_generator.airflow_compat import DAG, PythonOperator
+from tests.support.projects import HOURS, IN_WINDOW, moment
+
+HOURLY, DAILY, MORNING = "@hourly", "@daily", "30 6 * * *"
+#: Each cron, and the others that its parents may have: those that are due no later. SQLMesh
+#: itself loses rows otherwise, and which ones then depends on when it happened to run.
+CRONS = {
+    HOURLY: [],
+    DAILY: [HOURLY],
+    MORNING: [HOURLY, DAILY],
+    "@weekly": [HOURLY, DAILY],
+    "0 9 * * 1,4": [HOURLY, DAILY, MORNING],
+    "@monthly": [HOURLY, DAILY],
+}
+BY_TIME = "INCREMENTAL_BY_TIME_RANGE (time_column ts%s)"
+KINDS = {
+    "time": BY_TIME % "",
+    "lookback": BY_TIME % ", lookback 2",
+    "batched": BY_TIME % ", batch_size 40",
+    "restated": BY_TIME % ", auto_restatement_cron '0 3 * * *', auto_restatement_intervals 3",
+    "partial": BY_TIME % "" + ", allow_partials true, interval_unit 'day'",
+    "rolling": BY_TIME % "",
+    "self": BY_TIME % "",
+    "key": "INCREMENTAL_BY_UNIQUE_KEY (unique_key hour)",
+    "partition": "INCREMENTAL_BY_PARTITION, partitioned_by ts",
+    "append": "INCREMENTAL_UNMANAGED",
+    "scd": "SCD_TYPE_2_BY_TIME (unique_key hour, updated_at_name ts, batch_size 1)",
+    "full": "FULL",
+    "view": "VIEW",
+    "embedded": "EMBEDDED",
+}
+DAILY_AT_LEAST = ("self", "scd")
+WHOLE = ("full", "view", "embedded")
+#: These have no row for each hour, or not only whole intervals, so no model reads them.
+LEAVES = ("partial", "self", "key", "scd")
+#: These can be loaded twice, so they get an audit and a signal.
+CHECKED = ("time", "lookback", "batched", "rolling")
+
+FAULT = "INSERT INTO raw.version SELECT ERROR('planted') FROM raw.faults WHERE model = '%s'"
+SIGNAL = """
+from sqlmesh import signal
+
+@signal()
+def landed(batch, context, snapshot):
+    late = f"SELECT MIN(since) FROM raw.late WHERE model = '{snapshot.node.name}'"
+    (since,) = context.engine_adapter.fetchone(late)
+    return [i for i in batch if not since or i[1].replace(tzinfo=None) <= since]
+"""
+RAW = """
+CREATE SCHEMA raw;
+CREATE TABLE raw.version AS SELECT 1 AS v;
+CREATE TABLE raw.faults (model TEXT);
+CREATE TABLE raw.bad (model TEXT, ts TIMESTAMP);
+CREATE TABLE raw.late (model TEXT, since TIMESTAMP);
+CREATE TABLE raw.ingested (ts TIMESTAMP);
+"""
+INGEST = """
+INSERT INTO raw.ingested
+SELECT ts FROM RANGE(TIMESTAMP '2026-03-28', TIMESTAMP '%s', INTERVAL 1 HOUR) AS r(ts)
+WHERE ts NOT IN (SELECT ts FROM raw.ingested)
+"""
+
+
+class Model:
+    def __init__(self, rng, earlier, with_ingest):
+        self.name = f"m.m{len(earlier)}"
+        self.kind = rng.choice([*KINDS, "time", "time", "full"])
+        crons = [*CRONS, HOURLY, HOURLY, DAILY]
+        self.cron = rng.choice([c for c in crons if c != HOURLY or self.kind not in DAILY_AT_LEAST])
+        self.cron = HOURLY if self.kind == "partial" else self.cron
+        fit = [
+            model
+            for model in earlier
+            if model.kind not in LEAVES and model.cron in (self.cron, *CRONS[self.cron])
+        ]
+        self.parents = rng.sample(fit, min(len(fit), rng.randint(1, 2)))
+        if self.kind in (*WHOLE, "rolling") and not self.parents:
+            self.kind = "time"
+        self.ingested = with_ingest and not self.parents and rng.random() < 0.7
+
+    def can_be_hourly(self):
+        own = self.cron != HOURLY and self.kind not in DAILY_AT_LEAST
+        return own and all(parent.cron == HOURLY for parent in self.parents)
+
+    def definition(self):
+        name, kind = self.name, self.kind
+        source = " UNION ALL ".join(f"SELECT ts, v FROM {parent.name}" for parent in self.parents)
+        hours = "raw.ingested" if self.ingested else HOURS
+        source = source or f"SELECT ts, (SELECT v FROM raw.version) AS v FROM {hours}"
+        value, more = "SUM(v)", ""
+        if kind == "rolling":
+            before = "p.ts BETWEEN s.ts - INTERVAL 30 HOUR AND s.ts"
+            value += f" + (SELECT COUNT(*) FROM {self.parents[0].name} AS p WHERE {before})"
+        if kind in CHECKED:
+            bad = f"(SELECT COUNT(*) FROM raw.bad AS b WHERE b.model = '{name}' AND b.ts = s.ts)"
+            value += f" - 1000000 * {bad}"
+            more = ", audits forall(criteria := (v > 0)), signals (landed())"
+        window = "" if kind in WHOLE else IN_WINDOW
+        query = (
+            f"SELECT s.ts::TIMESTAMP AS ts, ({value})::INT AS v FROM ({source}) AS s {window} "
+            "GROUP BY s.ts"
+        )
+        if kind in ("key", "scd"):
+            query = (
+                "SELECT HOUR(ts)::INT AS hour, MAX(ts)::TIMESTAMP AS ts, ARG_MAX(v, "
+                f"ts)::INT AS v FROM ({query}) AS q GROUP BY 1"
+            )
+        elif kind == "self":
+            query = (
+                f"SELECT ts::TIMESTAMP AS ts, (v + (SELECT COUNT(*) FROM {name} WHERE ts < "
+                f"@start_ts))::INT AS v FROM ({query}) AS q"
+            )
+        if self.cron == "@monthly":
+            # SQLMesh's plan makes no table for a model of which nothing is due yet, and then fails.
+            more += ", start '2026-02-28'"
+        if kind != "embedded":
+            query = f"{FAULT % name};\n{query}"
+        return f"kind {KINDS[kind]}, cron '{self.cron}'{more}", query
+
+
+class World:
+    """The twin gets the same files and the same source, and none of the trouble."""
+
+    def __init__(self, rng, airflow, duck, clock, has_start, settings):
+        self.rng, self.airflow, self.clock, self.settings = rng, airflow, clock, settings
+        self.with_ingest = has_start and rng.random() < 0.6
+        self.models = []
+        for _ in range(4):
+            self.models.append(Model(rng, self.models, self.with_ingest))
+        defaults = {"dialect": "duckdb", **({"start": "2026-03-28"} if has_start else {})}
+        models = {model.name: model.definition() for model in self.models}
+        # Inferring reads every installed package's metadata, in each plan.
+        self.ours = duck(models, model_defaults=defaults, infer_python_dependencies=False)
+        self.ours.write("signals/__init__.py", SIGNAL)
+        self.ours.sql(RAW)
+        self.now = moment("2026-03-30 12:00")
+        clock(self.now + timedelta(minutes=1))
+        self.twin = self.ours.twin()
+        self.ingest_fails = self.mend_on_retry = False
+        self.ingest_id = rng.choice(["slow_ingest", "slow_ingest", "ingest"])
+        self.parse()
+
+    def parse(self):
+        self.generator = self.ours.generator(
+            default_args={"retries": 1, "retry_delay": 0}, **self.settings
+        )
+        self.dag = self.generator.build_dag()
+        if any(model.ingested for model in self.models):
+            ingest = PythonOperator(
+                task_id=self.ingest_id, python_callable=self._ingest, dag=self.dag
+            )
+            ingest >> self.generator.select_tasks("source:raw.ingested")
+        for task in self.dag.tasks:
+            task.on_retry_callback = [
+                lambda _: self.mend_on_retry and self.ours.sql("DELETE FROM raw.faults")
+            ]
+
+    def _ingest(self):
+        if self.ingest_fails:
+            raise RuntimeError("the ingest failed")
+        self.ingest(self.ours)
+
+    def ingest(self, project):
+        project.sql(INGEST % f"{self.now:%Y-%m-%d %H:%M}")
+
+    def pass_time(self, hours):
+        """On to a tick of the DAG: the last within that time, or else the next."""
+        timetable = self.airflow.register(self.dag).timetable
+        moment = self.now
+        while True:
+            moment += timedelta(hours=hours)
+            tick = timetable.infer_manual_data_interval(run_after=pendulum.instance(moment)).end
+            if tick > self.now:
+                self.now = tick
+                return self.clock(tick + timedelta(minutes=1))
+
+    def change_files(self):
+        """Adds a model, or gives one a finer cron."""
+        coarse = [model for model in self.models if model.can_be_hourly()]
+        if coarse and self.rng.random() < 0.5:
+            model = self.rng.choice(coarse)
+            model.cron = HOURLY
+        else:
+            model = Model(self.rng, self.models, self.with_ingest)
+            self.models.append(model)
+        for project in (self.ours, self.twin):
+            project.model(model.name, *model.definition())
+        self.parse()
+
+    def backfill_roots(self):
+        """What the guard asks for, but only for the models at the top."""
+        with DAG("backfill", schedule=None, start_date=moment("2026-01-01")) as dag:
+            roots = [model.name for model in self.models if not model.parents]
+            self.generator.create_manual_backfill_task(dag, default_models=roots)
+        self.airflow.trigger(dag).succeeded()
+
+    def tables_with_bad_rows(self):
+        tables = [m.name for m in self.models if m.kind not in ("view", "embedded")]
+        found = self.ours.tables()
+        return [
+            name
+            for name in tables
+            if any(isinstance(v, int) and v < 0 for row in found.get(name, ()) for v in row)
+        ]
