@@ -221,6 +221,25 @@ def test_a_reader_in_another_dag_does_not_run_over_rows_that_a_later_run_rejecte
     assert project.count("m.full") == 5
 
 
+@pytest.mark.parametrize(
+    ("name", "outcome", "rows"), [("m.new", "applied", 0), ("m.full", "waiting_on_upstream", 5)]
+)
+def test_our_plan_builds_no_model_over_rejected_rows(tick, audited, name, outcome, rows):
+    project = audited()
+    project.sql("INSERT INTO raw.bad VALUES ('2026-03-01 05:00')")
+    assert tick(project.dag(), "2026-03-01 06:00").state == "failed"
+    project.model(name, f"kind FULL, {HOURLY}", "SELECT v * 2 AS v FROM m.a")
+    dag = project.dag()
+
+    assert tick(dag, "2026-03-01 07:00").outcome("plan_apply") == outcome
+    assert project.count(name) == rows
+
+    project.sql("DELETE FROM raw.bad")
+    for hour in (8, 9):
+        tick(dag, f"2026-03-01 0{hour}:00").succeeded()
+    assert project.count(f"{name} WHERE v = 2") == 9
+
+
 def test_rows_that_are_rejected_in_a_lookback_keep_the_task_red(tick, audited):
     project = audited("kind INCREMENTAL_BY_TIME_RANGE (time_column ts, lookback 1, batch_size 1)")
     dag = project.dag()

@@ -106,11 +106,17 @@ def _live_tables(plan: Plan) -> list[Snapshot]:
     ]
 
 
-def _reloads(session: Session, live: list[Snapshot]) -> Reloads | None:
+def live_allowance(session: Session) -> Allowance | None:
+    """For what is deployed before the plan. None if nothing is."""
     try:
-        deployment = Deployment(session)
+        return Allowance(session, Deployment(session), Window(times.now()), Policy())
     except NotDeployed:
         return None
+
+
+def _reloads(session: Session, live: list[Snapshot]) -> Reloads | None:
+    if not (allowance := live_allowance(session)):
+        return None
     # Now, while state still shows their gaps.
-    deployment.read(snapshot.name for snapshot in live if snapshot.name in deployment)
-    return Reloads(session, Allowance(session, deployment, Window(times.now()), Policy()))
+    allowance.deployment.read(s.name for s in live if s.name in allowance.deployment)
+    return Reloads(session, allowance)

@@ -35,6 +35,12 @@ def reason_to_hold(
             f"The files in {session.project.root} date from {times.describe_moment(age)} UTC, "
             f"and would undo what was deployed later: {listed(map(unquoted, newer))}. {_FORCE}"
         )
+    if spoilt := allowance.spoilt:
+        readers, holders = (listed(sorted({*map(unquoted, n)})) for n in (spoilt, spoilt.values()))
+        return "waiting_on_upstream", (
+            f"The files would rebuild {readers} from rows that fail a blocking audit of {holders}. "
+            f"The first plan after those are mended deploys them. {_FORCE}"
+        )
     gateways = {snapshot.name: snapshot.model_gateway for snapshot in plan.snapshots.values()}
     sources = allowance.new_sources.items()
     if empty := sorted(

@@ -9,7 +9,7 @@ from sqlmesh.core.plan import Plan
 from sqlmesh.core.snapshot import SnapshotChangeCategory
 
 from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.engine.applying import apply, explained, only_plan
+from sqlmesh_dag_generator.engine.applying import apply, explained, live_allowance, only_plan
 from sqlmesh_dag_generator.engine.deployment import Deployment, NotDeployed
 from sqlmesh_dag_generator.engine.holding import reason_to_hold
 from sqlmesh_dag_generator.engine.load import extras_hash
@@ -37,7 +37,8 @@ def deploy(session: Session, request: Deploy) -> Result:
         plan = _plan_of_still_files(session, request)
         if not plan.has_changes and not (request.backfill_all and plan.requires_backfill):
             return unchanged
-        allowance = PlanAllowance(plan, request.gated)
+        live = None if request.force else live_allowance(session)
+        allowance = PlanAllowance(plan, request.gated, live)
         changes = changes_of(plan, allowance)
         if not request.plan_only and (held := reason_to_hold(session, request, plan, allowance)):
             log.warning("%s", held[1])

@@ -9,7 +9,9 @@ from sqlmesh.core.plan import Plan
 from sqlmesh.utils.date import to_timestamp
 
 from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.engine.allowance import Allowance
 from sqlmesh_dag_generator.engine.intervals import is_rebuilt_whole
+from sqlmesh_dag_generator.engine.tables import has_blocking_audits
 from sqlmesh_dag_generator.graph.model import inverted, reach
 from sqlmesh_dag_generator.times import Span
 
@@ -20,7 +22,10 @@ class PlanAllowance:
     What it does not load is left to each model's own task, whatever the recovery bound.
     """
 
-    def __init__(self, plan: Plan, gated: Iterable[str] = ()) -> None:
+    def __init__(
+        self, plan: Plan, gated: Iterable[str] = (), live: Allowance | None = None
+    ) -> None:
+        """With `live`, which knows what is deployed, no model is built over rejected rows."""
         diff = plan.context_diff
         new = {snapshot.name: snapshot for snapshot in plan.snapshots.values()}
         old = {
@@ -32,6 +37,13 @@ class PlanAllowance:
         reads = {name: snapshot.node.depends_on for name, snapshot in new.items()}
         children = inverted(reads)
         self._ends = _ends(plan, children)
+        #: The changed models that would be rebuilt over rejected rows, each with their holder.
+        self.spoilt: dict[str, str] = {}
+        for reader, parent in _over_rejected_rows(plan, children, live).items() if live else ():
+            if reader in old and old[reader].intervals:
+                self.spoilt[reader] = parent
+            else:
+                self._ends[reader] = 0
         # A seed's rows come from the project, and only a plan can load them.
         self._behind = {n for n in reach(gated, children) & new.keys() if not new[n].is_seed}
         self._had = {
@@ -90,3 +102,24 @@ def _ends(plan: Plan, children: dict[str, list[str]]) -> dict[str, int]:
             for name in reach([snapshot.name], children) & added & ends.keys():
                 ends[name] = min(ends[name], end)
     return ends
+
+
+def _over_rejected_rows(
+    plan: Plan, children: dict[str, list[str]], live: Allowance
+) -> dict[str, str]:
+    """The tables that the plan would load from rows that fail an audit, each with their holder."""
+    diff, snapshots = plan.context_diff, {s.name: s for s in plan.snapshots.values()}
+    loaded = {missing.snapshot_id.name for missing in plan.missing_intervals}
+    tables = {name for name in loaded if snapshots[name].is_materialized}
+    passing_on = tables | {name for name, s in snapshots.items() if s.is_view or s.is_embedded}
+    onward = {name: [c for c in below if c in passing_on] for name, below in children.items()}
+    found = {}
+    for name, snapshot in snapshots.items():
+        # A change to the model itself may be what mends it.
+        old = diff.modified_snapshots.get(name, [snapshot])[-1]
+        unchanged = old.version == snapshot.version and not diff.directly_modified(name)
+        if unchanged and name in live.deployment and not diff.metadata_updated(name):
+            readers = (reach([name], onward) - {name}) & tables if has_blocking_audits(old) else ()
+            if readers and live.rejected(live.deployment[name]):
+                found.update(dict.fromkeys(readers, name))
+    return found

@@ -18,6 +18,14 @@ CRONS = {
     "0 9 * * 1,4": [HOURLY, DAILY, MORNING],
     "@monthly": [HOURLY, DAILY],
 }
+#: A FULL model reads only this far, or its rows would show at what time it happened to be built.
+DUE_THROUGH = {
+    HOURLY: "%s",
+    DAILY: "(%s)::DATE",
+    MORNING: "(%s - INTERVAL 390 MINUTE)::DATE",
+    "@weekly": "DATE_TRUNC('week', (%s + INTERVAL 1 DAY)::DATE) - INTERVAL 1 DAY",
+    "@monthly": "DATE_TRUNC('month', (%s)::DATE)",
+}
 BY_TIME = "INCREMENTAL_BY_TIME_RANGE (time_column ts%s)"
 KINDS = {
     "time": BY_TIME % "",
@@ -26,7 +34,7 @@ KINDS = {
     "restated": BY_TIME % ", auto_restatement_cron '0 3 * * *', auto_restatement_intervals 3",
     "partial": BY_TIME % "" + ", allow_partials true, interval_unit 'day'",
     "rolling": BY_TIME % "",
-    "self": BY_TIME % "",
+    "self": BY_TIME % ", batch_size 1",
     "key": "INCREMENTAL_BY_UNIQUE_KEY (unique_key hour)",
     "partition": "INCREMENTAL_BY_PARTITION, partitioned_by ts",
     "append": "INCREMENTAL_UNMANAGED",
@@ -82,6 +90,8 @@ class Model:
         self.parents = rng.sample(fit, min(len(fit), rng.randint(1, 2)))
         if self.kind in (*WHOLE, "rolling") and not self.parents:
             self.kind = "time"
+        if self.kind == "full" and self.cron not in DUE_THROUGH:
+            self.kind = "view"
         self.ingested = with_ingest and not self.parents and rng.random() < 0.7
 
     def can_be_hourly(self):
@@ -102,6 +112,8 @@ class Model:
             value += f" - 1000000 * {bad}"
             more = ", audits forall(criteria := (v > 0)), signals (landed())"
         window = "" if kind in WHOLE else IN_WINDOW
+        if kind == "full":
+            window = f"WHERE ts < {DUE_THROUGH[self.cron] % '@execution_ts::TIMESTAMP'}"
         query = (
             f"SELECT s.ts::TIMESTAMP AS ts, ({value})::INT AS v FROM ({source}) AS s {window} "
             "GROUP BY s.ts"
