@@ -19,7 +19,7 @@ _MODULES = {
     "blueprint.groups": "describe_dag_groups plan_dag_groups",
     "connections": "CredentialResolver register_credential_resolver resolve_credentials",
     "observer.reader": "read_events",
-    "engine.observation": "Observer observer_scope",
+    "engine.observation": "Observer observer_scope update_execution",
     "airflow.hook": "SQLMeshHook",
     "airflow.model": "SQLMeshModelOperator",
     "airflow.sensor": "SQLMeshModelSensor",

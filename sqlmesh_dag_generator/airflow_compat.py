@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib
+import inspect
+import math
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -108,6 +111,35 @@ def any_of(uris: Sequence[str]) -> Any:
     return reduce(or_, assets) if len(assets) > 1 and _version() >= (2, 9) else assets
 
 
+@cache
+def operator_arguments() -> dict[str, str]:
+    """What every operator takes, each with its declared type as text."""
+    parameters = inspect.signature(_find("BaseOperator").__init__).parameters
+    return {
+        name: str(parameter.annotation)
+        for name, parameter in parameters.items()
+        if name not in ("self", "kwargs")
+    }
+
+
+def retry_delay(task: Any, context: Any) -> timedelta:
+    """How long the scheduler will wait after this try, with its backoff and its jitter."""
+    factor = task.retry_exponential_backoff
+    # Before 3.2 it is a flag. Later ones store True as 2.
+    factor = 2 if factor is True else factor
+    if not factor or factor == 1:
+        return task.retry_delay
+    from airflow.configuration import conf
+
+    run, number = context["dag_run"], context["ti"].try_number
+    longest = conf.getint("core", "max_task_retry_delay", fallback=24 * 3600)
+    least = max(math.ceil(task.retry_delay.total_seconds() * factor ** min(number - 1, 64)), 1)
+    seed = f"{task.dag_id}#{task.task_id}#{run.logical_date}#{number}".encode()
+    jitter = int(hashlib.sha1(seed, usedforsecurity=False).hexdigest(), 16) % least
+    delay = timedelta(seconds=min(least + jitter, longest))
+    return min(delay, task.max_retry_delay or delay)
+
+
 def describe_event(context: Any, asset: Any, extra: dict[str, Any]) -> None:
     if _version() >= (2, 10):
         context["outlet_events"][asset].extra = extra
@@ -116,6 +148,13 @@ def describe_event(context: Any, asset: Any, extra: dict[str, Any]) -> None:
 def current_task_group(dag: Any) -> Any:
     groups = _find("_TaskGroupContext")
     return groups.get_current(dag) if is_airflow_3() else groups.get_current_task_group(dag)
+
+
+def is_mapped(group: Any) -> bool:
+    """Whether a task group is expanded at run time, or lies within one that is."""
+    return bool(group) and (
+        hasattr(group, "iter_mapped_dependencies") or is_mapped(group.parent_group)
+    )
 
 
 def is_task_test(context: Any) -> bool:

@@ -11,6 +11,7 @@ from sqlmesh_dag_generator.blueprint import checks
 from sqlmesh_dag_generator.blueprint.build import Blueprint, Neighbours
 from sqlmesh_dag_generator.blueprint.groups import Split
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
+from sqlmesh_dag_generator.blueprint.overrides import default_arguments
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.config.section import airflow_id
 from sqlmesh_dag_generator.errors import SQLMeshDagError
@@ -94,6 +95,8 @@ def _lay_out(
     neighbours: Neighbours | None,
     report: Report,
 ) -> None:
+    with report.catching():
+        default_arguments(config.airflow.default_args)
     with report.catching():
         Blueprint(inventory, config, models, config.airflow.dag_id, False, neighbours)
     schedule = config.airflow.schedule_interval

@@ -6,6 +6,17 @@ from typing import Any
 
 from sqlmesh_dag_generator.version import __version__
 
+#: The form of the connection type. Airflow 3.3 reads it from here, and not from the hook.
+FORM: dict[str, Any] = {
+    "hidden-fields": [],
+    "relabeling": {"login": "User", "schema": "Database", "password": "Password or token"},
+    "placeholders": {
+        "host": "warehouse.example.com, or a DuckDB file",
+        "schema": "The database, catalog or project",
+        "extra": '{"type": "postgres", "sslmode": "require"}',
+    },
+}
+
 
 def get_provider_info() -> dict[str, Any]:
     return {
@@ -17,6 +28,8 @@ def get_provider_info() -> dict[str, Any]:
             {
                 "connection-type": "sqlmesh",
                 "hook-class-name": "sqlmesh_dag_generator.airflow.hook.SQLMeshHook",
+                "hook-name": "SQLMesh",
+                "ui-field-behaviour": FORM,
             }
         ],
     }

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 _ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|.?)")
 
 
-def did_you_mean(typed: str, known: Iterable[str], prefix: str = "") -> str:
+def did_you_mean(typed: str, known: Iterable[str], prefix: str = "", cutoff: float = 0.6) -> str:
     """A sentence, with a leading space, that offers the nearest known word. Empty if none is."""
     spellings = {word.lower(): word for word in known}
-    nearest = difflib.get_close_matches(typed.lower(), spellings, n=1)
+    nearest = difflib.get_close_matches(typed.lower(), spellings, n=1, cutoff=cutoff)
     return f" Did you mean {prefix}{spellings[nearest[0]]}?" if nearest else ""
 
 

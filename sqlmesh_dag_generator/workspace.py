@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
-from sqlmesh_dag_generator.connections.resolvers import needs_airflow, resolve_credentials
+from sqlmesh_dag_generator.config.section import is_template
+from sqlmesh_dag_generator.connections.resolvers import for_work, look_up, needs_airflow
 from sqlmesh_dag_generator.engine.requests import Definitions
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.graph.cache import GraphCache
 from sqlmesh_dag_generator.graph.model import Model, ModelGraph
-from sqlmesh_dag_generator.graph.project import Project
+from sqlmesh_dag_generator.graph.project import Connection, Project
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,13 @@ class Workspace:
 
     @cached_property
     def graph(self) -> ModelGraph:
-        return self.cache.current() if self._exact else self.cache.for_parse()
+        graph = self.cache.current() if self._exact else self.cache.for_parse()
+        Project.of(self.config).warn_of_other_gateway(graph.gateway)
+        return graph
+
+    @property
+    def graph_if_read(self) -> ModelGraph | None:
+        return vars(self).get("graph")
 
     @cached_property
     def inventory(self) -> Inventory:
@@ -58,23 +66,40 @@ class Workspace:
     def definitions(self) -> Definitions:
         return {name: (m.data_hash, m.metadata_hash) for name, m in self.graph.models.items()}
 
-    def project_for_work(self) -> Project:
-        """With the connections that tasks use. Airflow wants this called on the main thread."""
-        # Names were taken from the graph only if it has been read.
-        catalog = self.graph.catalog if "graph" in vars(self) else None
+    def project_for_work(
+        self, environment: str | None = None, variables: Mapping[str, str] | None = None
+    ) -> Project:
+        """With the connections that tasks use. Airflow wants this called on the main thread.
+
+        A task gives its `environment` and `variables`, which Airflow has rendered for it.
+        """
+        settings = self.config
+        if environment is None and is_template(settings.sqlmesh.environment):
+            raise ConfigError(
+                "environment is an Airflow template, which only a task can render. Give the "
+                "environment's name here, as with --environment."
+            )
+        if variables is None and settings.airflow.task_env_vars:
+            log.warning("task_env_vars are not set here, since only a task can render them.")
+        connections = (c and for_work(c) for c in (self._connection, self._state_connection))
+        project = Project.of(settings, *connections)
         return replace(
-            Project.of(self.config, self._connection, self._state_connection), catalog=catalog
+            project,
+            environment=environment or project.environment,
+            env_vars={**project.env_vars, **(variables or {})},
+            # Names were taken from the graph only if it has been read.
+            catalog=self.graph_if_read.catalog if self.graph_if_read else None,
         )
 
     @cached_property
-    def _connection(self) -> dict[str, Any] | None:
+    def _connection(self) -> Connection | None:
         return self._resolve(self.config.sqlmesh.connection_config, "connection")
 
     @cached_property
-    def _state_connection(self) -> dict[str, Any] | None:
+    def _state_connection(self) -> Connection | None:
         return self._resolve(self.config.sqlmesh.state_connection_config, "state connection")
 
-    def _reading_connection(self) -> dict[str, Any] | None:
+    def _reading_connection(self) -> Connection | None:
         settings = self.config.sqlmesh
         if settings.parse_connection is None and settings.resolve_connections == "task":
             return None
@@ -89,13 +114,15 @@ class Workspace:
             )
             return None
         if isinstance(stand_in, dict):
-            return stand_in
-        return self._resolve(stand_in, "parse_connection") if stand_in else self._connection
+            return Connection(stand_in)
+        found = self._resolve(stand_in, "parse_connection") if stand_in else self._connection
+        # Only the settings, since it travels to another process.
+        return found and Connection(found, found.name)
 
-    def _resolve(self, source: Any, what: str) -> dict[str, Any] | None:
+    def _resolve(self, source: Any, what: str) -> Connection | None:
         if source is None:
             return None
-        settings = resolve_credentials(source, self.config.sqlmesh.credential_resolver)
+        settings = look_up(source, self.config.sqlmesh.credential_resolver)
         if "type" not in settings:
             raise ConfigError(f'The {what} has no type. Add one, such as "type": "postgres".')
         return settings

@@ -1,6 +1,7 @@
 """Each test process gets an Airflow of its own, set up before Airflow is first imported."""
 
 import atexit
+import gc
 import os
 import shutil
 import subprocess
@@ -22,6 +23,9 @@ os.environ.update(
     SQLMESH_HOME=_home,
     MAX_FORK_WORKERS="1",
 )
+
+# With Airflow and SQLMesh imported, the collector's default pace takes much of a test's time.
+gc.set_threshold(50_000, 20, 100)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

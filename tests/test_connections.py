@@ -12,12 +12,13 @@ from sqlmesh.core.config.connection import parse_connection_config
 from sqlmesh_dag_generator import (
     ConfigError,
     CredentialResolver,
+    ProjectError,
     SQLMeshHook,
     build_manifest,
     register_credential_resolver,
     resolve_credentials,
 )
-from sqlmesh_dag_generator.connections.mappings import MAPPINGS
+from sqlmesh_dag_generator.connections.types import MAPPINGS
 from tests.support.projects import BY_TIME, HOURS, Project, ticks
 from tests.support.servers import PASSWORD, free_port
 from tests.test_deploy import as_airflow_connection
@@ -85,7 +86,7 @@ CASES = [
     ),
     (
         "databricks",
-        {"host": "https://h/", "password": "t"},
+        {"host": "https://h/?o=1", "password": "t"},
         {"http_path": "/p", "catalog": "c"},
         {"server_hostname": "h", "access_token": "t"},
     ),
@@ -101,6 +102,37 @@ CASES = [
         {"host": "h", "login": "u"},
         {"protocol": "https", "auth": "jwt", "jwt__token": "t"},
         {"method": "jwt", "jwt_token": "t"},
+    ),
+    (
+        "trino",
+        {"host": "h", "login": "u"},
+        {"verify": "/ca.pem", "roles": {"hive": "etl"}},
+        {"port": 8080, "cert": "/ca.pem", "roles": {"hive": "etl"}},
+    ),
+    (
+        "redshift",
+        {"host": "c.1.eu-west-1.redshift.amazonaws.com", "login": "u", "schema": "d"},
+        {"iam": "true", "profile": "p"},
+        {"db_user": "u", "cluster_identifier": "c"},
+    ),
+    ("mssql", LOGIN, {"Driver": "pymssql", "TDS_Version": "7.4"}, {"tds_version": "7.4"}),
+    (
+        "snowflake",
+        LOGIN,
+        {**SNOWFLAKE, "authenticator": "programmatic_access_token"},
+        {"token": "p", "password": None},
+    ),
+    (
+        "sqlmesh",
+        {**LOGIN, "port": 1},
+        {"type": "postgres"},
+        {"host": "h", "user": "u", "port": 1, "database": "d"},
+    ),
+    (
+        "sqlmesh",
+        {"host": "h", "password": "t", "schema": "c"},
+        {"type": "databricks", "http_path": "/p"},
+        {"server_hostname": "h", "access_token": "t", "catalog": "c"},
     ),
     ("clickhouse", LOGIN, {"cluster": "c"}, {"username": "u", "cluster": "c"}),
     ("athena", LOGIN, ATHENA, {"aws_access_key_id": "u", "schema_name": "d"}),
@@ -154,14 +186,17 @@ def test_resolvers(monkeypatch):
     }
     assert resolve_credentials(lambda: Connection("c", "duckdb", host="f"))["database"] == "f"
     with Stubber(client) as aws:
-        aws.add_response(
-            "get_secret_value", {"SecretString": json.dumps(secret)}, {"SecretId": "dwh"}
-        )
-        assert resolve_credentials("dwh", "aws_secrets") == {
-            "type": "postgres",
-            "user": "u",
-            "database": "d",
-        }
+        for engine, kind in [
+            ("postgres", "postgres"),
+            ("aurora-postgresql", "postgres"),
+            ("aurora-mysql", "mysql"),
+            ("mariadb", "mysql"),
+            ("sqlserver-se", "mssql"),
+        ]:
+            text = json.dumps({**secret, "engine": engine})
+            aws.add_response("get_secret_value", {"SecretString": text}, {"SecretId": "dwh"})
+            found = resolve_credentials("dwh", "aws_secrets")
+            assert found == {"type": kind, "user": "u", "database": "d"}
     for source, resolver, message in [
         ({"password": "hunter2"}, "env", "named for password are not set"),
         ("x", "valut", "Did you mean vault"),
@@ -196,6 +231,8 @@ def test_each_way_that_a_connection_fails_is_one_clear_error(airflow, pg, monkey
             "Cannot connect to the state store (postgres 127.0.0.1:",
             2,
         ),
+        (Connection("mine", "sqlmesh", extra='{"host": "h"}'), '"mine" does not say which', 1),
+        (Connection("mine", "sqlmesh", extra='{"type": "mysql"}'), '"mine" does not fit', 1),
         ({**good, "port": PASSWORD}, "port: Input should be a valid integer", 1),
         ({**good, "type": "mssql"}, 'pip install "sqlmesh[mssql]"', 1),
         ({**good, "database": "postgres"}, f'built for the catalog "{good["database"]}"', 1),
@@ -288,3 +325,67 @@ def test_the_hook_gives_a_context_with_the_injected_connection(duck, tmp_path):
     with hook.context() as context:
         assert list(context.models) == ['"mine"."m"."a"']
     assert hook.get_conn()["type"] == "duckdb"
+
+
+def test_an_outage_of_a_token_service_is_tried_again(airflow, duck, monkeypatch):
+    from sqlmesh.core.engine_adapter import DuckDBEngineAdapter
+
+    def ping(adapter):
+        raise OSError("could not refresh credentials: the authentication service answered 503")
+
+    project = duck({"m.a": ticks()}).plan(execution_time="2026-03-02")
+    dag = project.dag(auto_replan_on_change=False, default_args={"retries": 1, "retry_delay": 0})
+    monkeypatch.setattr(DuckDBEngineAdapter, "ping", ping)
+
+    assert airflow.trigger(dag).executed == ["sqlmesh_start"] * 2
+
+
+def test_the_form_of_the_type_sqlmesh_has_its_labels_and_an_example():
+    from airflow.providers_manager import ProvidersManager
+
+    form = ProvidersManager().field_behaviours["sqlmesh"]
+
+    assert (form["hidden_fields"], form["relabeling"]["schema"]) == ([], "Database")
+    example = Connection("c", "sqlmesh", port=1, extra=form["placeholders"]["extra"], **LOGIN)
+    assert parse_connection_config(resolve_credentials(example)).sslmode == "require"
+
+
+NO_SERVER = {"check_import": False}
+UNOPENED = {
+    "bigquery": ({"type": "bigquery"}, "project"),
+    "snowflake": ({"type": "snowflake", "account": "a", "user": "u", "password": "p"}, "database"),
+    "databricks": (
+        {"type": "databricks", "server_hostname": "h", "http_path": "/p", "access_token": "t"},
+        "catalog",
+    ),
+}
+
+
+@pytest.mark.parametrize("engine", UNOPENED)
+def test_reading_a_project_needs_no_connection_or_names_the_setting_that_it_lacks(
+    tmp_path, engine, monkeypatch
+):
+    settings, key = UNOPENED[engine]
+    config = type(parse_connection_config({**settings, **NO_SERVER}))
+    for name in ("_static_connection_kwargs", "_connection_factory"):
+        monkeypatch.setattr(config, name, property(lambda _: pytest.fail("it would connect")))
+
+    def read(**more):
+        connection = {**settings, **NO_SERVER, **more}
+        project = Project(tmp_path / "dwh", {"m.a": ("kind FULL", "SELECT 1 AS n")}, connection)
+        return list(project.generator().models)
+
+    with pytest.raises(ProjectError, match=f"Set `{key}` in that connection"):
+        read()
+    assert read(**{key: "wh"})[0].lower() == '"wh"."m"."a"'
+
+
+def test_sqlmesh_gateway_is_warned_of_when_it_names_another(airflow, duck, clock, caplog):
+    project = duck({"m.a": ticks()})
+    project.dag(env_vars={"SQLMESH_GATEWAY": "Main"})
+    assert "SQLMESH_GATEWAY" not in caplog.text
+
+    project.dag(env_vars={"SQLMESH_GATEWAY": "dev"})
+
+    assert 'SQLMESH_GATEWAY is "dev"' in caplog.text
+    assert 'these tasks use the gateway "main"' in caplog.text

@@ -1,6 +1,7 @@
 """A real scheduler as `make ui` starts it, with preloading, on the real clock."""
 
 import json
+import os
 import subprocess
 from datetime import datetime, timedelta, timezone
 
@@ -11,6 +12,7 @@ from scripts import local_airflow, workbench
 from sqlmesh_dag_generator import is_airflow_3, read_events
 from tests.support.projects import BY_TIME, IN_WINDOW, Project, ticks
 from tests.support.servers import PASSWORD, free_port, url_of, wait_until
+from tests.support.sushi import sushi, without_clock_values
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("scheduler")]
 
@@ -38,6 +40,10 @@ if generator.config.dag_groups:
 else:
     dag = generator.build_dag()
 """
+DEFAULT_DAG_FILE = """# An Airflow DAG file.
+from sqlmesh_dag_generator import SQLMeshDAGGenerator
+dag = SQLMeshDAGGenerator(%r, dag_id="sushi").build_dag()
+"""
 
 
 class Cluster:
@@ -63,6 +69,12 @@ class Cluster:
         )
         project.plan(execution_time=EARLIER)
         (self.folder / f"dags/{name}.py").write_text(DAG_FILE % (str(project.path), settings))
+
+    def add_sushi(self, examples):
+        project = self.projects["sushi"] = sushi(examples, self.folder)
+        paths = [self.folder, examples / "custom_materializations"]
+        self.environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+        (self.folder / "dags/sushi.py").write_text(DEFAULT_DAG_FILE % str(project.path))
 
     def sql(self, query):
         with self._database.begin() as connection:
@@ -107,7 +119,7 @@ class Cluster:
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory, postgres):
+def cluster(tmp_path_factory, postgres, sqlmesh_examples):
     cluster = Cluster(tmp_path_factory.mktemp("scheduler") / "work", postgres)
     Project(cluster.folder / "bikeshare").plan(execution_time=EARLIER)
     offset = (
@@ -134,6 +146,7 @@ def cluster(tmp_path_factory, postgres):
             },
         ]
         cluster.add(f"by_{mode}", GROUPED, dag_groups=groups)
+    cluster.add_sushi(sqlmesh_examples)
     with (
         workbench.preloading(cluster.folder),
         local_airflow.started(cluster.folder, cluster.environment, cluster.port),
@@ -151,6 +164,28 @@ def test_the_example_runs(cluster):
         cluster.folder.glob("airflow/logs/dag_id=bikeshare/*/task_id=*_staging_rides/*.log")
     )
     assert "Loaded staging.rides" in log.read_text()
+
+
+def sqlmesh(cluster, project, *arguments):
+    command = ["sqlmesh", *map(str, arguments)]
+    subprocess.run(command, cwd=project.path, env=cluster.environment, check=True)
+
+
+def test_sushi_with_default_settings_equals_a_native_twin(cluster):
+    ours = cluster.projects["sushi"]
+    deploy = ["plan", "--auto-apply", "--no-prompts", "--skip-tests", "--execution-time"]
+    sqlmesh(cluster, ours, *deploy, f"{EARLIER:%Y-%m-%d %H:%M}")
+    twin = ours.twin()
+
+    cluster.unpause("sushi")
+    assert cluster.first_run("sushi") == "success"
+    cluster.sql("UPDATE dag SET is_paused = TRUE WHERE dag_id = 'sushi'")
+    wait_until(lambda: {*cluster.runs("sushi")} <= {"success", "queued"}, 400, 1)
+    ends = "SELECT MAX(data_interval_end) FROM dag_run WHERE dag_id = 'sushi' AND state = 'success'"
+    sqlmesh(cluster, twin, "run", "--end", str(cluster.sql(ends)[0][0])[:19])
+
+    assert len(ours.tables()) >= 15
+    assert without_clock_values(ours) == without_clock_values(twin)
 
 
 def test_our_timetable_ticks_and_events_reach_the_task_log_and_openlineage(cluster):
@@ -178,13 +213,14 @@ def test_our_timetable_ticks_and_events_reach_the_task_log_and_openlineage(clust
         ]
 
     event = wait_until(reported)[0]
-    [read], [written] = event["inputs"], event["outputs"]
+    [read, audited], [written] = event["inputs"], event["outputs"]
     assert read["namespace"] == written["namespace"] == f"postgres://127.0.0.1:{database['port']}"
     assert (read["name"], written["name"]) == tuple(
         f"{database['database']}.m.{t}" for t in ("hourly", "заказы")
     )
     assert written["facets"]["schema"]["fields"][0]["name"] == "ts"
-    assert written["facets"]["dataQualityAssertions"]["assertions"][0]["success"] is True
+    assert audited["name"] == written["name"]
+    assert audited["inputFacets"]["dataQualityAssertions"]["assertions"][0]["success"] is True
     assert written["outputFacets"]["outputStatistics"]["rowCount"] >= 24
 
 

@@ -1,15 +1,15 @@
 """With default settings, every table equals what `sqlmesh plan` and `sqlmesh run` give."""
 
-import re
 import runpy
 import shutil
-from datetime import datetime, time
+from datetime import datetime
 
 import pytest
 
 from sqlmesh_dag_generator import SQLMeshDAGGenerator, select_models
 from sqlmesh_dag_generator.airflow_compat import DAG
 from tests.support.projects import EXAMPLES, Project, warmed
+from tests.support.sushi import sushi, without_clock_values
 
 
 def test_the_example_dag_file_deploys_and_catches_up_as_sqlmesh_does(airflow, clock, tmp_path):
@@ -74,39 +74,9 @@ def test_sqlmesh_init(airflow, clock, tmp_path):
 
 @pytest.mark.system
 def test_sushi(airflow, clock, tmp_path, sqlmesh_examples, monkeypatch):
-    ours = Project.copy_of(sqlmesh_examples / "sushi", tmp_path / "examples/sushi", "local.duckdb")
-    # The configs after the first are for other warehouses, and need their drivers.
-    config = (ours.path / "config.py").read_text().partition("bigquery_config")[0]
-    ours.write(
-        "config.py",
-        config.replace(
-            "DuckDBConnectionConfig()", "DuckDBConnectionConfig(database='local.duckdb')", 1
-        ),
-    )
+    ours = sushi(sqlmesh_examples, tmp_path)
     monkeypatch.syspath_prepend(sqlmesh_examples / "custom_materializations")
-    ours.write("materializations/all.py", "from custom_materializations import custom_kind, full")
-    # Its Python models draw random rows. With a seed each, both copies draw the same ones.
-    seeded = "    random.seed(1); np.random.seed(1)\n"
-    for file in (ours.path / "models").glob("*.py"):
-        text = re.sub(
-            r"(?m)^\) -> (pd.DataFrame|t.Generator.*):\n",
-            lambda found: found[0] + seeded,
-            file.read_text(),
-        )
-        file.write_text("import random\nimport numpy as np\n" + text if seeded in text else text)
     monkeypatch.syspath_prepend(tmp_path)
-
-    def without_clock_values(project):
-        def steady(row):
-            return [
-                value
-                for value in row
-                if not isinstance(value, datetime) or value.time() == time.min
-            ]
-
-        return {
-            name: sorted(map(steady, rows), key=repr) for name, rows in project.tables().items()
-        }
 
     run = deploys_and_catches_up(airflow, clock, ours, without_clock_values)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.airflow.announcing import announce_after
 from sqlmesh_dag_generator.airflow.builder import Builder
 from sqlmesh_dag_generator.airflow.conf import add_form
 from sqlmesh_dag_generator.airflow.dag_settings import new_dag, task_defaults
@@ -32,6 +33,8 @@ def add_task(dag: Any, workspace: Workspace, operator: Any, arguments: dict[str,
         dag=dag, pipeline=Pipeline(workspace, workspace.config), **{**defaults, **given}
     )
     add_form(dag, task.form())
+    if task.command in ("restate", "backfill"):
+        announce_after(task, workspace)
     return task
 
 

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import os
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from jinja2 import TemplateError
+
 from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.airflow.dag_settings import with_callbacks
 from sqlmesh_dag_generator.airflow.hook import SQLMeshHook, workspace_for
 from sqlmesh_dag_generator.airflow.metrics import report_metrics
 from sqlmesh_dag_generator.airflow.pipeline import Pipeline
+from sqlmesh_dag_generator.airflow.xcom import storable
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
+from sqlmesh_dag_generator.config.section import is_callback, is_template
 from sqlmesh_dag_generator.engine.requests import Request
 from sqlmesh_dag_generator.engine.results import Result
-from sqlmesh_dag_generator.errors import PermanentError, SQLMeshDagError
+from sqlmesh_dag_generator.errors import ConfigError, PermanentError, SQLMeshDagError
 from sqlmesh_dag_generator.observer.events import View
 from sqlmesh_dag_generator.observer.recorder import Recorder
 from sqlmesh_dag_generator.observer.story import Story
@@ -43,6 +48,7 @@ class SQLMeshOperator(BaseOperator):
 
     #: What events call this kind of task.
     command: ClassVar[str]
+    template_fields: Sequence[str] = ("sqlmesh_environment",)
     ui_color = "#eceff1"
     _hook: SQLMeshHook | None = None
 
@@ -57,10 +63,28 @@ class SQLMeshOperator(BaseOperator):
         pipeline: Pipeline | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        defaults = kwargs.get("default_args") or {}
+        known = compat.operator_arguments()
+        inherited = {key: v for key, v in defaults.items() if is_callback(key) and key in known}
+        super().__init__(**with_callbacks({**inherited, **kwargs}))
+        given = {
+            "project_path": project_path,
+            "gateway": gateway,
+            "connection": connection,
+            "state_connection": state_connection,
+            "config": config,
+        }
+        if pipeline and (own := [k for k, v in given.items() if v and v is not defaults.get(k)]):
+            raise ConfigError(
+                f"{self.task_id} takes its {own[0]} from the generator. Set it there, or use the "
+                "operator by hand."
+            )
         if not pipeline:
             workspace = workspace_for(
-                config,
+                # A `config` among the DAG's default_args may be meant for another operator.
+                None
+                if isinstance(config, Mapping) and config is defaults.get("config")
+                else config,
                 project_path=project_path,
                 gateway=gateway,
                 connection_config=connection,
@@ -68,6 +92,7 @@ class SQLMeshOperator(BaseOperator):
             )
             pipeline = Pipeline(workspace, workspace.config)
         self.pipeline = pipeline
+        self.sqlmesh_environment = pipeline.config.sqlmesh.environment
 
     @abstractmethod
     def work(self, this: Try) -> Result: ...
@@ -84,22 +109,45 @@ class SQLMeshOperator(BaseOperator):
         return [report_metrics]
 
     def execute(self, context: Any) -> Any:
-        return self.observed_work(context).values
+        return storable(self.observed_work(context).values, context)
 
     def observed_work(self, context: Any) -> Result:
         with _without_traceback():
             subject, heading = self.heading()
             story = Story(subject)
             self._hook = SQLMeshHook(workspace=self.pipeline.workspace)
+            self._hook.rendered(self._environment(), self._variables(context))
             settings = self.pipeline.config.observer
             with (
                 watch(settings, _integration(context), story, self.views()) as recorder,
                 self._announcing_retry(context, recorder),
                 recorder.invocation(self.command, heading=heading) as closing,
             ):
+                if graph := self.pipeline.workspace.graph_if_read:
+                    recorder.aliases = graph.aliases
                 result = self.work(Try(context, self._hook, recorder, story))
                 closing["summary"] = result.summary
             return result
+
+    def _environment(self) -> str:
+        written, rendered = self.pipeline.config.sqlmesh.environment, self.sqlmesh_environment
+        name = "" if rendered is None else str(rendered).strip()
+        if is_template(written) and name in ("", "None"):
+            raise ConfigError(
+                f'environment is "{written}", which renders as nothing in this run. To mean prod, '
+                "have it render as prod."
+            )
+        return name
+
+    def _variables(self, context: Any) -> dict[str, str]:
+        """Rendered here and not as a template field, whose values Airflow would store."""
+        rendered = {}
+        for name, template in self.pipeline.config.airflow.task_env_vars.items():
+            try:
+                rendered[name] = str(self.render_template(template, context))
+            except TemplateError as error:
+                raise ConfigError(f"task_env_vars.{name} does not render: {error}.") from None
+        return rendered
 
     def on_kill(self) -> None:
         if self._hook:
@@ -116,7 +164,8 @@ class SQLMeshOperator(BaseOperator):
                 and self.retries
                 and instance.try_number <= instance.max_tries
             ):
-                recorder.retry_scheduled(instance.try_number + 1, self.retry_delay.total_seconds())
+                delay = compat.retry_delay(self, context)
+                recorder.retry_scheduled(instance.try_number + 1, delay.total_seconds())
             raise
 
 

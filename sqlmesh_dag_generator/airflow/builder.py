@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from datetime import timedelta
 from typing import Any
 
@@ -20,6 +21,7 @@ from sqlmesh_dag_generator.blueprint.checks import warnings_about
 from sqlmesh_dag_generator.blueprint.task import Role, Task
 from sqlmesh_dag_generator.blueprint.task_groups import group_ids
 from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.words import listed
 from sqlmesh_dag_generator.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -49,6 +51,27 @@ _COLOURS = {
     "AUDIT": "#fff9c4",
 }
 
+#: Airflow joins all owners of a DAG's tasks in a column of 2,000. The rest is for the user's tasks.
+_OWNERS_CHARACTERS = 1900
+
+
+def _owners_that_fit(blueprint: Blueprint, dag: Any) -> set[str]:
+    """Those with the most tasks first. The others are still on their models' cards."""
+    counts = Counter(t.model.owner for t in blueprint.tasks.values() if t.model and t.model.owner)
+    owners = {task.owner for task in dag.tasks}
+    length = sum(len(owner) + 2 for owner in owners)
+    for owner in sorted(counts.keys() - owners, key=lambda owner: (-counts[owner], owner)):
+        if length + len(owner) + 2 <= _OWNERS_CHARACTERS:
+            owners.add(owner)
+            length += len(owner) + 2
+    if left_out := sorted(counts.keys() - owners):
+        log.warning(
+            "Airflow cannot store so many owners for one DAG, so the tasks of these have the "
+            "DAG's default owner: %s. To keep them, split the project with dag_groups.",
+            listed(left_out),
+        )
+    return owners
+
 
 class Builder:
     def __init__(self, dag: Any, blueprint: Blueprint, workspace: Workspace) -> None:
@@ -58,6 +81,9 @@ class Builder:
         self._pipeline = Pipeline(workspace, blueprint.config)
         self._outer_group = compat.current_task_group(dag)
         self._group_ids = group_ids(blueprint.tasks, settings)
+        #: What Airflow gives a task that is made here, unless it is told otherwise.
+        self._inherited = {**dag.default_args, **self._outer_group.default_args}
+        self._owners = _owners_that_fit(blueprint, dag)
         self._groups: dict[str, Any] = {}
         self._defaults = task_defaults(blueprint.config.airflow)
         self._labels = settings.task_display_names and compat.supports_display_names()
@@ -66,6 +92,11 @@ class Builder:
 
     def build(self) -> dict[str, Any]:
         blueprint, pipeline = self._blueprint, self._pipeline
+        if compat.is_mapped(self._outer_group):
+            raise ConfigError(
+                "A project's tasks cannot go into a mapped task group, since every copy would "
+                "load the same models. Use a plain TaskGroup, with one for each generator."
+            )
         self._refuse_clashes()
         for warning in warnings_about(blueprint, self._cadence()):
             log.warning("%s", warning)
@@ -127,11 +158,13 @@ class Builder:
         name = task.model.name if task.model else ""
         if task.role is Role.MODEL:
             # A second run's task could only wait for the lock, or write twice if there is none.
-            if "max_active_tis_per_dag" not in self._dag.default_args:
+            if "max_active_tis_per_dag" not in self._inherited:
                 arguments.setdefault("max_active_tis_per_dag", 1)
             return SQLMeshModelOperator(model=name, **arguments)
         if task.role is Role.AUDIT:
-            return maintenance.SQLMeshAuditOperator(models=[name], **arguments)
+            audit = maintenance.SQLMeshAuditOperator(**arguments)
+            audit.follows = name
+            return audit
         # These two pull in parts of Airflow that most DAGs can do without.
         if task.role is Role.SENSOR:
             from sqlmesh_dag_generator.airflow.sensor import SQLMeshModelSensor
@@ -151,7 +184,7 @@ class Builder:
         if task.label and self._labels:
             arguments["task_display_name"] = task.label
         if model := task.model:
-            if model.owner:
+            if model.owner in self._owners:
                 arguments["owner"] = model.owner
             if self._cards and task.role is not Role.TRIGGER:
                 arguments["doc_md"] = model_card(model, self._blueprint.inventory.lineage)
@@ -170,12 +203,13 @@ class Builder:
             return {"execution_timeout": hours and timedelta(hours=hours), "do_xcom_push": True}
         if task.role is Role.START:
             return {"do_xcom_push": True}
+        if task.role is Role.JANITOR:
+            # It cleans up all that has expired, whatever `environment` means to other operators.
+            return {"trigger_rule": AFTER_SKIPS, "environment": None}
         if task.role is Role.FINISH:
             return {"trigger_rule": "all_done"}
         # What ends a run carries its models' failures into the run's state, whatever the defaults.
-        ends_run = task.role is Role.JANITOR or (
-            task.role in (Role.PLACEHOLDER, Role.TRIGGER) and not task.model
-        )
+        ends_run = task.role in (Role.PLACEHOLDER, Role.TRIGGER) and not task.model
         may_follow_skips = self._settings.mark_skipped and task.role in (
             Role.MODEL,
             Role.PLACEHOLDER,
@@ -185,6 +219,10 @@ class Builder:
     def _group(self, group_id: str) -> Any:
         if group_id not in self._groups:
             self._groups[group_id] = compat.TaskGroup(
-                group_id, prefix_group_id=False, parent_group=self._outer_group, dag=self._dag
+                group_id,
+                prefix_group_id=False,
+                parent_group=self._outer_group,
+                dag=self._dag,
+                default_args=self._outer_group.default_args,
             )
         return self._groups[group_id]

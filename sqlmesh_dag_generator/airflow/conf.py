@@ -43,10 +43,14 @@ def add_form(dag: Any, defaults: dict[str, Any]) -> None:
 class Conf:
     def __init__(self, context: Any) -> None:
         self._values = context["dag_run"].conf or {}
+        self._params = context["params"]
 
     def get(self, key: str, default: Any) -> Any:
-        value = self._values.get(key)
-        return default if value in (None, "", [], [""]) else value
+        """From the run's conf, else the task's own default, else the DAG's params."""
+        for value in (self._values.get(key), default or None, self._params.get(key)):
+            if value not in (None, "", [], [""]):
+                return value
+        return default
 
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key, default)

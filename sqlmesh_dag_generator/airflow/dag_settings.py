@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import pkgutil
-from datetime import date, datetime, timedelta, timezone
+from collections.abc import Mapping
+from datetime import datetime, timezone
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.blueprint.overrides import default_arguments
 from sqlmesh_dag_generator.config import AirflowConfig
-from sqlmesh_dag_generator.config.section import airflow_id
+from sqlmesh_dag_generator.config.section import airflow_id, is_callback
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.ticks import Ticks
 
@@ -17,7 +19,6 @@ log = logging.getLogger(__name__)
 
 #: Fixed, since a start that moved would make a new DAG version on every parse.
 _DEFAULT_START = datetime(2024, 1, 1, tzinfo=timezone.utc)
-_DURATIONS = ("retry_delay", "max_retry_delay", "execution_timeout", "sla")
 
 
 def as_schedule(schedule: Any) -> Any:
@@ -29,12 +30,8 @@ def as_schedule(schedule: Any) -> Any:
 
 
 def new_dag(settings: AirflowConfig, schedule: Any, card: str | None) -> Any:
-    default_args = {key: _default(key, value) for key, value in settings.default_args.items()}
-    on_miss = (
-        {"sla_miss_callback": _imported(settings.sla_miss_callback)}
-        if settings.sla_miss_callback
-        else {}
-    )
+    default_args = with_callbacks(default_arguments(settings.default_args))
+    on_miss = with_callbacks({"sla_miss_callback": settings.sla_miss_callback})
     return compat.DAG(
         dag_id=airflow_id(settings.dag_id),
         description=settings.description,
@@ -45,18 +42,18 @@ def new_dag(settings: AirflowConfig, schedule: Any, card: str | None) -> Any:
         default_args=supported(default_args),
         tags=list(settings.tags),
         doc_md=card,
-        **supported(on_miss),
+        **supported(on_miss if settings.sla_miss_callback else {}),
     )
 
 
 def task_defaults(settings: AirflowConfig) -> dict[str, Any]:
     """For the tasks that do work. A callback would cost a placeholder a worker."""
     arguments = {
-        "on_failure_callback": _imported(settings.on_failure_callback),
-        "on_success_callback": _imported(settings.on_success_callback),
+        "on_failure_callback": settings.on_failure_callback,
+        "on_success_callback": settings.on_success_callback,
         "sla": settings.sla,
     }
-    return supported({key: value for key, value in arguments.items() if value})
+    return supported(with_callbacks({key: value for key, value in arguments.items() if value}))
 
 
 def supported(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -67,23 +64,22 @@ def supported(arguments: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in arguments.items() if key not in gone}
 
 
-def _default(key: str, value: Any) -> Any:
-    """What YAML can say, as what Airflow wants."""
-    try:
-        if key in _DURATIONS and isinstance(value, (int, float, str)):
-            return timedelta(seconds=float(value))
-        if key in ("start_date", "end_date") and isinstance(value, (str, date)):
-            return AirflowConfig.checked({"start_date": value}).start_date
-    except ValueError:
-        wanted = "a number of seconds" if key in _DURATIONS else "a date such as 2026-01-01"
-        raise ConfigError(f"default_args.{key} should be {wanted}.") from None
-    return _imported(value) if key.endswith("_callback") and isinstance(value, str) else value
+def with_callbacks(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """With functions in place of import paths, which Airflow would take and never call."""
+    return {key: _imported(v) if is_callback(key) else v for key, v in arguments.items()}
 
 
-def _imported(path: str | None) -> Any:
+def _imported(callback: Any) -> Any:
+    if isinstance(callback, (list, tuple)):
+        return [_imported(each) for each in callback]
+    if not isinstance(callback, str):
+        return callback
     try:
-        return path and pkgutil.resolve_name(path)
+        function = pkgutil.resolve_name(callback)
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(
-            f"The callback {path} cannot be imported: {error}. Check its path."
+            f"The callback {callback} cannot be imported: {error}. Check its path."
         ) from None
+    if not callable(function):
+        raise ConfigError(f"The callback {callback} is no function. Check its path.")
+    return function

@@ -66,6 +66,9 @@ class SQLMeshPlanOperator(SQLMeshOperator):
     def _graph_is_current(self) -> bool:
         """A parse may have made do with an old graph, and a frozen one may be of any age."""
         workspace, settings = self.pipeline.workspace, self.pipeline.config.generation
+        if self.pipeline.config.airflow.task_env_vars:
+            # The graph was read without them.
+            return False
         age = time.time() - workspace.graph.loaded_at
         young = settings.graph_cache == "frozen" or age <= 60 * settings.graph_cache_max_age_minutes
         return young and workspace.graph.key == workspace.cache.key()
@@ -90,6 +93,7 @@ class SQLMeshLintOperator(SQLMeshOperator):
     """Runs the project's linter, and fails with each broken rule and its file."""
 
     command = "lint"
+    template_fields: Sequence[str] = (*SQLMeshOperator.template_fields, "models")
 
     def __init__(
         self,

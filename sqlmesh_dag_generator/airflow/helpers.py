@@ -12,6 +12,7 @@ from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.base import SQLMeshOperator, Try
 from sqlmesh_dag_generator.airflow.skipping import tasks_to_skip
+from sqlmesh_dag_generator.airflow.xcom import storable
 from sqlmesh_dag_generator.engine.requests import FindGaps, FinishRun, Recover, StartRun
 from sqlmesh_dag_generator.engine.results import GapReport, Result, skipped
 from sqlmesh_dag_generator.errors import PermanentError
@@ -36,6 +37,7 @@ class SQLMeshStartOperator(SQLMeshOperator):
                 projects=frozenset(
                     model.project or "" for model in workspace.graph.models.values()
                 ),
+                knows_variables=not pipeline.config.airflow.task_env_vars,
                 fail_on_drift=pipeline.config.generation.on_drift == "fail",
             )
         )
@@ -47,9 +49,9 @@ class SQLMeshStartOperator(SQLMeshOperator):
         ):
             found["skipped"] = sorted(idle)
             # Pushed by hand, because on Airflow 3 skipping others is the last thing a task does.
-            context["ti"].xcom_push(key="return_value", value=found)
+            context["ti"].xcom_push(key="return_value", value=storable(found, context))
             compat.skip_tasks(context, idle)
-        return found
+        return storable(found, context)
 
 
 class SQLMeshGuardOperator(SQLMeshOperator):
@@ -95,7 +97,7 @@ class SQLMeshGuardOperator(SQLMeshOperator):
         settings = self.pipeline.config.sqlmesh
         command = [
             *("sqlmesh", *(["--gateway", settings.gateway] if settings.gateway else [])),
-            *("run", *filter(None, [settings.environment]), "--select-model", model),
+            *("run", *filter(None, [settings.environment]), "--select-model", f"{model}+"),
             *("--start", gap["start"], "--end", gap["end"]),
         ]
         conf = json.dumps(

@@ -21,6 +21,7 @@ from sqlmesh_dag_generator.engine.secrets import secrets_in
 from sqlmesh_dag_generator.engine.stop import Stop
 from sqlmesh_dag_generator.graph.project import Project
 from sqlmesh_dag_generator.observer.recorder import Recorder
+from sqlmesh_dag_generator.provider_info import FORM
 from sqlmesh_dag_generator.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -64,14 +65,16 @@ class SQLMeshHook(BaseHook):
             state_connection_config=state_connection,
         )
         self._stop = Stop()
+        self._environment: str | None = None
+        self._variables: dict[str, str] | None = None
 
     @classmethod
     def get_ui_field_behaviour(cls) -> dict[str, Any]:
-        return {
-            "hidden_fields": ["host", "port", "schema", "login"],
-            "relabeling": {},
-            "placeholders": {"extra": '{"type": "duckdb", "database": "/data/warehouse.duckdb"}'},
-        }
+        return {key.replace("-", "_"): value for key, value in FORM.items()}
+
+    def rendered(self, environment: str, variables: dict[str, str]) -> None:
+        """Takes the settings that are templates, as a task has rendered them."""
+        self._environment, self._variables = environment, variables
 
     def get_conn(self) -> dict[str, Any] | None:
         """The injected warehouse connection as SQLMesh settings; None if the project's is used."""
@@ -125,7 +128,7 @@ class SQLMeshHook(BaseHook):
             wait([outcome], timeout=0.2)
 
     def _project(self) -> Project:
-        project = self._workspace.project_for_work()
-        for secret in secrets_in([project.connection, project.state_connection, project.env_vars]):
+        project = self._workspace.project_for_work(self._environment, self._variables)
+        for secret in secrets_in(project.credentials):
             compat.mask_secret(secret)
         return project

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,19 +21,51 @@ _PORTS = {
 
 
 def namespace(warehouse: Mapping[str, Any]) -> str:
-    """By OpenLineage's naming conventions, so that other tools' datasets are the same ones."""
+    """As the warehouse's own Airflow provider names it, so that their lineage joins ours."""
     kind, host = warehouse["type"], warehouse.get("host") or warehouse.get("server_hostname", "")
     if kind == "bigquery":
         return "bigquery"
     if kind == "snowflake":
-        return f"snowflake://{warehouse['account']}"
+        return f"snowflake://{_snowflake_account(warehouse['account'])}"
     if kind == "athena":
-        return f"awsathena://athena.{warehouse.get('region_name')}.amazonaws.com"
-    if kind == "redshift" and host.endswith(".amazonaws.com") and host.count(".") >= 3:
-        cluster, _, region = host.split(".")[:3]
-        host = f"{cluster}.{region}"
+        region = warehouse.get("region_name") or _aws_region()
+        return "awsathena://" + ".".join(filter(None, ["athena", region, "amazonaws.com"]))
+    if kind == "redshift":
+        host = _redshift_cluster(warehouse, host)
+    elif kind == "gcp_postgres":
+        kind, host = "postgres", warehouse.get("instance_connection_string", "")
     port = warehouse.get("port") or _PORTS.get(kind)
     return f"{kind}://{host or warehouse.get('database', '')}" + (f":{port}" if port else "")
+
+
+def _snowflake_account(account: str) -> str:
+    """An organization's account stands as it is. A locator gets its region and cloud."""
+    parts = account.lower().split(".")
+    if len(parts) == 1 and not {"-", "_"}.isdisjoint(account):
+        return parts[0]
+    return ".".join([*parts, *["us-west-1", "aws"][len(parts) - 1 :]][:3])
+
+
+def _redshift_cluster(warehouse: Mapping[str, Any], host: str) -> str:
+    endpoint = re.fullmatch(r"([^.]+)\.[^.]+\.([^.]+)\.[^.]+\.amazonaws\.com(\.cn)?", host)
+    if cluster := warehouse.get("cluster_identifier"):
+        return f"{cluster}.{warehouse.get('region') or (endpoint and endpoint[2]) or _aws_region()}"
+    return f"{endpoint[1]}.{endpoint[2]}" if endpoint else host
+
+
+def _aws_region() -> str | None:
+    """The one that the driver falls back on. Both AWS drivers depend on boto3."""
+    import boto3
+
+    return boto3.Session().region_name
+
+
+def dataset_name(table: Model, warehouse: Mapping[str, Any]) -> str:
+    catalog, *rest = table.parts
+    # SQLMesh lowers it, and Amazon's provider does not.
+    if warehouse["type"] == "athena" and catalog == "awsdatacatalog":
+        catalog = "AwsDataCatalog"
+    return ".".join([catalog, *rest])
 
 
 @dataclass
@@ -58,7 +91,7 @@ class Findings:
 
 
 def operator_lineage(
-    model: Model, lineage: Lineage, warehouse: Mapping[str, Any], findings: Findings
+    model: Model, lineage: Lineage, warehouses: Mapping[str, Any], findings: Findings
 ) -> Any:
     from airflow.providers.openlineage.extractors import OperatorLineage
     from openlineage.client.event_v2 import InputDataset, OutputDataset
@@ -76,14 +109,17 @@ def operator_lineage(
             for n, t in table.columns.items()
         ]
         facets = {"schema": schema.SchemaDatasetFacet(fields=fields)} if fields else {}
-        if table is model and findings.audits:
-            results = [
-                quality.Assertion(assertion=n, success=ok) for n, ok in findings.audits.items()
-            ]
-            facets["dataQualityAssertions"] = quality.DataQualityAssertionsDatasetFacet(
-                assertions=results
-            )
-        return {"namespace": namespace(warehouse), "name": ".".join(table.parts), "facets": facets}
+        # A source is read through the gateway of its reader.
+        gateway = model.gateway if table.is_source else table.gateway
+        warehouse = warehouses.get(gateway or "") or next(iter(warehouses.values()))
+        name = dataset_name(table, warehouse)
+        return {"namespace": namespace(warehouse), "name": name, "facets": facets}
+
+    def audited() -> Any:
+        # The specification has assertions as a facet of an input: the table that the audit read.
+        results = [quality.Assertion(assertion=n, success=ok) for n, ok in findings.audits.items()]
+        facet = quality.DataQualityAssertionsDatasetFacet(assertions=results)
+        return InputDataset(**described(model), inputFacets={"dataQualityAssertions": facet})
 
     # An embedded model is no table: what it reads is what is read.
     embedded = {n: m.dependencies for n, m in lineage.nodes.items() if m.kind == "EMBEDDED"}
@@ -92,9 +128,8 @@ def operator_lineage(
         for name in sorted(reach(model.dependencies, embedded) - embedded.keys())
     ]
     if model.kind in ("AUDIT", "EMBEDDED", "EXTERNAL"):
-        return OperatorLineage(
-            inputs=[InputDataset(**described(t)) for t in ([model] if model.is_source else read)]
-        )
+        inputs = [InputDataset(**described(table)) for table in read]
+        return OperatorLineage(inputs=[audited()] if model.is_source else inputs)
     counts = (
         {}
         if findings.rows is None
@@ -105,6 +140,6 @@ def operator_lineage(
         }
     )
     return OperatorLineage(
-        inputs=[InputDataset(**described(table)) for table in read],
+        inputs=[InputDataset(**described(t)) for t in read] + [audited()] * bool(findings.audits),
         outputs=[OutputDataset(**described(model), outputFacets=counts)],
     )

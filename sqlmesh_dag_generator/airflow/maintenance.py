@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.base import SQLMeshOperator, Try
 from sqlmesh_dag_generator.airflow.conf import Conf
+from sqlmesh_dag_generator.airflow.model import NEW_DATA
+from sqlmesh_dag_generator.airflow.xcom import storable
 from sqlmesh_dag_generator.engine.requests import (
     Backfill,
     CheckHealth,
@@ -24,7 +27,7 @@ from sqlmesh_dag_generator.errors import ConfigError
 class _OnRequest(SQLMeshOperator):
     """Works on the models and the window in the run's conf, or else on its own."""
 
-    template_fields: Sequence[str] = ("start", "end")
+    template_fields: Sequence[str] = (*SQLMeshOperator.template_fields, "models", "start", "end")
 
     def __init__(
         self,
@@ -45,16 +48,15 @@ class _OnRequest(SQLMeshOperator):
     def chosen_models(self, conf: Conf) -> list[str]:
         """Parents first. With none named, the selection."""
         workspace, names = self.pipeline.workspace, conf.names("models", self.models)
-        found = (
-            workspace.inventory.in_order(workspace.inventory.selector.find(names))
-            if names
-            else workspace.models
-        )
+        found = workspace.inventory.in_order(self.find(names)) if names else workspace.models
         if not (models := [name for name in found if name in workspace.graph.models]):
             raise ConfigError(
                 f"models: {', '.join(names)} is no model of the project. Check the selector."
             )
         return models
+
+    def find(self, names: list[str]) -> set[str]:
+        return self.pipeline.workspace.inventory.selector.find(names)
 
     def chosen_window(self, conf: Conf) -> Window:
         start, end = conf.window(self.start, self.end)
@@ -62,19 +64,45 @@ class _OnRequest(SQLMeshOperator):
         return Window(end or now, start, chosen_at=now)
 
 
-class SQLMeshBackfillOperator(_OnRequest):
+class _Loading(_OnRequest):
+    """Announces the new data that it makes, as the models' own tasks do."""
+
+    outlets: list[Any]
+    #: Whether trigger tasks follow it.
+    has_triggers = False
+    _assets: Mapping[str, Any] = {}
+
+    def emit(self, uris: Mapping[str, str]) -> None:
+        """Declares an asset for each of these models."""
+        self._assets = {name: compat.make_dataset(uri) for name, uri in uris.items()}
+        self.outlets = [*self.outlets, *self._assets.values()]
+
+    def announced(self, result: Result, context: Any) -> Result:
+        loaded = result.values.get("models", {})
+        if self.has_triggers:
+            new_data = storable({"models": sorted(loaded)}, context, NEW_DATA)
+            context["ti"].xcom_push(key=NEW_DATA, value=new_data)
+        for name in self._assets.keys() & loaded.keys():
+            extra = {"model": name, "intervals": loaded[name]}
+            compat.describe_event(context, self._assets[name], extra)
+        # Airflow emits for whatever outlets the task has when it succeeds.
+        silent = {id(asset) for name, asset in self._assets.items() if name not in loaded}
+        self.outlets = [outlet for outlet in self.outlets if id(outlet) not in silent]
+        return result
+
+
+class SQLMeshBackfillOperator(_Loading):
     """Loads what is missing in a window. What is loaded already stays as it is."""
 
     command = "backfill"
 
     def work(self, this: Try) -> Result:
         conf = Conf(this.context)
-        return this.perform(
-            Backfill(self.chosen_models(conf), self.chosen_window(conf), self.pipeline.policy)
-        )
+        request = Backfill(self.chosen_models(conf), self.chosen_window(conf), self.pipeline.policy)
+        return self.announced(this.perform(request), this.context)
 
 
-class SQLMeshRestateOperator(_OnRequest):
+class SQLMeshRestateOperator(_Loading):
     """Loads a window again, for the given models and all that lie downstream."""
 
     command = "restate"
@@ -94,7 +122,13 @@ class SQLMeshRestateOperator(_OnRequest):
             re.sub(r"^(@|\d*\+)|\+\d*$", "", name) for name in conf.names("models", self.models)
         )
         named = {name for found in map(find, bare) if len(found) == 1 for name in found}
-        return this.perform(Restate(models, start, end, frozenset(named).intersection(models)))
+        request = Restate(models, start, end, frozenset(named).intersection(models))
+        return self.announced(this.perform(request), this.context)
+
+    def find(self, names: list[str]) -> set[str]:
+        """SQLMesh does not know an undeclared source, so the models that read it stand for it."""
+        lineage, found = self.pipeline.workspace.inventory.lineage, super().find(names)
+        return found.union(*(lineage.children[name] for name in found - lineage.declared.keys()))
 
 
 class SQLMeshAuditOperator(_OnRequest):
@@ -102,6 +136,8 @@ class SQLMeshAuditOperator(_OnRequest):
 
     command = "audit"
     ui_color = "#fff9c4"
+    #: For one of `audit_tasks`, its model. Not in `models`, which Airflow runs as a template.
+    follows: str | None = None
 
     def __init__(self, *, blocking: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -109,9 +145,8 @@ class SQLMeshAuditOperator(_OnRequest):
 
     def work(self, this: Try) -> Result:
         pipeline = self.pipeline
-        if pipeline.start_task:
-            # One of `audit_tasks`, which follows its model through this run's window.
-            models, window = list(self.models or ()), pipeline.tick(this.context)
+        if self.follows:
+            models, window = [self.follows], pipeline.tick(this.context)
         else:
             conf = Conf(this.context)
             models, window = self.chosen_models(conf), self.chosen_window(conf)
@@ -122,11 +157,17 @@ class SQLMeshJanitorOperator(SQLMeshOperator):
     """Removes expired environments and tables. After a DAG's models, it does so once a day."""
 
     command = "janitor"
+    template_fields: Sequence[str] = (*SQLMeshOperator.template_fields, "environment")
 
     def __init__(
         self, *, environment: str | None = None, ignore_ttl: bool = False, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
+        if not isinstance(environment, (str, type(None))):
+            # Docker's operators take a dict by this name, which a DAG's default_args may hold.
+            if environment is not (kwargs.get("default_args") or {}).get("environment"):
+                raise ConfigError(f"{self.task_id}: environment should be an environment's name.")
+            environment = None
         self.environment = environment
         self.ignore_ttl = ignore_ttl
 

@@ -29,7 +29,7 @@ class SQLMeshModelOperator(SQLMeshOperator):
     command = "run"
     outlets: list[Any]
     _findings: Findings | None = None
-    _warehouse: Mapping[str, Any] | None = None
+    _warehouses: Mapping[str, Any] | None = None
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class SQLMeshModelOperator(SQLMeshOperator):
             this.recorder.conclude(model.display_name, model.kind, error=error)
             raise
         finally:
-            self._warehouse = this.recorder.warehouse
+            self._warehouses = this.recorder.warehouses
         this.recorder.conclude(model.display_name, model.kind, result.values.get("reason"))
         report_lateness(model.display_name, result.overdue_seconds)
         self._refuse_lateness(result)
@@ -145,7 +145,7 @@ class SQLMeshModelOperator(SQLMeshOperator):
             self.outlets = [outlet for outlet in self.outlets if outlet is not self._asset]
 
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
-        if not (self._findings and self._findings.worked and self._warehouse):
+        if not (self._findings and self._findings.worked and self._warehouses):
             return None
         lineage = self.pipeline.workspace.inventory.lineage
-        return operator_lineage(self._model, lineage, self._warehouse, self._findings)
+        return operator_lineage(self._model, lineage, self._warehouses, self._findings)

@@ -11,6 +11,7 @@ from typing import Any
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.gates import gated_models
+from sqlmesh_dag_generator.airflow.xcom import stored_by
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.engine.requests import Bound, Policy, Window
 from sqlmesh_dag_generator.ticks import Ticks
@@ -76,7 +77,7 @@ class Pipeline:
 
     def at_start(self, context: Any) -> Mapping[str, Any]:
         """What the start task found. Empty if it has not run."""
-        return _result_of(self.start_task, context)
+        return stored_by(self.start_task, context)
 
     def still_true(self, context: Any) -> Mapping[str, Any]:
         """`at_start`, for a task that runs in its turn. A retried or cleared one reads state."""
@@ -86,9 +87,5 @@ class Pipeline:
         return {} if context["ti"].task_id in found.get("skipped", ()) else found
 
     def backfilled_by_plan(self, context: Any) -> Mapping[str, Any]:
-        plan = _result_of(self.plan_task, context)
+        plan = stored_by(self.plan_task, context)
         return plan["backfill"] if plan.get("status") == "applied" else {}
-
-
-def _result_of(task_id: str | None, context: Any) -> Mapping[str, Any]:
-    return (task_id and context["ti"].xcom_pull(task_ids=task_id, key="return_value")) or {}

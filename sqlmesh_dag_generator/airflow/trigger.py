@@ -9,6 +9,7 @@ from typing import Any
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.model import NEW_DATA
 from sqlmesh_dag_generator.airflow.pipeline import Pipeline
+from sqlmesh_dag_generator.airflow.xcom import stored_by
 
 TriggerDagRunOperator: Any = compat.TriggerDagRunOperator
 
@@ -24,9 +25,12 @@ class SQLMeshTriggerOperator(TriggerDagRunOperator):
         pipeline: Pipeline,
         models: Sequence[str],
         literal_conf: Mapping[str, Any],
+        loaded_by: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        #: The id of a restate or backfill task, which stands in for the models' own.
+        self.loaded_by = loaded_by
         self.pipeline = pipeline
         self.models = models
         self.literal_conf = literal_conf
@@ -54,6 +58,9 @@ class SQLMeshTriggerOperator(TriggerDagRunOperator):
             ) from None
 
     def _has_new_data(self, context: Any) -> bool:
+        if self.loaded_by:
+            loaded = stored_by(self.loaded_by, context, NEW_DATA).get("models", ())
+            return not {*loaded}.isdisjoint(self.models)
         pipeline = self.pipeline
         idle = {*pipeline.at_start(context).get("idle", ())} - {
             *pipeline.backfilled_by_plan(context)

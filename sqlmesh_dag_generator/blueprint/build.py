@@ -10,7 +10,7 @@ from sqlmesh_dag_generator.blueprint import ids
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
 from sqlmesh_dag_generator.blueprint.overrides import arguments_by_model
 from sqlmesh_dag_generator.blueprint.task import Role, Task
-from sqlmesh_dag_generator.blueprint.triggers import asset_uri, triggers_by_model
+from sqlmesh_dag_generator.blueprint.triggers import asset_uri, triggers_by_model, whole_dag_trigger
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.graph.model import Model
@@ -48,7 +48,9 @@ class Blueprint:
         self.tasks: dict[str, Task] = {}
         self._settings = config.generation
         self._neighbours = neighbours or Neighbours()
-        self._arguments = arguments_by_model(models, self._settings, inventory.selector)
+        self._arguments = arguments_by_model(
+            models, self._settings, inventory.selector, inventory.lineage
+        )
         self._triggers = triggers_by_model(models, self._settings, inventory.selector)
 
         outside = {p for m in models.values() for p in m.dependencies if p not in models}
@@ -202,11 +204,6 @@ class Blueprint:
             self._add(Role.JANITOR, ids.JANITOR, [*work, *finish])
         elif finish or self._settings.mark_skipped:
             self._add(Role.PLACEHOLDER, ids.END, [*work, *finish])
-        if target := self._settings.trigger_dag_id:
-            self._add_trigger(
-                [*work, *finish],
-                None,
-                trigger_dag_id=target,
-                conf=self._settings.trigger_dag_conf,
-                literal_conf={"source": "sqlmesh", "pipeline": self.dag_id},
-            )
+        if self._settings.trigger_dag_id:
+            arguments = whole_dag_trigger(self._settings, self.dag_id)
+            self._add_trigger([*work, *finish], None, **arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -11,15 +12,17 @@ from sqlmesh_dag_generator.words import counted, listed
 
 _ESCAPES = str.maketrans(
     {"<": "&lt;", ">": "&gt;", "&": "&amp;", "\n": " ", "\r": " "}
-    | {mark: "\\" + mark for mark in "\\`*_[]|#!"}
+    | {mark: "\\" + mark for mark in "\\`*_[]|#!~"}
 )
+_OPENING = re.compile(r"^(\d*)((?<=\d)[.)](?=\s|$)|(?<!\d)[-+=])")
 _MAX_NAMES = 25
 
 
 @lru_cache(maxsize=8192)
 def text(words: str) -> str:
     """Users' words, kept from being read as Markdown or HTML."""
-    return words.translate(_ESCAPES)
+    # Only at the start of a line would these make a list, a rule or a heading.
+    return _OPENING.sub(r"\1\\\2", words.strip().translate(_ESCAPES))
 
 
 def _table(head: str, rows: Iterable[str]) -> str:

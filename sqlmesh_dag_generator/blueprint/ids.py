@@ -45,7 +45,7 @@ def _source_id(model: Model) -> str:
 
 
 def _sensor_id(model: Model) -> str:
-    return "wait_for__" + _words(model.display_name)
+    return "wait_for__" + _words(model.shared_name or model.display_name)
 
 
 def _hashed(task_id: str, name: str) -> str:

@@ -1,38 +1,113 @@
-"""Operator arguments by model, from `pool`, `pool_slots` and `task_overrides`."""
+"""Operator arguments from `default_args` and `task_overrides`, checked against Airflow's own."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import logging
+import re
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
+from pydantic import TypeAdapter
+
+from sqlmesh_dag_generator import airflow_compat
 from sqlmesh_dag_generator.config import GenerationConfig, TaskOverride
+from sqlmesh_dag_generator.config.airflow import AirflowConfig
+from sqlmesh_dag_generator.config.section import checked_callback, is_callback
+from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.graph.model import Lineage
 from sqlmesh_dag_generator.selection import Selector
+from sqlmesh_dag_generator.words import did_you_mean, listed
+
+log = logging.getLogger(__name__)
 
 _DURATIONS = {
     "retry_delay_minutes": "retry_delay",
     "execution_timeout_minutes": "execution_timeout",
     "sla_minutes": "sla",
 }
+#: Each task gets its own from the blueprint.
+_TAKEN = ("task_id", "dag", "task_group")
+#: By a word in the type that Airflow declares: how to read a value, and what to call it.
+_READERS: dict[str, tuple[Any, str]] = {
+    "timedelta": (lambda value: timedelta(seconds=float(value)), "a number of seconds"),
+    "datetime": (
+        lambda value: AirflowConfig.checked({"start_date": value}).start_date,
+        "a date such as 2026-01-01",
+    ),
+    "bool": (lambda value: TypeAdapter(bool).validate_python(value), "true or false"),
+    "int": (lambda value: TypeAdapter(int).validate_python(value), "a whole number"),
+    "float": (float, "a number"),
+}
 
 
 def arguments_by_model(
-    names: Iterable[str], settings: GenerationConfig, selector: Selector
+    names: Iterable[str], settings: GenerationConfig, selector: Selector, lineage: Lineage
 ) -> dict[str, dict[str, Any]]:
     shared: dict[str, Any] = {"pool": settings.pool} if settings.pool else {}
     if settings.pool_slots != 1:
         shared["pool_slots"] = settings.pool_slots
     arguments = {name: dict(shared) for name in names}
-    for override in settings.task_overrides:
-        values = _arguments(override)
-        for name in selector.select(override.select or "*", override.exclude, among=arguments):
+    for number, override in enumerate(settings.task_overrides):
+        where = f"task_overrides[{number}]"
+        values = _arguments(override, where)
+        # Among all, since in a split project an entry may be meant for another DAG.
+        chosen = selector.select(override.select or "*", override.exclude, among=lineage.nodes)
+        models = [lineage.nodes[name] for name in sorted(chosen)]
+        if models and not any(model.has_intervals or model.kind == "SEED" for model in models):
+            idle = listed(model.display_name for model in models)
+            if "fail_if_late_minutes" in values:
+                raise ConfigError(
+                    f"{where}: fail_if_late_minutes does nothing for {idle}, which no task loads. "
+                    "Set it on the models that read it, or put a sensor of your own above it."
+                )
+            log.warning("%s does nothing, since no task loads %s.", where, idle)
+        for name in chosen & arguments.keys():
             arguments[name].update(values)
     return arguments
 
 
-def _arguments(override: TaskOverride) -> dict[str, Any]:
-    return {
+def default_arguments(default_args: Mapping[str, Any]) -> dict[str, Any]:
+    """A key that Airflow's BaseOperator lacks may be meant for another operator, and stays."""
+    known = airflow_compat.operator_arguments() if default_args else {}
+    for key in default_args.keys() - known.keys() - {"fail_if_late_minutes"}:
+        if hint := did_you_mean(key, known, cutoff=0.75):
+            log.warning("default_args.%s is no argument of these tasks.%s", key, hint)
+    return {key: _read(key, value, "default_args") for key, value in default_args.items()}
+
+
+def _arguments(override: TaskOverride, where: str) -> dict[str, Any]:
+    passed_on = override.model_extra or {}
+    for key in passed_on.keys() - {"asset_uri", "sla"}:
+        known = airflow_compat.operator_arguments().keys() - _TAKEN
+        if key not in known:
+            hint = did_you_mean(key, [*TaskOverride.model_fields, *known]) or " Remove it."
+            raise ConfigError(f'{where}: a model\'s task takes no "{key}".{hint}')
+    values = {
         _DURATIONS.get(key, key): timedelta(minutes=value) if key in _DURATIONS else value
         for key, value in override
         if value is not None and key not in ("select", "exclude")
     }
+    return {key: _read(key, v, where) if key in passed_on else v for key, v in values.items()}
+
+
+def _read(key: str, value: Any, where: str) -> Any:
+    """What YAML can say, as what Airflow wants."""
+    if value is not None and is_callback(key):
+        try:
+            return checked_callback(value)
+        except ValueError as error:
+            raise ConfigError(f"{where}.{key} {error}.") from None
+    words = re.findall(r"\w+", airflow_compat.operator_arguments().get(key, ""))
+    kinds = [kind for kind in _READERS if kind in words]
+    if key == "retry_exponential_backoff":
+        # A flag on Airflow 2, and a flag or a factor on 3.
+        kinds.insert(0, "bool")
+    if not kinds or value is None or isinstance(value, timedelta) or "dict" in words:
+        return value
+    for kind in kinds:
+        try:
+            return _READERS[kind][0](value)
+        except (ValueError, TypeError, OverflowError):
+            continue
+    raise ConfigError(f"{where}.{key} should be {_READERS[kinds[0]][1]}.")

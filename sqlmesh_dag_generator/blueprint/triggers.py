@@ -31,6 +31,14 @@ def triggers_by_model(
     return triggers
 
 
+def whole_dag_trigger(settings: GenerationConfig, dag_id: str) -> dict[str, Any]:
+    return {
+        "trigger_dag_id": settings.trigger_dag_id,
+        "conf": settings.trigger_dag_conf,
+        "literal_conf": {"source": "sqlmesh", "pipeline": dag_id},
+    }
+
+
 def _from_tags(model: Model) -> list[dict[str, Any]]:
     dag_ids, conf = [], {}
     for tag in model.tags:

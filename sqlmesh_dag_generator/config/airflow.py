@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from datetime import date, datetime, timedelta, timezone
 from typing import Annotated, Any, Literal, Optional
 
@@ -12,10 +13,20 @@ from pydantic import (
     Field,
     PositiveInt,
     WithJsonSchema,
+    field_validator,
     model_validator,
 )
 
-from sqlmesh_dag_generator.config.section import AnyCase, DagId, ImportPath, Section, Strings
+from sqlmesh_dag_generator.config.section import (
+    AnyCase,
+    Callback,
+    DagId,
+    Section,
+    Strings,
+    is_template,
+)
+
+log = logging.getLogger(__name__)
 
 
 def _schedule(schedule: Any) -> Any:
@@ -92,17 +103,34 @@ class AirflowConfig(Section):
     env_vars: dict[str, str] = Field(
         {}, description="Environment variables set while the project loads or runs.", repr=False
     )
-    on_failure_callback: Optional[ImportPath] = Field(
-        None, description="Import path of a function that is called when a task fails."
+    task_env_vars: dict[str, str] = Field(
+        {},
+        description="Like `env_vars`, but rendered as Airflow templates in each task, and not set "
+        "while a DAG file is parsed.",
+        repr=False,
     )
-    on_success_callback: Optional[ImportPath] = Field(
-        None, description="Import path of a function that is called when a task succeeds."
+    on_failure_callback: Optional[Callback] = Field(
+        None, description="Called when a task fails: a function, or its import path."
+    )
+    on_success_callback: Optional[Callback] = Field(
+        None, description="The same, when a task succeeds."
     )
     sla: Optional[Seconds] = Field(None, description="Each task's SLA in seconds (Airflow 2).")
-    sla_miss_callback: Optional[ImportPath] = Field(
-        None, description="Import path of a function that is called on a missed SLA (Airflow 2)."
+    sla_miss_callback: Optional[Callback] = Field(
+        None, description="The same, on a missed SLA (Airflow 2)."
     )
     recovery: RecoveryConfig = Field(default_factory=RecoveryConfig)
+
+    @field_validator("env_vars")
+    @classmethod
+    def _warn_of_templates(cls, variables: dict[str, str]) -> dict[str, str]:
+        for name in (name for name, value in variables.items() if is_template(value)):
+            log.warning(
+                "env_vars.%s looks like an Airflow template, and is set as the text that it is. "
+                "To have it rendered, move it to task_env_vars.",
+                name,
+            )
+        return variables
 
     @model_validator(mode="after")
     def _catchup_needs_a_start(self) -> AirflowConfig:

@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal, Optional
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from sqlmesh_dag_generator.config.section import AnyCase, ImportPath, PathText, Section, as_list
+from sqlmesh_dag_generator.config.section import AnyCase, Callback, PathText, Section, as_list
 
 
 class SinkConfig(Section):
     type: Annotated[Literal["jsonl", "python"], AnyCase] = Field(description="The kind of sink.")
     path: Optional[PathText] = Field(None, description="For `jsonl`: the file to append to.")
-    callable: Optional[ImportPath] = Field(
-        None, description="For `python`: import path of a function that takes each record."
+    callable: Optional[Callback] = Field(
+        None, description="For `python`: a function that takes each record, or its import path."
     )
 
     @model_validator(mode="after")

@@ -175,7 +175,7 @@ def _plain(value: Any, defaults: bool) -> Any:
             or key not in fields
             or item != fields[key].get_default(call_default_factory=True)
         }
-    if isinstance(value, dict):
+    if type(value) is dict:
         return {key: _plain(item, defaults) for key, item in value.items()}
     if isinstance(value, list):
         return [_plain(item, defaults) for item in value]
@@ -186,4 +186,5 @@ class _Dumper(yaml.SafeDumper):
     pass
 
 
+_Dumper.add_multi_representer(dict, lambda dumper, mapping: dumper.represent_dict(mapping))
 _Dumper.add_representer(timedelta, lambda dumper, span: dumper.represent_data(span.total_seconds()))

@@ -13,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     ValidationError,
+    WithJsonSchema,
     model_validator,
 )
 
@@ -34,10 +35,20 @@ def _choice(value: Any) -> Any:
     return "off" if value is False else value.lower() if isinstance(value, str) else value
 
 
-def _import_path(value: str) -> str:
-    if not re.fullmatch(r"\w+(\.\w+)*[.:]\w+", value):
-        raise ValueError("should be an import path such as my_package.alerts.notify")
+def checked_callback(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [checked_callback(each) for each in value]
+    if not (callable(value) or re.fullmatch(r"[^\W\d]\w*(\.\w+)*[.:]\w+", str(value))):
+        raise ValueError("should be a function, or an import path such as my_package.alerts.notify")
     return value
+
+
+def is_callback(key: str) -> bool:
+    return key.endswith("_callback") or key in ("pre_execute", "post_execute")
+
+
+def is_template(text: str) -> bool:
+    return bool(re.search(r"{{.*}}|{%.*%}", text, re.S))
 
 
 def airflow_id(value: str) -> str:
@@ -53,7 +64,7 @@ Strings = Annotated[list[str], BeforeValidator(as_list)]
 PathText = Annotated[
     str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
 ]
-ImportPath = Annotated[str, AfterValidator(_import_path)]
+Callback = Annotated[Any, AfterValidator(checked_callback), WithJsonSchema({"type": "string"})]
 DagId = Annotated[str, AfterValidator(airflow_id)]
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Optional, Union
 
 from pydantic import AfterValidator, Field, WithJsonSchema, field_validator
 
-from sqlmesh_dag_generator.config.section import AnyCase, PathText, Section
+from sqlmesh_dag_generator.config.section import AnyCase, PathText, Section, is_template
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,10 @@ class SQLMeshConfig(Section):
         description="The SQLMesh or dbt project's folder; a list for SQLMesh's multi-repo mode."
     )
     gateway: Optional[str] = Field(None, description="The gateway; the project's default if unset.")
-    environment: str = Field("", description="The SQLMesh environment. Empty means `prod`.")
+    environment: str = Field(
+        "",
+        description="The SQLMesh environment; `prod` if empty. It may be an Airflow template.",
+    )
     config_path: Optional[PathText] = Field(
         None, description="A SQLMesh config file (YAML or Python) to use in place of the project's."
     )
@@ -67,7 +70,7 @@ class SQLMeshConfig(Section):
     @field_validator("environment")
     @classmethod
     def _warn_outside_prod(cls, environment: str) -> str:
-        if environment.lower() not in ("", "prod"):
+        if environment.lower() not in ("", "prod") and not is_template(environment):
             log.warning(
                 'environment is "%s", a virtual environment that shares tables with prod. '
                 "To keep dev apart from prod, leave it empty and choose a gateway.",

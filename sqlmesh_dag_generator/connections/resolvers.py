@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat
-from sqlmesh_dag_generator.connections.mappings import Settings, to_sqlmesh
-from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.connections.mapping import Settings, Translation
+from sqlmesh_dag_generator.connections.types import MAPPINGS, to_sqlmesh
+from sqlmesh_dag_generator.errors import ConfigError, SQLMeshDagError
+from sqlmesh_dag_generator.graph.project import Connection
 from sqlmesh_dag_generator.words import did_you_mean
+
+log = logging.getLogger(__name__)
+
+#: What RDS, Redshift and their rotation functions keep in a secret for their own use.
+_RDS_BOOKKEEPING = re.compile("identifier$|arn$|^ssl$|^namespacename$", re.I)
 
 
 class CredentialResolver(ABC):
@@ -53,7 +64,7 @@ def _from_environment(variables: Any) -> Settings:
 def _from_function(function: Any) -> Settings:
     if not callable(function):
         raise ConfigError("The callable resolver takes a function that returns a connection.")
-    return resolve_credentials(function())
+    return look_up(function())
 
 
 def _from_aws(secret_id: Any) -> Settings:
@@ -74,15 +85,25 @@ def _from_aws(secret_id: Any) -> Settings:
         raise ConfigError(
             f'The AWS secret "{secret_id}" is no JSON object of connection settings.'
         ) from None
-    if "type" in values:
-        return values
-    # The form in which RDS and Redshift keep their own secrets.
-    names = {"engine": "type", "username": "user", "dbname": "database"}
-    return {
-        str(names.get(k, k)): v
-        for k, v in values.items()
-        if k in (*names, "host", "port", "password")
-    }
+    return values if "type" in values else _from_rds(secret_id, values)
+
+
+def _from_rds(secret_id: str, values: Settings) -> Settings:
+    """The form in which RDS and Redshift keep their own secrets."""
+    engine = str(values.pop("engine", "")).lower()
+    families = {"postgres": "postgres", "redshift": "redshift", "sqlserver": "mssql"}
+    families.update(dict.fromkeys(["mysql", "mariadb", "aurora"], "mysql"))
+    kind = next((kind for word, kind in families.items() if word in engine), engine)
+    if kind not in MAPPINGS:
+        raise ConfigError(
+            f'The AWS secret "{secret_id}" has no `type`, nor an `engine` that SQLMesh runs on. '
+            'Add one, such as "engine": "postgres".'
+        )
+    names = {"login": "username", "schema": "dbname"}
+    fields = {f: values.pop(names.get(f, f), None) for f in ("host", "port", "password", *names)}
+    extra = {key.lower(): v for key, v in values.items() if not _RDS_BOOKKEEPING.search(key)}
+    mapping = replace(MAPPINGS[kind], defaults={})
+    return mapping.translate(SimpleNamespace(conn_id=secret_id, **fields), extra)
 
 
 _RESOLVERS: dict[str, Callable[[Any], Settings]] = {
@@ -99,6 +120,33 @@ def register_credential_resolver(name: str, resolver: CredentialResolver) -> Non
 
 def resolve_credentials(source: Any, resolver_type: str | None = None) -> dict[str, Any]:
     """SQLMesh connection settings from a connection id or object, a dict, or a function."""
+    found = look_up(source, resolver_type)
+    try:
+        found = for_work(found)
+    except SQLMeshDagError as error:
+        # A DAG file may call this, and must still parse. A task that is given the result fails.
+        log.warning("%s", error)
+    if found.driver:
+        log.warning(
+            'The connection "%s": SQLMesh has no field for %s. Tasks and SQLMeshHook hand that to '
+            "the driver; settings that you give to SQLMesh yourself lack it.",
+            found.name,
+            ", ".join(found.driver),
+        )
+    return found
+
+
+def look_up(source: Any, resolver_type: str | None = None) -> Connection:
+    """Enough to read a project with. It asks no token service, and refuses no extra."""
+    found = _look_up(source, resolver_type)
+    return found if isinstance(found, Connection) else Connection(found)
+
+
+def for_work(connection: Connection) -> Connection:
+    return connection.completed() if isinstance(connection, Translation) else connection
+
+
+def _look_up(source: Any, resolver_type: str | None) -> Mapping[str, Any]:
     if resolver_type is not None and resolver_type not in _RESOLVERS:
         hint = did_you_mean(resolver_type, _RESOLVERS) or f" Known: {', '.join(_RESOLVERS)}."
         raise ConfigError(f'There is no credential resolver "{resolver_type}".{hint}')
@@ -108,7 +156,7 @@ def resolve_credentials(source: Any, resolver_type: str | None = None) -> dict[s
         "callable",
         "aws_secrets",
     ):
-        return dict(source)
+        return source
     if resolver_type is not None:
         return _RESOLVERS[resolver_type](source)
     if isinstance(source, str) or hasattr(source, "conn_type"):

@@ -10,6 +10,7 @@ from typing import Any
 
 #: Holds a tuple inside a scope, so that `observer_scope(None)` differs from no scope.
 _scope: ContextVar[tuple[Any] | None] = ContextVar("sqlmesh_observer", default=None)
+_open: ContextVar[dict[str, Any] | None] = ContextVar("sqlmesh_open_observation", default=None)
 
 
 @contextmanager
@@ -24,6 +25,12 @@ def observer_scope(observer: Any) -> Iterator[None]:
 def active() -> Any:
     scope = _scope.get()
     return scope and scope[0]
+
+
+def update_execution(**facts: Any) -> None:
+    """Adds facts to the innermost open observation. Inside a callback, nothing is observed."""
+    if active() is not None and (known := _open.get()) is not None:
+        known.update(facts)
 
 
 def ask(console: Any) -> Any:
@@ -49,11 +56,14 @@ def observing(kind: str, action: str, **known: Any) -> Iterator[dict[str, Any]]:
     observer, facts = active(), {"kind": kind, "action": action, **known}
     view = MappingProxyType(facts)
     _call(observer, "start", view, None)
+    token = _open.set(facts)
     try:
         yield facts
     except BaseException as error:
         _call(observer, "finish", view, error)
         raise
+    finally:
+        _open.reset(token)
     _call(observer, "finish", view, None)
 
 

@@ -14,6 +14,7 @@ from sqlmesh.core.context_diff import _build_requirements
 from sqlmesh.core.engine_adapter.mixins import LogicalMergeMixin
 from sqlmesh.core.notification_target import NotificationEvent
 
+from sqlmesh_dag_generator.engine.drivers import keep_offline
 from sqlmesh_dag_generator.engine.locks import duckdb_files
 from sqlmesh_dag_generator.engine.session import Session
 from sqlmesh_dag_generator.errors import ProjectError
@@ -28,6 +29,8 @@ def load_graph(session: Session, key: str) -> ModelGraph:
     context = session.context
     # With project names, SQLMesh would read the other projects' models from state.
     context._projects = set()
+    for gateway, connection in session.gateways().items():
+        keep_offline(connection, gateway)
     context.load()
     nodes: list[Any] = [*context.models.values(), *context.standalone_audits.values()]
     if not nodes:
@@ -46,6 +49,7 @@ def load_graph(session: Session, key: str) -> ModelGraph:
         models={n.fqn: _describe(n, context, types) for n in sorted(nodes, key=lambda n: n.fqn)},
         key=key,
         loaded_at=time.time(),
+        gateway=context.selected_gateway,
         catalog=context.default_catalog,
         warehouse_type=context.connection_config.type_,
         state_type=state.type_,

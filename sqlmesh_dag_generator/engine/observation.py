@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, Optional
 
-from sqlmesh_dag_generator.engine import bridge, bridge_points
+from sqlmesh_dag_generator.engine import bridge, bridge_points, query_ids
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +19,11 @@ Observer = Callable[[Literal["start", "finish"], Mapping[str, Any], Optional[Bas
 _NATIVE = "sqlmesh.core.execution_observation"
 
 if importlib.util.find_spec(_NATIVE):
-    _scope = importlib.import_module(_NATIVE).observer_scope
+    _contract: Any = importlib.import_module(_NATIVE)
 else:
     bridge_points.install()
-    _scope = bridge.observer_scope
+    _contract = bridge
+_scope = _contract.observer_scope
 
 # SQLMesh has no way to ask which observer is set, and a task must not silence the user's.
 _users: ContextVar[tuple[Observer | None] | None] = ContextVar(
@@ -39,6 +40,14 @@ def observer_scope(observer: Observer | None) -> Iterator[None]:
             yield
     finally:
         _users.reset(token)
+
+
+def update_execution(**facts: Any) -> None:
+    """Adds facts to the observation that is open, for its `finish`. A callback cannot add any."""
+    _contract.update_execution(**facts)
+
+
+query_ids.install(update_execution)
 
 
 @contextmanager

@@ -64,6 +64,8 @@ def _drift(deployment: Deployment, request: StartRun) -> dict[str, str]:
     drift = {
         name: how for name in request.models if (how := deployment.drift(name, request.definitions))
     }
+    if not request.knows_variables:
+        drift = {name: how for name, how in drift.items() if name not in deployment}
     for snapshot in deployment.read(deployment.entries.keys() - request.definitions.keys()):
         if snapshot.node.project in request.projects:
             drift[snapshot.name] = "deployed, but not in the files"

@@ -68,6 +68,8 @@ class StartRun(IntervalRequest):
     #: The project names in the files. Deployed models of other projects are no drift.
     projects: frozenset[str]
     fail_on_drift: bool
+    #: False if tasks have variables that `definitions` were read without.
+    knows_variables: bool = True
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-_SECRET_KEY = re.compile("passw|passphrase|secret(?!s)|token(?!_uri)|private_key(?!_path)", re.I)
+_SECRET_KEY = re.compile(
+    "passw|passphrase|secret(?!s)|token(?!_uri|_file)|private_key(?!_path)", re.I
+)
 _SECRET_IN_TEXT = re.compile(r"(?:password|token)=([^\s&;']+)|://[^/\s:]+:([^@\s]+)@", re.I)
 #: As in Airflow: hiding a very short value would make nonsense of the text around it.
 _MIN_LENGTH = 5
@@ -20,6 +22,8 @@ def secrets_in(value: Any, key: str = "") -> Iterator[str]:
     if isinstance(value, Mapping):
         for inner_key, inner in value.items():
             yield from secrets_in(inner, str(inner_key))
+    elif key == "extra_credential":
+        yield from (secret for _, secret in value)
     elif isinstance(value, (list, tuple)):
         for inner in value:
             yield from secrets_in(inner, key)

@@ -16,6 +16,7 @@ from sqlmesh.core.console import get_console, set_console
 from sqlmesh.core.context import Context
 from sqlmesh.core.selector import NativeSelector
 from sqlmesh.core.snapshot import SnapshotEvaluator
+from sqlmesh.utils import CorrelationId, JobType
 from sqlmesh.utils.errors import SQLMeshError
 
 from sqlmesh_dag_generator.collector import collector_paused
@@ -28,8 +29,17 @@ from sqlmesh_dag_generator.errors import ProjectError, RunError
 from sqlmesh_dag_generator.graph.project import Project, writable
 from sqlmesh_dag_generator.observer.recorder import Recorder
 
-_REFUSED = re.compile("password|authenticat|access denied|credential|does not exist", re.I)
-_ADDRESS = ("host", "port", "account", "server_hostname", "region", "region_name", "database")
+#: The servers' own words for what no retry mends. Any other failure to connect may be an outage.
+_REFUSED = re.compile(
+    "password authentication failed|no password supplied|access denied for user"
+    "|login failed for user|incorrect username or password|unknown database"
+    '|(database|role) "[^"]*" does not exist',
+    re.I,
+)
+_ADDRESS = (
+    *("host", "port", "account", "server_hostname", "instance_connection_string"),
+    *("cluster_identifier", "region", "region_name", "database"),
+)
 
 
 class _WholeNames(NativeSelector):
@@ -77,7 +87,7 @@ class Session:
         with collector_paused(), ExitStack() as stack:
             stack.enter_context(_inside(self.project))
             stack.callback(set_console, get_console())
-            self._secrets.add([self.project.connection, self.project.state_connection])
+            self._secrets.add(self.project.credentials)
             configs = read_configs(self.project)
             for path, config in configs.items():
                 self._secrets.add([gateway.dict() for gateway in config.gateways.values()])
@@ -92,6 +102,7 @@ class Session:
             self.context = Context(
                 config=configs, gateway=self.project.gateway, load=False, selector=_WholeNames
             )
+            self.project.warn_of_other_gateway(self.context.selected_gateway)
             namespace = self.context.config.get_state_schema(self.project.gateway) or ""
             self.locks = Locks(self.state_connection, namespace, self.stop)
             stack.callback(self.locks.close)
@@ -146,10 +157,21 @@ class Session:
         self.take_turn()
         connection = self.context.connection_config
         self._reach(self.context.engine_adapter, connection, "warehouse")
-        self.recorder.warehouse = {"type": connection.type_, **_address(connection)}
-        for adapter in self.context.engine_adapters.values():
+        for gateway, adapter in self.context.engine_adapters.items():
             self.stop.guard(adapter, before_commit=self.locks.confirm)
-        return self.context.snapshot_evaluator
+            own = self.gateways()[gateway]
+            self.recorder.warehouses[gateway] = {"type": own.type_, **_address(own)}
+        # As `sqlmesh run` marks its queries, so that the warehouse's history leads to this task.
+        run = CorrelationId(JobType.RUN, self.recorder.invocation_id)
+        return self.context.snapshot_evaluator.set_correlation_id(run)
+
+    def gateways(self) -> dict[str, ConnectionConfig]:
+        """Each gateway's warehouse connection."""
+        found = {self.context.selected_gateway: self.context.connection_config}
+        for config in self.context.configs.values():
+            for name in config.gateways.keys() - found.keys():
+                found[name] = config.get_connection(name)
+        return found
 
     def require_catalog(self) -> None:
         built_for, found = self.project.catalog, self.context.default_catalog
@@ -176,6 +198,10 @@ class Session:
             adapter.ping()
         except Exception as error:
             where = ":".join(str(part) for part in _address(connection).values())
+            is_warehouse = connection is self.context.connection_config
+            given = self.project.connection if is_warehouse else self.project.state_connection
+            if given and given.name:
+                where += f', the connection "{given.name}"'
             problem = (
                 f"Cannot connect to the {what} ({connection.type_} {where}): {str(error).strip()}"
             )

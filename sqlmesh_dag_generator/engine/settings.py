@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from dotenv import load_dotenv
 from pydantic import ValidationError
@@ -11,9 +10,11 @@ from ruamel.yaml.error import MarkedYAMLError
 from sqlmesh.core.config import Config
 from sqlmesh.core.config.connection import ConnectionConfig, parse_connection_config
 from sqlmesh.core.config.loader import load_config_from_paths, load_configs
+from sqlmesh.utils.errors import ConfigError
 
+from sqlmesh_dag_generator.engine.drivers import pass_to_driver
 from sqlmesh_dag_generator.errors import ProjectConfigError, ProjectError
-from sqlmesh_dag_generator.graph.project import Project
+from sqlmesh_dag_generator.graph.project import Connection, Project
 from sqlmesh_dag_generator.words import did_you_mean
 
 
@@ -64,14 +65,19 @@ def _adjusted(config: Config, project: Project) -> Config:
     return config
 
 
-def _connection(values: dict[str, Any], purpose: str) -> ConnectionConfig:
+def _connection(values: Connection, purpose: str) -> ConnectionConfig:
     try:
-        return parse_connection_config(dict(values))
-    except ValidationError as error:
+        config = parse_connection_config(dict(values))
+    except (ValidationError, ConfigError) as error:
+        name = f' "{values.name}"' if values.name else ""
+        why = _without_values(error) if isinstance(error, ValidationError) else str(error)
         raise ProjectConfigError(
-            f"The {purpose} connection does not fit SQLMesh's {values.get('type')} settings: "
-            f"{_without_values(error)}. Correct it where it is defined."
+            f"The {purpose} connection{name} does not fit SQLMesh's {values.get('type')} "
+            f"settings: {why.rstrip('.')}. Correct it where it is defined."
         ) from None
+    if values.driver:
+        pass_to_driver(config, values.driver)
+    return config
 
 
 def _without_values(error: ValidationError) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from typing import Any
@@ -78,6 +79,8 @@ class Model:
     needs_missing_merge: bool = False
     data_hash: str | None = None
     metadata_hash: str | None = None
+    #: Its name as it is written, if another model has the same.
+    shared_name: str | None = None
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -183,10 +186,16 @@ class ModelGraph:
     has_run_end: bool
     #: The hash of what a plan deploys beside models: requirements and statements.
     extras_hash: str
+    #: None in a graph that an earlier release compiled.
+    gateway: str | None = None
 
     @cached_property
     def lineage(self) -> Lineage:
         return Lineage(self.models)
+
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        return {name: m.display_name for name, m in self.models.items() if m.shared_name}
 
     def to_json(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -195,4 +204,10 @@ class ModelGraph:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> ModelGraph:
         models = {model["name"]: Model.from_json(model) for model in values["models"]}
+        wishes = Counter(model.display_name for model in models.values())
+        for name, model in models.items():
+            # One name on two gateways. Manifests and assets go by it, so each gets its catalog.
+            if wishes[model.display_name] > 1:
+                written = model.display_name
+                models[name] = replace(model, display_name=unquoted(name), shared_name=written)
         return cls(**{**values, "models": models})

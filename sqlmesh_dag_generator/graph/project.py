@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import os
 import tempfile
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from typing import Any
 
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.errors import ProjectConfigError, ProjectError
+
+log = logging.getLogger(__name__)
 
 _CONFIG_FILES = ("config.py", "config.yaml", "config.yml", "sqlmesh.yaml", "sqlmesh.yml")
 
@@ -26,6 +29,19 @@ def absolute(path: str) -> str:
     return os.path.normpath(Path(path).expanduser().absolute())
 
 
+class Connection(dict[str, Any]):
+    """SQLMesh's settings for a connection, with what SQLMesh has no field for."""
+
+    def __init__(
+        self, settings: Any = (), name: str | None = None, driver: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__(settings)
+        #: Its id in Airflow, for errors.
+        self.name = name
+        #: Keywords for the driver's `connect`.
+        self.driver = dict(driver or {})
+
+
 @dataclass(frozen=True)
 class Project:
     paths: tuple[str, ...]
@@ -34,8 +50,8 @@ class Project:
     config_path: str | None = None
     config_overrides: dict[str, Any] = field(default_factory=dict, repr=False)
     env_vars: dict[str, str] = field(default_factory=dict, repr=False)
-    connection: dict[str, Any] | None = field(default=None, repr=False)
-    state_connection: dict[str, Any] | None = field(default=None, repr=False)
+    connection: Connection | None = field(default=None, repr=False)
+    state_connection: Connection | None = field(default=None, repr=False)
     #: The catalog that the DAG's task ids were made for, if the work must be in that one.
     catalog: str | None = None
 
@@ -43,8 +59,8 @@ class Project:
     def of(
         cls,
         config: DAGGeneratorConfig,
-        connection: dict[str, Any] | None = None,
-        state_connection: dict[str, Any] | None = None,
+        connection: Connection | None = None,
+        state_connection: Connection | None = None,
     ) -> Project:
         settings = config.sqlmesh
         return cls(
@@ -63,6 +79,12 @@ class Project:
         return Path(self.paths[0])
 
     @property
+    def credentials(self) -> list[Any]:
+        """All settings that may hold a secret."""
+        connections = [c for c in (self.connection, self.state_connection) if c]
+        return [*connections, *(connection.driver for connection in connections), self.env_vars]
+
+    @property
     def target(self) -> tuple[str, str | None] | None:
         """The injected connection's type and catalog: all of it that shapes the graph."""
         if not self.connection:
@@ -74,6 +96,16 @@ class Project:
             first = next(iter(self.connection.get("catalogs") or ["memory"]))
             catalog = Path(catalog).stem.strip(":") if catalog else first
         return engine, catalog
+
+    def warn_of_other_gateway(self, chosen: str | None) -> None:
+        named = {**os.environ, **self.env_vars}.get("SQLMESH_GATEWAY")
+        if named and chosen is not None and named.lower() != chosen.lower():
+            log.warning(
+                'SQLMESH_GATEWAY is "%s", which `sqlmesh` in a terminal obeys, but these tasks '
+                'use the gateway "%s". To use that one here too, set gateway.',
+                named,
+                chosen,
+            )
 
     def require_files(self) -> None:
         for path in map(Path, self.paths):

@@ -42,11 +42,12 @@ class Stream:
         self._broken: set[int] = set()
         self._lock = threading.RLock()
         self._sequence = itertools.count(1)
+        self.invocation_id = new_id()
         self._constant = {
             "schema_version": SCHEMA_VERSION,
             "producer": "sqlmesh-dag-generator",
             "producer_version": __version__,
-            "invocation_id": new_id(),
+            "invocation_id": self.invocation_id,
             "external_context": external_context,
         }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,8 @@ from typing import Any
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.observer.events import Stream, new_id
 from sqlmesh_dag_generator.words import unquoted
+
+_CORRELATION = re.compile(r"^/\* SQLMESH_\w+: \w+ \*/ ")
 
 
 @dataclass
@@ -62,8 +65,11 @@ class Recorder:
         self._stream = stream or Stream([], {})
         #: Takes the console's text, if the user asked for it.
         self.keeps_output = keeps_output
-        #: The warehouse's type and address, once a session knows them.
-        self.warehouse: dict[str, Any] = {}
+        self.invocation_id = self._stream.invocation_id
+        #: Each gateway's warehouse type and address, the chosen one first, once they are known.
+        self.warehouses: dict[str, dict[str, Any]] = {}
+        #: For models that share their written name: what to call each, by quoted name.
+        self.aliases: dict[str, str] = {}
         self._thread = _Thread()
         self._lock = threading.RLock()
         self._open: dict[int, tuple[_Step | None, _Step | None]] = {}
@@ -115,7 +121,9 @@ class Recorder:
             if intervals:
                 kind = snapshot.model_kind_name.name if snapshot.is_model else "AUDIT"
                 payload = {"kind": kind, "version": snapshot.version}
-                self._attempts[snapshot.name] = _Attempt(_name(snapshot), payload, len(intervals))
+                self._attempts[snapshot.name] = _Attempt(
+                    self._name(snapshot), payload, len(intervals)
+                )
 
     def batch_counted(self, name: str, rows: int | None) -> None:
         """SQLMesh tells a batch's rows just after the batch, so its event waits for this."""
@@ -136,6 +144,8 @@ class Recorder:
     def sql_logged(self, sql: str) -> None:
         """Only the warehouse's statements are logged, which tells them from state's."""
         if self._thread.in_query and not self._thread.statement:
+            # Without the correlation id, or no two runs would share a digest.
+            sql = _CORRELATION.sub("", sql)
             payload = {
                 "adapter": self._thread.in_query,
                 "sql_digest": hashlib.sha256(sql.encode(errors="replace")).hexdigest(),
@@ -148,7 +158,7 @@ class Recorder:
     def __call__(self, phase: str, facts: Mapping[str, Any], error: BaseException | None) -> None:
         kind = facts["kind"]
         if kind == "query":
-            self._query(facts["engine"] if phase == "start" else None, error)
+            self._query(facts["engine"] if phase == "start" else None, facts.get("query_id"), error)
         elif phase == "start":
             outer = _enclosing.get()
             step = self._start(kind, facts)
@@ -164,11 +174,11 @@ class Recorder:
             elif step:
                 self._end(step, error, _target(facts))
 
-    def _query(self, engine: str | None, error: BaseException | None) -> None:
+    def _query(self, engine: str | None, query_id: Any, error: BaseException | None) -> None:
         statement, self._thread.statement = self._thread.statement, None
         self._thread.in_query = engine
         if statement:
-            self._end(statement, error)
+            self._end(statement, error, {"query_id": str(query_id)} if query_id else {})
 
     def _start(self, kind: str, facts: Mapping[str, Any]) -> _Step | None:
         if kind == "audit":
@@ -190,7 +200,7 @@ class Recorder:
             }
             return self._begin("microbatch", {**attempt.step.scopes, **scopes}, payload)
         if "snapshot" in facts:
-            scopes["resource_id"] = resource_id(_name(facts["snapshot"]))
+            scopes["resource_id"] = resource_id(self._name(facts["snapshot"]))
         payload = {"kind": kind, "action": facts["action"], **_target(facts)}
         return self._begin("operation", scopes, payload)
 
@@ -234,7 +244,7 @@ class Recorder:
         more: Mapping[str, Any] | None = None,
         **detail: Any,
     ) -> None:
-        elapsed = round((time.perf_counter() - step.began) * 1000)
+        elapsed = round((time.perf_counter() - step.began) * 1000, 3)
         payload = {**step.payload, **(more or {}), "duration_ms": elapsed}
         if error:
             payload["error_type"] = type(error).__name__
@@ -271,9 +281,9 @@ class Recorder:
             rows = {} if attempt.rows is None else {"rows": attempt.rows}
             self._end(attempt.step, attempt.error or error, rows)
 
-
-def _name(snapshot: Any) -> str:
-    return unquoted(snapshot.node.name if hasattr(snapshot, "node") else snapshot.name)
+    def _name(self, snapshot: Any) -> str:
+        written = snapshot.node.name if hasattr(snapshot, "node") else snapshot.name
+        return self.aliases.get(snapshot.name) or unquoted(written)
 
 
 def _target(facts: Mapping[str, Any]) -> dict[str, str]:

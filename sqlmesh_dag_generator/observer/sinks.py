@@ -115,7 +115,9 @@ def _append_to(path: Path) -> Callable[[str], None]:
 def open_sink(settings: SinkConfig) -> Sink:
     if settings.path:
         return Sink(settings.path, _append_to(Path(settings.path).expanduser().absolute()))
-    name = str(settings.callable)
+    if callable(function := settings.callable):
+        return Sink(getattr(function, "__name__", "python"), lambda s: function(json.loads(s)))
+    name = str(function)
     # Imported on the sink's thread, where a slow or broken import harms nothing.
     return Sink(name, lambda line: pkgutil.resolve_name(name)(json.loads(line)))
 

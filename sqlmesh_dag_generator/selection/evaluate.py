@@ -18,6 +18,9 @@ from sqlmesh_dag_generator.words import did_you_mean, unquoted
 
 log = logging.getLogger(__name__)
 
+#: Finding a name's nearest takes a look at every other, so only the first few get one.
+_MAX_HINTS = 10
+
 
 class Selector:
     """Answers selections about one project. `state` holds the entries of an earlier manifest."""
@@ -32,7 +35,8 @@ class Selector:
         self._named = read_named(named)
         self._state = state
         #: The terms that have matched nothing, each warned of once.
-        self.complaints: list[str] = []
+        self.complaints: dict[str, None] = {}
+        self._hints: dict[Term, str] = {}
         self._indexes: dict[str, dict[str, set[str]]] = {}
         self._resolved: dict[str, tuple[set[str], list[Term]]] = {}
 
@@ -59,7 +63,7 @@ class Selector:
             raise SelectionError(" ".join(complaints[:3]) or _why_empty(select, found, kept))
         for complaint in complaints:
             if complaint not in self.complaints:
-                self.complaints.append(complaint)
+                self.complaints[complaint] = None
                 log.warning("%s", complaint)
         return chosen
 
@@ -205,11 +209,11 @@ class Selector:
         return changed
 
     def _no_match(self, term: Term) -> str:
-        hint = ""
-        if term.method in METHODS and not METHODS[term.method].choices:
+        has_words = term.method in METHODS and not METHODS[term.method].choices
+        if has_words and term not in self._hints and len(self._hints) < _MAX_HINTS:
             prefix = f"{term.method}:" if f"{term.method}:" in term.text.lower() else ""
-            hint = did_you_mean(term.value, self._index(term.method), prefix)
-        return f'"{term.text}" matches no model.{hint}'
+            self._hints[term] = did_you_mean(term.value, self._index(term.method), prefix)
+        return f'"{term.text}" matches no model.{self._hints.get(term, "")}'
 
 
 def _why_empty(select: Any, found: set[str], kept: set[str]) -> str:

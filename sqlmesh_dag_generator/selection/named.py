@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import graphlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,9 +53,31 @@ def read_named(selectors: Mapping[str, Any] | list[Any] | None) -> NamedSelector
                 defaults.append(trees[name])
         except ConfigError as error:
             raise SelectionError(f"selectors.{name}: {error}") from None
+    _refuse_long_chains(trees)
     if len(defaults) > 1:
         raise SelectionError("selectors: more than one has default: true; keep one.")
     return NamedSelectors(trees, *defaults)
+
+
+def _refuse_long_chains(trees: Mapping[str, Expression]) -> None:
+    """Each selector that another refers to is a level too. Evaluating names a cycle."""
+    refers_to = {name: _references(tree) & trees.keys() for name, tree in trees.items()}
+    depths: dict[str, int] = {}
+    with suppress(graphlib.CycleError):
+        for name in graphlib.TopologicalSorter(refers_to).static_order():
+            depths[name] = 1 + max((depths[other] for other in refers_to[name]), default=0)
+            if depths[name] > MAX_DEPTH:
+                raise SelectionError(
+                    f"selectors.{name}: nested more than {MAX_DEPTH} levels deep, through the "
+                    "selectors that it refers to. Flatten it."
+                )
+
+
+def _references(tree: Expression) -> set[str]:
+    if isinstance(tree, Term):
+        return {tree.value.lower()} if tree.method == "selector" else set()
+    parts = (tree.keep, tree.drop) if isinstance(tree, Difference) else tree.items
+    return set().union(*map(_references, parts))
 
 
 def _entry(entry: Any) -> dict[str, Any]:

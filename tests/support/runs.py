@@ -135,7 +135,7 @@ class Run:
         return run
 
     def finish(self):
-        """Runs tasks until none can run. A sensor that waits is left waiting."""
+        """Runs tasks until none can run. A sensor that waits is left waiting, as is a late retry."""
         from airflow.utils.session import create_session
 
         poked = set()
@@ -167,7 +167,10 @@ class Run:
             for task_id in quick or (scheduled if before == self.states else ()):
                 self._execute(task_id)
                 poked.add(task_id)
-            waits_to_retry = "up_for_retry" in self.states.values()
+            waits_to_retry = any(
+                state == "up_for_retry" and self.dag.get_task(task_id).retry_delay.seconds < 600
+                for task_id, state in self.states.items()
+            )
             if self.state != "running" or not (
                 scheduled or waits_to_retry or before != self.states
             ):

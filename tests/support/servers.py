@@ -89,6 +89,15 @@ def _folder():
         yield Path(folder)
 
 
+def _server_files(certificates, folder):
+    """Copies that the server's own user may read, and nobody else."""
+    names = {"ca": "ours.crt", "cert": "server.crt", "key": "server.key"}
+    for name in names.values():
+        shutil.copy(certificates / name, folder)
+        os.chown(folder / name, folder.stat().st_uid, -1)
+    return {key: folder / name for key, name in names.items()}
+
+
 @contextmanager
 def _running(server):
     server.start()
@@ -109,7 +118,8 @@ def url_of(settings):
 
 
 @contextmanager
-def postgres():
+def postgres(certificates=None):
+    """With `certificates` it takes only TLS, and the user `robot` logs in by certificate."""
     import psycopg2
 
     initdb = _program("initdb", "postgresql")
@@ -128,6 +138,11 @@ def postgres():
         assert _start([initdb, "-D", data, "--no-locale", *options]).wait() == 0
         command = [Path(initdb).with_name("postgres"), "-D", data, "-h", "127.0.0.1", "-p", port]
         command += ["-k", folder, "-F", "-c", "max_connections=300", "-c", "timezone=UTC"]
+        if certificates:
+            files = _server_files(certificates, folder)
+            command += ["-c", "ssl=on", *(f"--ssl_{k}_file={path}" for k, path in files.items())]
+            rules = "hostssl all robot all cert\nhostssl all all all password\n"
+            (data / "pg_hba.conf").write_text(rules)
         server = Server({"type": "postgres", **login}, connect, command, signal.SIGINT)
         with _running(server):
             yield server
@@ -147,7 +162,7 @@ def redis():
 
 
 @contextmanager
-def mariadb():
+def mariadb(certificates=None):
     import pymysql
 
     install = _program("mariadb-install-db", "mariadb-server")
@@ -162,6 +177,10 @@ def mariadb():
             f"--socket={folder / 'socket'}",
             f"--pid-file={folder / 'pid'}",
         ]
+        if certificates:
+            command += [
+                f"--ssl-{k}={path}" for k, path in _server_files(certificates, folder).items()
+            ]
         settings = {"type": "mysql", **login}
         server = Server(settings, lambda: pymysql.connect(**login), command, signal.SIGTERM)
         with _running(server):
