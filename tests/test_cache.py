@@ -164,6 +164,16 @@ def test_an_old_graph_is_rebuilt_and_off_loads_every_time(project):
     assert loads.read_text() == "xxx"
 
 
+def test_graph_cache_dir_holds_the_graph_in_place_of_the_project(project, tmp_path):
+    loads = counting(project)
+    project.generator(graph_cache_dir=tmp_path / "graphs")
+
+    assert len(SQLMeshDAGGenerator(project.path, graph_cache_dir=tmp_path / "graphs").models) == 2
+    assert loads.read_text() == "x"
+    assert list(tmp_path.glob("graphs/**/graph-*.json"))
+    assert not list(project.path.rglob("graph-*.json"))
+
+
 def test_a_slow_load_outlives_the_parse_that_airflow_would_time_out(project):
     loads = counting(project, seconds=1)
     signal.setitimer(signal.ITIMER_REAL, 2)

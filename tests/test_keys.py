@@ -96,7 +96,52 @@ SLAS = {
     "generation.task_overrides.sla_minutes": 9,
 }
 #: The other keys, each with a test that sets it and looks at what follows.
-SHOWN_BY = {}
+#: A value is the test's module, the start of its name, and the key's spelling there if it differs.
+SHOWN_BY = {
+    "sqlmesh.project_path": "settings defaults_that_are_meant",
+    "sqlmesh.gateway": "settings the_gateway_and_the_resolver",
+    "sqlmesh.credential_resolver": "settings the_gateway_and_the_resolver",
+    "sqlmesh.environment": "settings the_environment_may_be",
+    "sqlmesh.config_path": "connections mysql_and_duckdb",
+    "sqlmesh.connection_config": "connections mysql_and_duckdb connection",
+    "sqlmesh.state_connection_config": "connections mysql_and_duckdb state_connection",
+    "sqlmesh.config_overrides": "connections with_task_resolution",
+    "sqlmesh.resolve_connections": "connections with_task_resolution",
+    "sqlmesh.parse_connection": "connections with_task_resolution",
+    "airflow.env_vars": "connections with_task_resolution",
+    "airflow.task_env_vars": "settings task_env_vars",
+    "airflow.recovery.max_intervals": "windows after_an_outage",
+    "airflow.recovery.fail_on_excess_gap": "windows after_an_outage",
+    "generation.state": "cli the_diff_tells",
+    "generation.skip_if_not_due": "windows an_idle_model",
+    "generation.dag_tick_minutes": "windows a_timetable_that",
+    "generation.no_auto_upstream": "upstream a_parent_in_the_dag",
+    "generation.upstream_coverage": "upstream an_hourly_child",
+    "generation.fail_if_late_minutes": "upstream a_model_that_is_too_late",
+    "generation.task_overrides.fail_if_late_minutes": "upstream a_model_that_is_too_late",
+    "generation.on_drift": "failures a_model_that_is_only_in",
+    "generation.plan_wait_seconds": "settings a_task_gives_up_on_a_plan",
+    "generation.plan_only": "settings the_plans_settings",
+    "generation.skip_backfill": "settings the_plans_settings",
+    "generation.log_plan_details": "settings the_plans_settings",
+    "generation.force_deploy": "checkouts going_back",
+    "generation.backfill_scope": "deploy backfill_scope",
+    "generation.return_value": "dags assets_and_triggers",
+    "generation.model_checks.require_explicit_start": "blueprint model_checks_name",
+    "generation.graph_cache": "cache an_old_graph",
+    "generation.graph_cache_max_age_minutes": "cache an_old_graph",
+    "generation.graph_cache_env": "cache only_what",
+    "generation.graph_cache_dir": "cache graph_cache_dir",
+    "generation.output_dir": "output only_a_file",
+    "generation.dry_run": "cli quotes_braces",
+    "selectors": "settings a_named_selector",
+    "observer.log": "scheduler our_timetable_ticks",
+    "observer.external_context": "events broken_sinks",
+    "observer.sinks.type": "output two_models_of_one_name",
+    "observer.sinks.path": "output two_models_of_one_name",
+    "observer.sinks.callable": "output queries_carry",
+    "observer.command_output": "events command_output_is_recorded",
+}
 
 
 def keys_of(section, prefix=""):

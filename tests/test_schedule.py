@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.blueprint.schedule import complaint, covers, recommended
-from sqlmesh_dag_generator.engine.requests import Window
+from sqlmesh_dag_generator.engine.requests import Policy, Window
 from sqlmesh_dag_generator.graph.project import Project
 from sqlmesh_dag_generator.ticks import Ticks
 from tests.support.graphs import model
@@ -115,7 +115,7 @@ def test_over_a_year_each_model_is_loaded_on_the_first_tick_after_it_is_due(sche
     from airflow.timetables.interval import CronDataIntervalTimetable
 
     from sqlmesh_dag_generator.engine.deployment import Deployment
-    from sqlmesh_dag_generator.engine.intervals import Calendar
+    from sqlmesh_dag_generator.engine.allowance import Allowance
     from sqlmesh_dag_generator.engine.perform import opened
 
     begin = pendulum.datetime(2026, 1, 1, 23)
@@ -140,9 +140,9 @@ def test_over_a_year_each_model_is_loaded_on_the_first_tick_after_it_is_due(sche
     ):
         start, end = map(times.to_millis, run.data_interval)
         all_ticks.append(end / 1000)
-        calendar = Calendar(deployment, Window(end, start))
+        allowance = Allowance(session, deployment, Window(end, start), Policy())
         for snapshot in snapshots:
-            if wanted := calendar.wanted(snapshot):
+            if wanted := allowance.wanted(snapshot):
                 loaded[snapshot.node.name].append(end / 1000)
                 snapshot.intervals = times.merge([*snapshot.intervals, *wanted])
 

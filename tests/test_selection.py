@@ -144,7 +144,7 @@ def nested(depth):
         ({"a": {"tag": "x", "parents_depth": 2}}, "needs parents: true"),
         ({"a": 5}, "expected a selector"),
         ({"a": nested(60)}, "nested more than 50"),
-        ({"a": "selector:s0", **{f"s{n}": f"selector:s{n + 1}" for n in range(999)}}, "too deeply"),
+        ({"a": "selector:s0", **{f"s{n}": f"selector:s{n + 1}" for n in range(999)}}, "than 50"),
         ([{"name": "a"}], "needs a name and a definition"),
     ],
 )
@@ -154,7 +154,7 @@ def test_refuses_named(named, message):
 
 
 def test_selectors_that_each_use_the_last_twice_are_evaluated_once_each():
-    named = {f"s{n}": f"selector:s{n + 1} selector:s{n + 1}" for n in range(60)} | {"s60": "sales"}
+    named = {f"s{n}": f"selector:s{n + 1} selector:s{n + 1}" for n in range(49)} | {"s49": "sales"}
     assert tables(select_models(MODELS, "selector:s0", None, named)) == {"sales"}
 
 

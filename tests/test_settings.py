@@ -185,6 +185,47 @@ def test_the_environment_may_be_a_template_and_is_never_prod_by_accident(airflow
     assert "m.draft" not in project.tables()
 
 
+def test_the_gateway_and_the_resolver_choose_the_warehouse(duck, monkeypatch):
+    gateways = {n: {"connection": {"type": "duckdb", "database": f"{n}.duckdb"}} for n in "ab"}
+    project = duck({"m.t": ticks()}, gateways=gateways, default_gateway="a")
+    monkeypatch.setenv("FILE", "c.duckdb")
+    connection = {"type": "duckdb", "database": "FILE"}
+
+    assert list(project.generator(gateway="b").models) == ['"b"."m"."t"']
+    resolved = project.generator(connection=connection, credential_resolver="env")
+    assert list(resolved.models) == ['"c"."m"."t"']
+
+
+def test_the_plans_settings_reach_the_plan_task(airflow, project):
+    project.model("m.new", *ticks())
+
+    def plan(**settings):
+        with new_dag() as dag:
+            project.generator(**settings).create_plan_apply_task(dag)
+        run = airflow.trigger(dag)
+        return run.outcome("plan_apply"), "m.new" in run.log("plan_apply")
+
+    assert plan(plan_only=True) == ("plan_only", True)
+    assert plan(skip_backfill=True, log_plan_details=False) == ("backfill_skipped", False)
+    assert "m.new" not in project.tables()
+
+
+def test_a_task_gives_up_on_a_plan_after_plan_wait_seconds(airflow, pg, clock, monkeypatch):
+    from sqlmesh_dag_generator.engine.stop import Stop
+
+    clock("2026-03-02 00:10")
+    project = pg({"m.a": ticks()}).plan()
+    finalize = "UPDATE sqlmesh._environments SET finalized_ts = {}".format
+    project.sql(finalize("NULL"))
+    # The plan ends as soon as a task waits for it.
+    monkeypatch.setattr(Stop, "sleep", lambda stop, seconds: project.sql(finalize(1)))
+
+    hasty = airflow.trigger(project.dag(plan_wait_seconds=0, **QUICK))
+
+    assert "has not finished" in hasty.error("start")
+    airflow.trigger(project.dag(**QUICK)).succeeded()
+
+
 def test_models_are_rendered_but_a_name_from_the_project_is_not(airflow, project):
     project.model('m."{{ odd }}"', *ticks("audits not_null(columns := ts)"))
     generator = project.plan().generator(select="tag:none m.*odd*", audit_tasks=True, **QUICK)
@@ -222,6 +263,17 @@ def test_a_restatement_takes_a_source_and_params_and_announces_its_new_data(airf
     [started] = airflow.runs_of("export")
     assert started.conf["model"] == '"wh"."m"."b"'
     assert run.states["trigger_never__after_sqlmesh_restate__sqlmesh_wh_m_other"] == "skipped"
+
+
+def test_one_tasks_default_is_not_anothers_through_the_form(airflow, project):
+    generator = project.generator()
+    with new_dag() as dag:
+        first = generator.create_manual_backfill_task(dag, "first", default_models=["m.a"])
+        first >> generator.create_manual_backfill_task(dag)
+
+    airflow.trigger(dag).succeeded()
+
+    assert project.count("m.other") == 72
 
 
 def test_a_backfill_announces_what_another_group_waits_for(airflow, project):

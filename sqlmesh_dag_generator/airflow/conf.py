@@ -35,15 +35,21 @@ def add_form(dag: Any, defaults: dict[str, Any]) -> None:
             kind, description = _FIELDS[key]
             types = list(dict.fromkeys([kind, "null", "string"]))
             dag.params[key] = compat.Param(default, type=types, description=description)
-        elif default is False and dag.params.get_param(key).description == _FIELDS[key][1]:
+        elif default is False and _is_ours(dag, key):
             # Two tasks share this field, and what the form sends must leave each as it was made.
             dag.params[key] = False
+
+
+def _is_ours(dag: Any, key: str) -> bool:
+    return key in dag.params and dag.params.get_param(key).description == _FIELDS[key][1]
 
 
 class Conf:
     def __init__(self, context: Any) -> None:
         self._values = context["dag_run"].conf or {}
-        self._params = context["params"]
+        # Only the user's. A field of our form has the default of whichever task came first.
+        params, dag = context["params"], context["dag"]
+        self._params = {key: params.get(key) for key in _FIELDS if not _is_ours(dag, key)}
 
     def get(self, key: str, default: Any) -> Any:
         """From the run's conf, else the task's own default, else the DAG's params."""

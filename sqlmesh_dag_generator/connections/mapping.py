@@ -73,11 +73,12 @@ class Translation(Connection):
         """A hook of the type's own provider, which sees this connection however it was given."""
         try:
             base = pkgutil.resolve_name(f"airflow.providers.{path}")
-        except (ImportError, AttributeError):
+        except (ImportError, AttributeError) as error:
             provider = "apache-airflow-providers-" + path.partition(".")[0]
             raise ConfigError(
-                f'The connection "{self.name}" gets its credentials through {provider}. Install '
-                "that, since SQLMesh would otherwise connect as the worker itself, or not at all."
+                f'The connection "{self.name}" gets its credentials through {provider}, which '
+                f"does not import ({error}). Install it, since SQLMesh would otherwise connect as "
+                "the worker itself, or not at all."
             ) from None
 
         def get_connection(conn_id: str) -> Any:
