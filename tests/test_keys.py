@@ -135,7 +135,7 @@ SHOWN_BY = {
     "generation.output_dir": "output only_a_file",
     "generation.dry_run": "cli quotes_braces",
     "selectors": "settings a_named_selector",
-    "observer.log": "scheduler our_timetable_ticks",
+    "observer.log": "events command_output_is_recorded",
     "observer.external_context": "events broken_sinks",
     "observer.sinks.type": "output two_models_of_one_name",
     "observer.sinks.path": "output two_models_of_one_name",
