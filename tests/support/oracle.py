@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+import duckdb
 import pendulum
 
 from sqlmesh_dag_generator.airflow_compat import DAG, PythonOperator
@@ -154,6 +155,10 @@ class World:
         self.now = moment("2026-03-30 12:00")
         clock(self.now + timedelta(minutes=1))
         self.twin = self.ours.twin()
+        # While these are open, no task pays for opening and checkpointing its database.
+        self._open = [duckdb.connect(str(p.path / "wh.duckdb")) for p in (self.ours, self.twin)]
+        for connection in self._open:
+            connection.execute("SET threads = 1")
         self.ingest_fails = self.mend_on_retry = False
         self.ingest_id = rng.choice(["slow_ingest", "slow_ingest", "ingest"])
         self.parse()
