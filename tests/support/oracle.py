@@ -83,6 +83,8 @@ class Model:
         crons = [*CRONS, HOURLY, HOURLY, DAILY]
         self.cron = rng.choice([c for c in crons if c != HOURLY or self.kind not in DAILY_AT_LEAST])
         self.cron = HOURLY if self.kind == "partial" else self.cron
+        # SQLMesh's plan makes no table for a model of which nothing is due yet, and then fails.
+        self.start = ", start '2026-02-28'" if self.cron == "@monthly" else ""
         fit = [
             model
             for model in earlier
@@ -129,12 +131,9 @@ class Model:
                 f"SELECT ts::TIMESTAMP AS ts, (v + (SELECT COUNT(*) FROM {name} WHERE ts < "
                 f"@start_ts))::INT AS v FROM ({query}) AS q"
             )
-        if self.cron == "@monthly":
-            # SQLMesh's plan makes no table for a model of which nothing is due yet, and then fails.
-            more += ", start '2026-02-28'"
         if kind != "embedded":
             query = f"{FAULT % name};\n{query}"
-        return f"kind {KINDS[kind]}, cron '{self.cron}'{more}", query
+        return f"kind {KINDS[kind]}, cron '{self.cron}'{more}{self.start}", query
 
 
 class World:
