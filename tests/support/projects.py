@@ -124,6 +124,10 @@ class Project:
         with self.native(load=False) as context:
             state = context.state_sync
             snapshots = state.get_snapshots(state.get_environment("prod").snapshots).values()
+            # SQLMesh's cache on disk keeps what was pending when a snapshot was planned.
+            for snapshot in snapshots:
+                snapshot.pending_restatement_intervals = []
+            state.state_sync.refresh_snapshot_intervals(snapshots)
             for snapshot in snapshots:
                 snapshot.apply_pending_restatement_intervals()
         return {
