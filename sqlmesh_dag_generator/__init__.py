@@ -15,16 +15,16 @@ _MODULES = {
     "config": "DAGGeneratorConfig DAGGroupConfig ModelTriggerConfig RecoveryConfig TaskOverride",
     "errors": "ConfigError ProjectError RunError SelectionError SQLMeshDagError",
     "selection": "explain_selection select_models",
-    "blueprint.diff": "diff_manifests",
+    "manifest.comparing": "diff_manifests",
     "blueprint.groups": "describe_dag_groups plan_dag_groups",
     "connections": "CredentialResolver register_credential_resolver resolve_credentials",
-    "observer.reader": "read_events",
-    "engine.observation": "Observer observer_scope update_execution",
-    "airflow.hook": "SQLMeshHook",
-    "airflow.model": "SQLMeshModelOperator",
-    "airflow.sensor": "SQLMeshModelSensor",
-    "airflow.deploy": "SQLMeshLintOperator SQLMeshPlanOperator SQLMeshUnitTestOperator",
-    "airflow.maintenance": "SQLMeshAuditOperator SQLMeshBackfillOperator "
+    "reporting.reader": "read_events",
+    "engine.observe.scope": "Observer observer_scope update_execution",
+    "airflow.hooks.sqlmesh": "SQLMeshHook",
+    "airflow.operators.model": "SQLMeshModelOperator",
+    "airflow.sensors.model": "SQLMeshModelSensor",
+    "airflow.operators.deploy": "SQLMeshLintOperator SQLMeshPlanOperator SQLMeshUnitTestOperator",
+    "airflow.operators.maintenance": "SQLMeshAuditOperator SQLMeshBackfillOperator "
     "SQLMeshHealthCheckOperator SQLMeshJanitorOperator SQLMeshRestateOperator",
     "airflow_compat": "BaseHook BashOperator Dataset EmptyOperator ExternalTaskSensor "
     "PythonOperator TriggerDagRunOperator Variable dag_schedule_kwargs is_airflow_3 "
@@ -33,14 +33,17 @@ _MODULES = {
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 # `import *` leaves out what would import SQLMesh.
-__all__ = ["__version__", *(name for name, home in _HOMES.items() if home != "engine.observation")]
+__all__ = [
+    "__version__",
+    *(name for name, home in _HOMES.items() if home != "engine.observe.scope"),
+]
 
 if TYPE_CHECKING:
-    from sqlmesh_dag_generator.blueprint.diff import diff_manifests as diff_manifests
     from sqlmesh_dag_generator.config import DAGGeneratorConfig as DAGGeneratorConfig
     from sqlmesh_dag_generator.errors import SelectionError as SelectionError
     from sqlmesh_dag_generator.generator import SQLMeshDAGGenerator as SQLMeshDAGGenerator
     from sqlmesh_dag_generator.generator import build_dag_groups as build_dag_groups
+    from sqlmesh_dag_generator.manifest.comparing import diff_manifests as diff_manifests
 
 
 def __getattr__(name: str) -> Any:

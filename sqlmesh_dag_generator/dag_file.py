@@ -11,7 +11,7 @@ from typing import Any
 
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.config.section import airflow_id
-from sqlmesh_dag_generator.engine.secrets import secrets_in
+from sqlmesh_dag_generator.credentials import secrets_in
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.graph.project import absolute
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sqlmesh_dag_generator.blueprint import checks
-from sqlmesh_dag_generator.blueprint.build import Blueprint, Neighbours
+from sqlmesh_dag_generator.blueprint import model_checks
 from sqlmesh_dag_generator.blueprint.groups import Split
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
+from sqlmesh_dag_generator.blueprint.layout import Blueprint, Neighbours
 from sqlmesh_dag_generator.blueprint.overrides import default_arguments
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.config.section import airflow_id
@@ -66,15 +66,17 @@ def _examine_project(workspace: Workspace, report: Report) -> None:
         workspace.inventory.selector.check_named()
     with report.catching():
         models = workspace.models
-    report.problems += checks.broken_rules(models.values(), settings.model_checks)
-    report.problems += checks.missing_merges(models.values())
+    report.problems += model_checks.broken_rules(models.values(), settings.model_checks)
+    report.problems += model_checks.missing_merges(models.values())
     report.problems += _without_start(models.values(), graph.lineage)
     if settings.upstream_coverage != "strict":
         report.problems += _outrunning_parents(models.values(), graph.lineage)
 
     inventory = workspace.inventory
     fix = "Rename one of them, so that each task's id is its model's name."
-    report.problems += [(clash, fix) for clash in checks.id_clashes(inventory.ids, models.values())]
+    report.problems += [
+        (clash, fix) for clash in model_checks.id_clashes(inventory.ids, models.values())
+    ]
     if not config.dag_groups:
         _lay_out(inventory, config, inventory.in_order(models), None, report)
     else:
@@ -101,7 +103,7 @@ def _lay_out(
         Blueprint(inventory, config, models, config.airflow.dag_id, False, neighbours)
     schedule = config.airflow.schedule_interval
     if isinstance(schedule, str) and schedule not in ("@once", "@continuous"):
-        report.notes += checks.too_coarse(models.values(), [(schedule, "UTC")])
+        report.notes += model_checks.too_coarse(models.values(), [(schedule, "UTC")])
 
 
 def _state_store(workspace: Workspace, report: Report) -> None:

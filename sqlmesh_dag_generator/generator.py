@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat, dag_file, doctor
-from sqlmesh_dag_generator.blueprint import ids, manifest
+from sqlmesh_dag_generator.blueprint import ids
 from sqlmesh_dag_generator.blueprint.groups import schedule_of
 from sqlmesh_dag_generator.blueprint.schedule import shortest_minutes
 from sqlmesh_dag_generator.blueprint.triggers import asset_uri
@@ -19,6 +19,7 @@ from sqlmesh_dag_generator.collector import collector_paused
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.errors import ConfigError, SelectionError
 from sqlmesh_dag_generator.graph.model import Model
+from sqlmesh_dag_generator.manifest import writing as manifest
 from sqlmesh_dag_generator.ticks import Ticks
 from sqlmesh_dag_generator.workspace import Workspace
 
@@ -91,7 +92,7 @@ class SQLMeshDAGGenerator:
         """A cron string or a timetable that fires whenever a selected model comes due."""
         schedule = self.config.airflow.schedule_interval or schedule_of(self.config, self.models)
         return (
-            _airflow("dag_settings").as_schedule(schedule)
+            _airflow("dag.settings").as_schedule(schedule)
             if isinstance(schedule, Ticks)
             else schedule
         )
@@ -114,7 +115,7 @@ class SQLMeshDAGGenerator:
                 raise SelectionError(
                     "None of the given models is in the generator's selection. Widen select."
                 )
-        self._tasks = _airflow("assembly").add_tasks(dag, self._workspace, self.config, chosen)
+        self._tasks = _airflow("dag.making").add_tasks(dag, self._workspace, self.config, chosen)
         return dict(self._tasks or {})
 
     def select_tasks(
@@ -133,7 +134,7 @@ class SQLMeshDAGGenerator:
     def build_dag(self) -> Any:
         """A whole DAG, from the `airflow` section."""
         schedule = schedule_of(self.config, self.models)
-        dag = _airflow("assembly").empty_dag(self.config, self.models, schedule)
+        dag = _airflow("dag.making").empty_dag(self.config, self.models, schedule)
         self.create_tasks_in_dag(dag)
         return dag
 
@@ -176,7 +177,9 @@ class SQLMeshDAGGenerator:
         if airflow_compat.supports_display_names():
             kwargs["task_display_name"] = task_display_name
         kwargs.update(plan_only=plan_only, skip_backfill=skip_backfill)
-        return self._task(_airflow("deploy").SQLMeshPlanOperator, dag, task_id, timeout, kwargs)
+        return self._task(
+            _airflow("operators.deploy").SQLMeshPlanOperator, dag, task_id, timeout, kwargs
+        )
 
     def create_unit_test_task(
         self,
@@ -188,7 +191,11 @@ class SQLMeshDAGGenerator:
     ) -> Any:
         kwargs.update(match_patterns=match_patterns)
         return self._task(
-            _airflow("deploy").SQLMeshUnitTestOperator, dag, task_id, execution_timeout, kwargs
+            _airflow("operators.deploy").SQLMeshUnitTestOperator,
+            dag,
+            task_id,
+            execution_timeout,
+            kwargs,
         )
 
     def create_lint_task(
@@ -202,7 +209,11 @@ class SQLMeshDAGGenerator:
     ) -> Any:
         kwargs.update(models=models, raise_on_error=raise_on_error)
         return self._task(
-            _airflow("deploy").SQLMeshLintOperator, dag, task_id, execution_timeout, kwargs
+            _airflow("operators.deploy").SQLMeshLintOperator,
+            dag,
+            task_id,
+            execution_timeout,
+            kwargs,
         )
 
     def create_audit_task(
@@ -216,7 +227,11 @@ class SQLMeshDAGGenerator:
     ) -> Any:
         kwargs.update(models=models, blocking=blocking)
         return self._task(
-            _airflow("maintenance").SQLMeshAuditOperator, dag, task_id, execution_timeout, kwargs
+            _airflow("operators.maintenance").SQLMeshAuditOperator,
+            dag,
+            task_id,
+            execution_timeout,
+            kwargs,
         )
 
     def create_janitor_task(
@@ -231,7 +246,11 @@ class SQLMeshDAGGenerator:
     ) -> Any:
         kwargs.update(environment=environment, ignore_ttl=ignore_ttl, trigger_rule=trigger_rule)
         return self._task(
-            _airflow("maintenance").SQLMeshJanitorOperator, dag, task_id, execution_timeout, kwargs
+            _airflow("operators.maintenance").SQLMeshJanitorOperator,
+            dag,
+            task_id,
+            execution_timeout,
+            kwargs,
         )
 
     def create_restate_task(
@@ -246,7 +265,11 @@ class SQLMeshDAGGenerator:
     ) -> Any:
         kwargs.update(models=default_models, start=default_start, end=default_end)
         return self._task(
-            _airflow("maintenance").SQLMeshRestateOperator, dag, task_id, execution_timeout, kwargs
+            _airflow("operators.maintenance").SQLMeshRestateOperator,
+            dag,
+            task_id,
+            execution_timeout,
+            kwargs,
         )
 
     def create_manual_backfill_task(
@@ -261,7 +284,11 @@ class SQLMeshDAGGenerator:
     ) -> Any:
         kwargs.update(models=default_models, start=default_start, end=default_end)
         return self._task(
-            _airflow("maintenance").SQLMeshBackfillOperator, dag, task_id, execution_timeout, kwargs
+            _airflow("operators.maintenance").SQLMeshBackfillOperator,
+            dag,
+            task_id,
+            execution_timeout,
+            kwargs,
         )
 
     def _task(
@@ -273,7 +300,7 @@ class SQLMeshDAGGenerator:
         arguments: dict[str, Any],
     ) -> Any:
         arguments.update(task_id=task_id, execution_timeout=timeout)
-        return _airflow("assembly").add_task(dag, self._workspace, operator, arguments)
+        return _airflow("dag.making").add_task(dag, self._workspace, operator, arguments)
 
 
 def build_manifest(generator: SQLMeshDAGGenerator) -> dict[str, Any]:
@@ -294,4 +321,4 @@ def build_dag_groups(
     A `generator` brings its connections. With `strict`, groups that overlap are an error.
     """
     workspace = generator._workspace if generator else Workspace(config)
-    return _airflow("assembly").group_dags(workspace, config, strict)
+    return _airflow("dag.making").group_dags(workspace, config, strict)

@@ -27,7 +27,7 @@ def get_provider_info() -> dict[str, Any]:
         "connection-types": [
             {
                 "connection-type": "sqlmesh",
-                "hook-class-name": "sqlmesh_dag_generator.airflow.hook.SQLMeshHook",
+                "hook-class-name": "sqlmesh_dag_generator.airflow.hooks.sqlmesh.SQLMeshHook",
                 "hook-name": "SQLMesh",
                 "ui-field-behaviour": FORM,
             }

@@ -9,14 +9,14 @@ from functools import cached_property
 from typing import Any
 
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
+from sqlmesh_dag_generator.cache.graphs import GraphCache
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.config.section import is_template
 from sqlmesh_dag_generator.connections.resolvers import for_work, look_up, needs_airflow
-from sqlmesh_dag_generator.engine.requests import Definitions
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.graph.cache import GraphCache
 from sqlmesh_dag_generator.graph.model import Model, ModelGraph
 from sqlmesh_dag_generator.graph.project import Connection, Project
+from sqlmesh_dag_generator.protocol.requests import Definitions
 
 log = logging.getLogger(__name__)
 

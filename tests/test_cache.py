@@ -205,7 +205,8 @@ def test_frozen_reads_only_what_was_compiled_wherever_the_project_is_copied(proj
 RUN = """
 import os, sys
 from sqlmesh_dag_generator import SQLMeshDAGGenerator, times
-from sqlmesh_dag_generator.engine import perform, requests as r
+from sqlmesh_dag_generator.engine import perform
+from sqlmesh_dag_generator.protocol import requests as r
 assert not os.access(sys.argv[1], os.W_OK)
 workspace = SQLMeshDAGGenerator(sys.argv[1])._workspace
 models, project = list(workspace.models), workspace.project_for_work()

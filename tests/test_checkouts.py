@@ -125,7 +125,7 @@ def test_an_empty_file_removes_nothing(airflow, old, no_wait):
 
 
 def test_a_folder_that_is_half_way_through_a_sync_drops_no_view(airflow, old, monkeypatch):
-    from sqlmesh_dag_generator.engine import plan
+    from sqlmesh_dag_generator.engine.handlers import deploy as plan
 
     dag, file = old.dag(), old.path / "models/m.b.sql"
     aside = shutil.move(file, old.path.parent)

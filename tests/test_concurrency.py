@@ -8,7 +8,7 @@ import pytest
 
 from sqlmesh_dag_generator.cli import main
 from sqlmesh_dag_generator.engine.perform import perform
-from sqlmesh_dag_generator.engine.requests import CleanUp, Deploy
+from sqlmesh_dag_generator.protocol.requests import CleanUp, Deploy
 from tests.support.projects import BY_TIME, HOURS, IN_WINDOW, Project, events_in, ticks
 from tests.support.servers import wait_until
 from tests.support.workers import Workers, load
@@ -166,7 +166,7 @@ def test_a_task_that_loses_its_lock_is_cancelled_and_the_rows_come_once(slow):
 
 def test_a_lock_that_is_lost_between_two_pulses_is_noticed_before_the_commit(slow, monkeypatch):
     project = slow(2)
-    monkeypatch.setattr("sqlmesh_dag_generator.engine.locks._PULSE_SECONDS", 600)
+    monkeypatch.setattr("sqlmesh_dag_generator.engine.session.locks._PULSE_SECONDS", 600)
     target = project.generator()._workspace.project_for_work()
     threading.Thread(
         target=lambda: wait_until(lambda: sleepers(project)) and end_the_lock_connection(project)
@@ -206,7 +206,7 @@ def test_a_stop_cancels_a_cloud_warehouses_query_in_its_drivers_way(engine):
 
     from sqlmesh.core.engine_adapter import create_engine_adapter
 
-    from sqlmesh_dag_generator.engine.stop import Stop
+    from sqlmesh_dag_generator.engine.session.stop import Stop
 
     connection, job, stop = Mock(session_id=42), Mock(state="RUNNING"), Stop()
     connection.cursor().connection = connection
@@ -294,7 +294,7 @@ def test_a_plan_killed_half_way_is_completed_by_its_retry(slow, clock):
 def test_a_tasks_state_queries_and_snapshots_do_not_grow_with_the_project(duck, monkeypatch):
     from sqlmesh.core.engine_adapter.base import EngineAdapter
 
-    from sqlmesh_dag_generator.engine import deployment
+    from sqlmesh_dag_generator.engine.intervals import deployment
     from tests.support.projects import reads
 
     def cost(length):

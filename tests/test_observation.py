@@ -265,7 +265,8 @@ import sys
 from sqlmesh.core.scheduler import Scheduler
 evaluate = Scheduler.evaluate
 Scheduler.evaluate = lambda *args, **kwargs: evaluate(*args, **kwargs)
-from sqlmesh_dag_generator.engine import perform, requests as r
+from sqlmesh_dag_generator.engine import perform
+from sqlmesh_dag_generator.protocol import requests as r
 from sqlmesh_dag_generator.graph.project import Project
 for end in 1772496000000, 1772582400000:
     request = r.RunModel(['"wh"."m"."a"'], r.Window(end), r.Policy())

@@ -163,9 +163,9 @@ def test_a_statements_event_has_the_drivers_query_id_but_never_an_earlier_one(en
 
     from sqlmesh.core.engine_adapter import create_engine_adapter
 
-    from sqlmesh_dag_generator.engine.console import sql_sent_to
-    from sqlmesh_dag_generator.observer.events import Stream
-    from sqlmesh_dag_generator.observer.recorder import Recorder
+    from sqlmesh_dag_generator.engine.observe.console import sql_sent_to
+    from sqlmesh_dag_generator.engine.observe.recorder import Recorder
+    from sqlmesh_dag_generator.reporting.events import Stream
 
     def execute(sql):
         if "unsent" in sql:

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.blueprint.schedule import complaint, covers, recommended
-from sqlmesh_dag_generator.engine.requests import Policy, Window
 from sqlmesh_dag_generator.graph.project import Project
+from sqlmesh_dag_generator.protocol.requests import Policy, Window
 from sqlmesh_dag_generator.ticks import Ticks
 from tests.support.graphs import model
 from tests.support.projects import moment, ticks
@@ -114,8 +114,8 @@ def test_over_a_year_each_model_is_loaded_on_the_first_tick_after_it_is_due(sche
     from airflow.timetables.base import TimeRestriction
     from airflow.timetables.interval import CronDataIntervalTimetable
 
-    from sqlmesh_dag_generator.engine.deployment import Deployment
-    from sqlmesh_dag_generator.engine.allowance import Allowance
+    from sqlmesh_dag_generator.engine.intervals.allowance import Allowance
+    from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
     from sqlmesh_dag_generator.engine.perform import opened
 
     begin = pendulum.datetime(2026, 1, 1, 23)

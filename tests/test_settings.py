@@ -211,7 +211,7 @@ def test_the_plans_settings_reach_the_plan_task(airflow, project):
 
 
 def test_a_task_gives_up_on_a_plan_after_plan_wait_seconds(airflow, pg, clock, monkeypatch):
-    from sqlmesh_dag_generator.engine.stop import Stop
+    from sqlmesh_dag_generator.engine.session.stop import Stop
 
     clock("2026-03-02 00:10")
     project = pg({"m.a": ticks()}).plan()
@@ -305,7 +305,7 @@ def test_a_retry_event_gives_the_delay_that_airflow_chooses(airflow, project, tm
 
 
 def test_results_too_large_for_mysqls_xcom_are_stored_in_pages(airflow, duck, clock, monkeypatch):
-    from sqlmesh_dag_generator.airflow import xcom
+    from sqlmesh_dag_generator.airflow.run import xcom
 
     large = {"due": {os.urandom(40).hex(): 1 for _ in range(3000)}, "status": "success"}
     pushed = {}

@@ -4,9 +4,9 @@ import threading
 import time
 
 from sqlmesh_dag_generator.config.observer import SinkConfig
-from sqlmesh_dag_generator.observer.events import Stream
-from sqlmesh_dag_generator.observer.output import MAX_TOTAL_BYTES, CommandOutput
-from sqlmesh_dag_generator.observer.sinks import QUEUE_SIZE, Sink, open_sink
+from sqlmesh_dag_generator.reporting.events import Stream
+from sqlmesh_dag_generator.reporting.output import MAX_TOTAL_BYTES, CommandOutput
+from sqlmesh_dag_generator.reporting.sinks import QUEUE_SIZE, Sink, open_sink
 
 
 def append_many(path):

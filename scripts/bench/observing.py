@@ -13,8 +13,8 @@ import yaml
 
 from sqlmesh_dag_generator import SQLMeshDAGGenerator
 from sqlmesh_dag_generator.engine import perform
-from sqlmesh_dag_generator.observer.story import Story
-from sqlmesh_dag_generator.observer.watch import watch
+from sqlmesh_dag_generator.reporting.story import Story
+from sqlmesh_dag_generator.reporting.watch import watch
 from tests.support.projects import Project, millis
 from tests.support.workers import load
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sqlmesh_dag_generator.graph.model import Lineage, Model, reach
-from sqlmesh_dag_generator.observer.events import Event
+from sqlmesh_dag_generator.reporting.events import Event
 
 _PORTS = {
     "postgres": 5432,

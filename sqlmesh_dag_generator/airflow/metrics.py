@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator.observer.events import Event
+from sqlmesh_dag_generator.reporting.events import Event
 
 log = logging.getLogger(__name__)
 

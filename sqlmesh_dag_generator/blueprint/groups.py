@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sqlmesh_dag_generator.blueprint.build import Neighbours
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
+from sqlmesh_dag_generator.blueprint.layout import Neighbours
 from sqlmesh_dag_generator.blueprint.schedule import recommended
 from sqlmesh_dag_generator.config import DAGGeneratorConfig, DAGGroupConfig, GenerationConfig
 from sqlmesh_dag_generator.config.section import lower_keys

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from sqlmesh_dag_generator.blueprint.ids import TaskIds
-from sqlmesh_dag_generator.blueprint.manifest_file import read_manifest
 from sqlmesh_dag_generator.config import DAGGeneratorConfig, GenerationConfig
 from sqlmesh_dag_generator.graph.model import Lineage, Model
+from sqlmesh_dag_generator.manifest.reading import read_manifest
 from sqlmesh_dag_generator.selection import Selector
 
 

@@ -11,16 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from sqlmesh_dag_generator import dag_file, doctor, times
-from sqlmesh_dag_generator.blueprint import diff, manifest
 from sqlmesh_dag_generator.blueprint.groups import Split
-from sqlmesh_dag_generator.blueprint.manifest_file import read_manifest
 from sqlmesh_dag_generator.cli import diff_report, events_report, listings, status_report
 from sqlmesh_dag_generator.cli.terminal import print_json, remark, spinner
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
-from sqlmesh_dag_generator.engine.requests import Policy, ReadStatus, Window
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.observer.reader import read_events
-from sqlmesh_dag_generator.observer.timeline import timelines
+from sqlmesh_dag_generator.manifest import comparing as diff
+from sqlmesh_dag_generator.manifest import writing as manifest
+from sqlmesh_dag_generator.manifest.reading import read_manifest
+from sqlmesh_dag_generator.protocol.requests import Policy, ReadStatus, Window
+from sqlmesh_dag_generator.reporting.reader import read_events
+from sqlmesh_dag_generator.reporting.timeline import timelines
 from sqlmesh_dag_generator.words import counted, did_you_mean
 from sqlmesh_dag_generator.workspace import Workspace
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from sqlmesh_dag_generator.blueprint import cards
-from sqlmesh_dag_generator.blueprint.diff import Change, Diff
 from sqlmesh_dag_generator.cli.terminal import plain, print_json
+from sqlmesh_dag_generator.manifest.comparing import Change, Diff
 from sqlmesh_dag_generator.words import counted
 
 _TITLES = {

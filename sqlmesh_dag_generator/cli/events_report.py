@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from sqlmesh_dag_generator.cli.terminal import plain, print_json, print_table
-from sqlmesh_dag_generator.observer.timeline import Invocation, Step
+from sqlmesh_dag_generator.reporting.timeline import Invocation, Step
 from sqlmesh_dag_generator.words import counted, duration
 
 _SLOWEST = 5

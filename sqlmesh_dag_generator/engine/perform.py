@@ -10,34 +10,51 @@ from typing import Any
 from sqlmesh.core import constants
 from sqlmesh.utils import errors as native
 
-from sqlmesh_dag_generator.engine import checks, janitor, once, plan, requests, restate, run, survey
-from sqlmesh_dag_generator.engine.console import sql_sent_to
-from sqlmesh_dag_generator.engine.observation import observed_by
-from sqlmesh_dag_generator.engine.results import Result
-from sqlmesh_dag_generator.engine.secrets import Secrets
-from sqlmesh_dag_generator.engine.session import Session
-from sqlmesh_dag_generator.engine.stop import Stop
+from sqlmesh_dag_generator.credentials import Secrets
+from sqlmesh_dag_generator.engine.handlers import (
+    backfill,
+    check_coverage,
+    check_health,
+    clean_up,
+    deploy,
+    find_gaps,
+    finish_run,
+    lint,
+    read_status,
+    recover,
+    restate,
+    run_audits,
+    run_model,
+    run_tests,
+    start_run,
+)
+from sqlmesh_dag_generator.engine.observe.console import sql_sent_to
+from sqlmesh_dag_generator.engine.observe.recorder import Recorder
+from sqlmesh_dag_generator.engine.observe.scope import observed_by
+from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.engine.session.stop import Stop
 from sqlmesh_dag_generator.errors import ProjectError, RunError, SQLMeshDagError
 from sqlmesh_dag_generator.graph.project import Project
-from sqlmesh_dag_generator.observer.recorder import Recorder
+from sqlmesh_dag_generator.protocol import requests
+from sqlmesh_dag_generator.protocol.results import Result
 from sqlmesh_dag_generator.words import without_ansi
 
 _HANDLERS: dict[type[requests.Request], Callable[[Session, Any], Result]] = {
-    requests.StartRun: once.start_run,
-    requests.FinishRun: once.finish_run,
-    requests.RunModel: run.run_model,
-    requests.Recover: run.recover,
-    requests.Backfill: run.backfill,
-    requests.FindGaps: survey.find_gaps,
-    requests.CheckCoverage: survey.check_coverage,
-    requests.ReadStatus: survey.read_status,
-    requests.Deploy: plan.deploy,
+    requests.StartRun: start_run.start_run,
+    requests.FinishRun: finish_run.finish_run,
+    requests.RunModel: run_model.run_model,
+    requests.Recover: recover.recover,
+    requests.Backfill: backfill.backfill,
+    requests.FindGaps: find_gaps.find_gaps,
+    requests.CheckCoverage: check_coverage.check_coverage,
+    requests.ReadStatus: read_status.read_status,
+    requests.Deploy: deploy.deploy,
     requests.Restate: restate.restate,
-    requests.RunTests: checks.run_tests,
-    requests.Lint: checks.lint,
-    requests.RunAudits: checks.run_audits,
-    requests.CheckHealth: checks.check_health,
-    requests.CleanUp: janitor.clean_up,
+    requests.RunTests: run_tests.run_tests,
+    requests.Lint: lint.lint,
+    requests.RunAudits: run_audits.run_audits,
+    requests.CheckHealth: check_health.check_health,
+    requests.CleanUp: clean_up.clean_up,
 }
 
 

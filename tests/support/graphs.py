@@ -1,8 +1,8 @@
 """Graphs made by hand, for the tests that need neither SQLMesh nor Airflow."""
 
 from sqlmesh_dag_generator import DAGGeneratorConfig
-from sqlmesh_dag_generator.blueprint.build import Blueprint
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
+from sqlmesh_dag_generator.blueprint.layout import Blueprint
 from sqlmesh_dag_generator.graph.model import IntervalUnit, Lineage, Model
 
 

@@ -135,7 +135,7 @@ class Run:
         return run
 
     def finish(self):
-        """Runs tasks until none can run. A sensor that waits is left waiting, as is a late retry."""
+        """Runs tasks until none can run. A sensor is left waiting, as is a late retry."""
         from airflow.utils.session import create_session
 
         poked = set()

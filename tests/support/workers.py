@@ -3,9 +3,9 @@
 import multiprocessing
 
 from sqlmesh_dag_generator import SQLMeshDAGGenerator
-from sqlmesh_dag_generator.engine.requests import Policy, RunModel, Window
-from sqlmesh_dag_generator.observer.story import Story
-from sqlmesh_dag_generator.observer.watch import watch
+from sqlmesh_dag_generator.protocol.requests import Policy, RunModel, Window
+from sqlmesh_dag_generator.reporting.story import Story
+from sqlmesh_dag_generator.reporting.watch import watch
 
 # SQLMesh is imported once, in a process that has no threads and no connections to hand down.
 _processes = multiprocessing.get_context("forkserver")

@@ -1,0 +1,1 @@
+"""Makes Airflow's DAGs and tasks of a blueprint."""

@@ -1,0 +1,86 @@
+"""What the generator asks of Airflow: single tasks, a project's tasks, and whole DAGs."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.airflow.dag.announcing import announce_after
+from sqlmesh_dag_generator.airflow.dag.settings import new_dag, task_defaults
+from sqlmesh_dag_generator.airflow.dag.tasks import Builder
+from sqlmesh_dag_generator.airflow.run.conf import add_form
+from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
+from sqlmesh_dag_generator.blueprint.cards import dag_card
+from sqlmesh_dag_generator.blueprint.groups import Split, schedule_of
+from sqlmesh_dag_generator.blueprint.layout import Blueprint, Neighbours
+from sqlmesh_dag_generator.blueprint.triggers import asset_uri
+from sqlmesh_dag_generator.config import DAGGeneratorConfig
+from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.graph.model import Model
+from sqlmesh_dag_generator.graph.project import absolute
+from sqlmesh_dag_generator.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+def add_task(dag: Any, workspace: Workspace, operator: Any, arguments: dict[str, Any]) -> Any:
+    # An argument that is None would override the DAG's default_args.
+    given = {key: value for key, value in arguments.items() if value is not None}
+    defaults = task_defaults(workspace.config.airflow)
+    task = operator(
+        dag=dag, pipeline=Pipeline(workspace, workspace.config), **{**defaults, **given}
+    )
+    add_form(dag, task.form())
+    if task.command in ("restate", "backfill"):
+        announce_after(task, workspace)
+    return task
+
+
+def add_tasks(
+    dag: Any,
+    workspace: Workspace,
+    config: DAGGeneratorConfig,
+    models: dict[str, Model],
+    neighbours: Neighbours | None = None,
+) -> dict[str, Any]:
+    has_run_end = workspace.graph.has_run_end
+    blueprint = Blueprint(workspace.inventory, config, models, dag.dag_id, has_run_end, neighbours)
+    workspace.dags[dag.dag_id] = dag
+    return Builder(dag, blueprint, workspace).build()
+
+
+def empty_dag(
+    config: DAGGeneratorConfig, models: dict[str, Model], schedule: Any, select: Any = None
+) -> Any:
+    card = None
+    if config.generation.model_docs:
+        project = ", ".join(Path(absolute(path)).name for path in config.sqlmesh.paths)
+        card = dag_card(
+            models, project, config.sqlmesh.gateway, " ".join(select or config.generation.select)
+        )
+    return new_dag(config.airflow, schedule, card)
+
+
+def group_dags(workspace: Workspace, config: DAGGeneratorConfig, strict: bool) -> dict[str, Any]:
+    split = Split(workspace.inventory, config)
+    for overlap in split.overlaps():
+        if strict:
+            raise ConfigError(f"{overlap} Exclude them from all groups but one.")
+        log.warning("%s", overlap)
+    settings = {plan.group.dag_id: plan.config.generation for plan in split.plans}
+    nodes = workspace.inventory.lineage.nodes
+    dags = {}
+    for plan in split.plans:
+        schedule = schedule_of(plan.config, plan.models)
+        if plan.starts_on_assets:
+            upstreams = plan.external_upstreams.items()
+            schedule = compat.any_of(
+                [asset_uri(nodes[name], settings[owner]) for name, owner in upstreams]
+            )
+        dag = dags[plan.group.dag_id] = empty_dag(
+            plan.config, plan.models, schedule, plan.group.select
+        )
+        add_tasks(dag, workspace, plan.config, plan.models, split.neighbours(plan))
+    return dags

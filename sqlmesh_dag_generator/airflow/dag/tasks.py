@@ -1,0 +1,228 @@
+"""Makes Airflow tasks of a blueprint."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from datetime import timedelta
+from typing import Any
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.airflow.dag.joining import join_projects
+from sqlmesh_dag_generator.airflow.dag.settings import supported, task_defaults
+from sqlmesh_dag_generator.airflow.operators import around_models, deploy, maintenance
+from sqlmesh_dag_generator.airflow.operators.model import SQLMeshModelOperator
+from sqlmesh_dag_generator.airflow.operators.placeholder import SQLMeshPlaceholderOperator
+from sqlmesh_dag_generator.airflow.run.conf import add_form
+from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
+from sqlmesh_dag_generator.blueprint.cards import model_card
+from sqlmesh_dag_generator.blueprint.layout import Blueprint
+from sqlmesh_dag_generator.blueprint.model_checks import warnings_about
+from sqlmesh_dag_generator.blueprint.task import Role, Task
+from sqlmesh_dag_generator.blueprint.task_groups import group_ids
+from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.words import listed
+from sqlmesh_dag_generator.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+#: Runs after a skipped parent, but not when the whole pipeline was branched away.
+AFTER_SKIPS = "none_failed_min_one_success"
+
+_HELPERS = {
+    Role.HEALTH_CHECK: maintenance.SQLMeshHealthCheckOperator,
+    Role.PLAN_APPLY: deploy.SQLMeshPlanOperator,
+    Role.START: around_models.SQLMeshStartOperator,
+    Role.GUARD: around_models.SQLMeshGuardOperator,
+    Role.RECOVERY: around_models.SQLMeshRecoveryOperator,
+    Role.FINISH: around_models.SQLMeshFinishOperator,
+    Role.JANITOR: maintenance.SQLMeshJanitorOperator,
+}
+
+#: By the first word of the kind.
+_COLOURS = {
+    "INCREMENTAL": "#bbdefb",
+    "FULL": "#c8e6c9",
+    "VIEW": "#e1bee7",
+    "SCD": "#b2ebf2",
+    "SEED": "#d7ccc8",
+    "EMBEDDED": "#f8bbd0",
+    "EXTERNAL": "#f5f5f5",
+    "AUDIT": "#fff9c4",
+}
+
+#: Airflow joins all owners of a DAG's tasks in a column of 2,000. The rest is for the user's tasks.
+_OWNERS_CHARACTERS = 1900
+
+
+def _owners_that_fit(blueprint: Blueprint, dag: Any) -> set[str]:
+    """Those with the most tasks first. The others are still on their models' cards."""
+    counts = Counter(t.model.owner for t in blueprint.tasks.values() if t.model and t.model.owner)
+    owners = {task.owner for task in dag.tasks}
+    length = sum(len(owner) + 2 for owner in owners)
+    for owner in sorted(counts.keys() - owners, key=lambda owner: (-counts[owner], owner)):
+        if length + len(owner) + 2 <= _OWNERS_CHARACTERS:
+            owners.add(owner)
+            length += len(owner) + 2
+    if left_out := sorted(counts.keys() - owners):
+        log.warning(
+            "Airflow cannot store so many owners for one DAG, so the tasks of these have the "
+            "DAG's default owner: %s. To keep them, split the project with dag_groups.",
+            listed(left_out),
+        )
+    return owners
+
+
+class Builder:
+    def __init__(self, dag: Any, blueprint: Blueprint, workspace: Workspace) -> None:
+        self._dag = dag
+        self._blueprint = blueprint
+        self._settings = settings = blueprint.config.generation
+        self._pipeline = Pipeline(workspace, blueprint.config)
+        self._outer_group = compat.current_task_group(dag)
+        self._group_ids = group_ids(blueprint.tasks, settings)
+        #: What Airflow gives a task that is made here, unless it is told otherwise.
+        self._inherited = {**dag.default_args, **self._outer_group.default_args}
+        self._owners = _owners_that_fit(blueprint, dag)
+        self._groups: dict[str, Any] = {}
+        self._defaults = task_defaults(blueprint.config.airflow)
+        self._labels = settings.task_display_names and compat.supports_display_names()
+        # Only the UI shows cards, and it never gets the parse that a task does for itself.
+        self._cards = settings.model_docs and not compat.get_parsing_context().task_id
+
+    def build(self) -> dict[str, Any]:
+        blueprint, pipeline = self._blueprint, self._pipeline
+        if compat.is_mapped(self._outer_group):
+            raise ConfigError(
+                "A project's tasks cannot go into a mapped task group, since every copy would "
+                "load the same models. Use a plain TaskGroup, with one for each generator."
+            )
+        self._refuse_clashes()
+        for warning in warnings_about(blueprint, self._cadence()):
+            log.warning("%s", warning)
+
+        operators: dict[str, Any] = {}
+        for key, task in blueprint.tasks.items():
+            operator = operators[key] = self._operator(task, operators)
+            # As `set_upstream` does, short of hashing the DAG for each edge.
+            for parent in map(operators.__getitem__, task.upstream):
+                parent.downstream_task_ids.add(operator.task_id)
+                operator.upstream_task_ids.add(parent.task_id)
+            if task.role is Role.MODEL:
+                pipeline.model_tasks[key] = operator.task_id
+            elif task.role is Role.START:
+                pipeline.start_task = operator.task_id
+            elif task.role is Role.PLAN_APPLY:
+                pipeline.plan_task = operator.task_id
+        # Last, because each new task copies the DAG's params.
+        for key in blueprint.keys(Role.PLAN_APPLY):
+            add_form(self._dag, operators[key].form())
+        if self._settings.max_parallel_tasks:
+            self._dag.max_active_tasks = self._settings.max_parallel_tasks
+        join_projects(self._dag, pipeline, AFTER_SKIPS)
+        return operators
+
+    def _cadence(self) -> Any:
+        minutes = self._settings.dag_tick_minutes
+        return compat.cadence(self._dag.timetable) or (minutes and timedelta(minutes=minutes))
+
+    def _refuse_clashes(self) -> None:
+        existing = self._dag.task_dict
+        for task in self._blueprint.tasks.values() if existing else ():
+            if (task_id := self._outer_group.child_id(task.task_id)) in existing:
+                raise ConfigError(
+                    f"The DAG {self._dag.dag_id} already has a task {task_id}. To put several "
+                    "projects or selections in one DAG, give each generator its own task_id_prefix."
+                )
+
+    def _operator(self, task: Task, built: dict[str, Any]) -> Any:
+        arguments = self._arguments(task)
+        operator: Any
+        if task.role is Role.PLACEHOLDER:
+            operator = SQLMeshPlaceholderOperator(**arguments)
+            operator.model, operator.pipeline = task.model and task.model.name, self._pipeline
+        else:
+            arguments = {**self._defaults, **arguments, "pipeline": self._pipeline}
+            operator = self._working_operator(task, arguments, built)
+        if task.model and task.role in (Role.MODEL, Role.PLACEHOLDER):
+            outside = task.model.name not in self._blueprint.models
+            kind = "EXTERNAL" if outside else task.model.kind
+            operator.ui_color = _COLOURS.get(kind.partition("_")[0], "#ffccbc")
+            # The graph shows this under the label, in place of the class's name.
+            operator.custom_operator_name = kind
+        return operator
+
+    def _working_operator(
+        self, task: Task, arguments: dict[str, Any], built: dict[str, Any]
+    ) -> Any:
+        name = task.model.name if task.model else ""
+        if task.role is Role.MODEL:
+            # A second run's task could only wait for the lock, or write twice if there is none.
+            if "max_active_tis_per_dag" not in self._inherited:
+                arguments.setdefault("max_active_tis_per_dag", 1)
+            return SQLMeshModelOperator(model=name, **arguments)
+        if task.role is Role.AUDIT:
+            audit = maintenance.SQLMeshAuditOperator(**arguments)
+            audit.follows = name
+            return audit
+        # These two pull in parts of Airflow that most DAGs can do without.
+        if task.role is Role.SENSOR:
+            from sqlmesh_dag_generator.airflow.sensors.model import SQLMeshModelSensor
+
+            return SQLMeshModelSensor(model=name, **arguments)
+        if task.role is Role.TRIGGER:
+            from sqlmesh_dag_generator.airflow.operators.trigger_dag import SQLMeshTriggerOperator
+
+            models = [name] if name else list(self._pipeline.model_tasks)
+            for model in models:
+                built[model].has_triggers = True
+            return SQLMeshTriggerOperator(models=models, **arguments)
+        return _HELPERS[task.role](**arguments)
+
+    def _arguments(self, task: Task) -> dict[str, Any]:
+        arguments: dict[str, Any] = {"task_id": task.task_id, "dag": self._dag, **self._rules(task)}
+        if task.label and self._labels:
+            arguments["task_display_name"] = task.label
+        if model := task.model:
+            if model.owner in self._owners:
+                arguments["owner"] = model.owner
+            if self._cards and task.role is not Role.TRIGGER:
+                arguments["doc_md"] = model_card(model, self._blueprint.inventory.lineage)
+            if group_id := self._group_ids.get(task.key):
+                # The group adds no prefix, so that of the user's own group must be added here.
+                arguments.update(
+                    task_group=self._group(group_id),
+                    task_id=self._outer_group.child_id(task.task_id),
+                )
+        return {**arguments, **supported(task.arguments)}
+
+    def _rules(self, task: Task) -> dict[str, Any]:
+        # The other tasks of the run read the results of these two, whatever the defaults.
+        if task.role is Role.PLAN_APPLY:
+            hours = self._settings.replan_timeout_hours
+            return {"execution_timeout": hours and timedelta(hours=hours), "do_xcom_push": True}
+        if task.role is Role.START:
+            return {"do_xcom_push": True}
+        if task.role is Role.JANITOR:
+            # It cleans up all that has expired, whatever `environment` means to other operators.
+            return {"trigger_rule": AFTER_SKIPS, "environment": None}
+        if task.role is Role.FINISH:
+            return {"trigger_rule": "all_done"}
+        # What ends a run carries its models' failures into the run's state, whatever the defaults.
+        ends_run = task.role in (Role.PLACEHOLDER, Role.TRIGGER) and not task.model
+        may_follow_skips = self._settings.mark_skipped and task.role in (
+            Role.MODEL,
+            Role.PLACEHOLDER,
+        )
+        return {"trigger_rule": AFTER_SKIPS} if ends_run or may_follow_skips else {}
+
+    def _group(self, group_id: str) -> Any:
+        if group_id not in self._groups:
+            self._groups[group_id] = compat.TaskGroup(
+                group_id,
+                prefix_group_id=False,
+                parent_group=self._outer_group,
+                dag=self._dag,
+                default_args=self._outer_group.default_args,
+            )
+        return self._groups[group_id]

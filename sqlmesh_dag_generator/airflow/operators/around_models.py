@@ -1,0 +1,136 @@
+"""The tasks around the models of a run: start, guard, recovery and finish."""
+
+from __future__ import annotations
+
+import json
+import logging
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.airflow.run.skipping import tasks_to_skip
+from sqlmesh_dag_generator.airflow.run.xcom import storable
+from sqlmesh_dag_generator.errors import PermanentError
+from sqlmesh_dag_generator.protocol.requests import FindGaps, FinishRun, Recover, StartRun
+from sqlmesh_dag_generator.protocol.results import GapReport, Result, skipped
+from sqlmesh_dag_generator.words import counted, listed
+
+log = logging.getLogger(__name__)
+
+
+class SQLMeshStartOperator(SQLMeshOperator):
+    """Does once what `sqlmesh run` does once, and finds out which models are due."""
+
+    command = "start"
+
+    def work(self, this: Try) -> Result:
+        pipeline, workspace = self.pipeline, self.pipeline.workspace
+        return this.perform(
+            StartRun(
+                list(pipeline.model_tasks),
+                pipeline.window(this.context),
+                pipeline.policy,
+                definitions=workspace.definitions,
+                projects=frozenset(
+                    model.project or "" for model in workspace.graph.models.values()
+                ),
+                knows_variables=not pipeline.config.airflow.task_env_vars,
+                fail_on_drift=pipeline.config.generation.on_drift == "fail",
+            )
+        )
+
+    def execute(self, context: Any) -> Any:
+        found = self.observed_work(context).values
+        if self.pipeline.config.generation.mark_skipped and (
+            idle := tasks_to_skip(self, context, found["idle"])
+        ):
+            found["skipped"] = sorted(idle)
+            # Pushed by hand, because on Airflow 3 skipping others is the last thing a task does.
+            context["ti"].xcom_push(key="return_value", value=storable(found, context))
+            compat.skip_tasks(context, idle)
+        return storable(found, context)
+
+
+class SQLMeshGuardOperator(SQLMeshOperator):
+    """Names the gaps in SQLMesh's state that are older than the run's window."""
+
+    command = "guard"
+
+    def work(self, this: Try) -> Result:
+        pipeline, recovery = self.pipeline, self.pipeline.config.airflow.recovery
+        found = pipeline.still_true(this.context)
+        models = list(found["gaps"] if found else pipeline.model_tasks)
+        reports: list[GapReport] = []
+        if models:
+            window, policy = pipeline.window(this.context), pipeline.policy_of(self, this.context)
+            reports = this.perform(FindGaps(models, window, policy)).values["reports"]
+        nodes = pipeline.workspace.inventory.lineage.nodes
+        gaps: dict[str, list[Any]] = {}
+        excess = []
+        for report in reports:
+            gap, name = report.gap, nodes[report.model].display_name
+            gaps.setdefault(report.model, []).append(gap)
+            span = times.describe(times.read_spans([(gap["start"], gap["end"])]))
+            line = f"{name} lacks {span} ({counted(gap['intervals'], 'interval')})"
+            if report.outlook:
+                log.warning("%s. %s.", line, report.outlook)
+            else:
+                log.warning("%s, and it is left alone. %s", line, self._how_to_fill(name, gap))
+            if report.excess:
+                excess.append(line)
+        if excess and recovery.fail_on_excess_gap:
+            raise PermanentError(
+                f"Gaps longer than recovery.max_intervals ({recovery.bound}): "
+                f"{listed(excess)}. The lines above say how to fill them."
+            )
+        if not gaps:
+            return Result(
+                "No model has a gap before this run's window.", {"status": "success", "gaps": {}}
+            )
+        summary = f"Gaps before this run's window: {counted(len(gaps), 'model')}."
+        return Result(summary, {"status": "gaps_found", "gaps": gaps})
+
+    def _how_to_fill(self, model: str, gap: Mapping[str, Any]) -> str:
+        settings = self.pipeline.config.sqlmesh
+        command = [
+            *("sqlmesh", *(["--gateway", settings.gateway] if settings.gateway else [])),
+            *("run", *filter(None, [settings.environment]), "--select-model", f"{model}+"),
+            *("--start", gap["start"], "--end", gap["end"]),
+        ]
+        conf = json.dumps(
+            {"models": [model], "start": gap["start"], "end": gap["end"]}, ensure_ascii=False
+        )
+        return (
+            "To fill it, trigger this DAG by hand, which loads all that is missing; or trigger a "
+            f"manual backfill task with {conf}; or run: {shlex.join(command)}"
+        )
+
+
+class SQLMeshRecoveryOperator(SQLMeshOperator):
+    """Fills the gaps before the run's window that are within the recovery bound."""
+
+    command = "recover"
+
+    def work(self, this: Try) -> Result:
+        pipeline = self.pipeline
+        # A run that an earlier release began has no such list.
+        models = pipeline.still_true(this.context).get("recoverable", list(pipeline.model_tasks))
+        if not models:
+            return skipped("no_gaps", "There is no gap within the recovery bound.", left=[])
+        window, policy = pipeline.window(this.context), pipeline.policy_of(self, this.context)
+        return this.perform(Recover(models, window, policy))
+
+
+class SQLMeshFinishOperator(SQLMeshOperator):
+    """Runs `after_all` and sends the notifications for the run's end, also after a failure."""
+
+    command = "finish"
+
+    def work(self, this: Try) -> Result:
+        found = self.pipeline.at_start(this.context)
+        above = compat.task_states(this.context, self.get_flat_relative_ids(upstream=True))
+        failed = sorted(task_id for task_id, states in above.items() if "failed" in states)
+        return this.perform(FinishRun(had_work=bool(found.get("due")), failed_tasks=failed))

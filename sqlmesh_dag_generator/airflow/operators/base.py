@@ -1,0 +1,193 @@
+"""What every SQLMesh operator shares: its project, its events, and how it fails."""
+
+from __future__ import annotations
+
+import os
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from jinja2 import TemplateError
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.airflow.dag.settings import with_callbacks
+from sqlmesh_dag_generator.airflow.hooks.sqlmesh import SQLMeshHook, workspace_for
+from sqlmesh_dag_generator.airflow.metrics import report_metrics
+from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
+from sqlmesh_dag_generator.airflow.run.xcom import storable
+from sqlmesh_dag_generator.config import DAGGeneratorConfig
+from sqlmesh_dag_generator.config.section import is_callback, is_template
+from sqlmesh_dag_generator.engine.observe.recorder import Recorder
+from sqlmesh_dag_generator.errors import ConfigError, PermanentError, SQLMeshDagError
+from sqlmesh_dag_generator.protocol.requests import Request
+from sqlmesh_dag_generator.protocol.results import Result
+from sqlmesh_dag_generator.reporting.events import View
+from sqlmesh_dag_generator.reporting.story import Story
+from sqlmesh_dag_generator.reporting.watch import watch
+
+BaseOperator: Any = compat.BaseOperator
+
+
+@dataclass
+class Try:
+    """One try of one task."""
+
+    context: Any
+    hook: SQLMeshHook
+    recorder: Recorder
+    story: Story
+
+    def perform(self, request: Request) -> Result:
+        return self.hook.run(request, self.recorder, self.story.show_slow_statements)
+
+
+class SQLMeshOperator(BaseOperator):
+    """By hand, give an operator `project_path` and the like, or a whole `config`."""
+
+    #: What events call this kind of task.
+    command: ClassVar[str]
+    template_fields: Sequence[str] = ("sqlmesh_environment",)
+    ui_color = "#eceff1"
+    _hook: SQLMeshHook | None = None
+
+    def __init__(
+        self,
+        *,
+        project_path: str | os.PathLike[str] | None = None,
+        gateway: str | None = None,
+        connection: Any = None,
+        state_connection: Any = None,
+        config: DAGGeneratorConfig | None = None,
+        pipeline: Pipeline | None = None,
+        **kwargs: Any,
+    ) -> None:
+        defaults = kwargs.get("default_args") or {}
+        known = compat.operator_arguments()
+        inherited = {key: v for key, v in defaults.items() if is_callback(key) and key in known}
+        super().__init__(**with_callbacks({**inherited, **kwargs}))
+        given = {
+            "project_path": project_path,
+            "gateway": gateway,
+            "connection": connection,
+            "state_connection": state_connection,
+            "config": config,
+        }
+        if pipeline and (own := [k for k, v in given.items() if v and v is not defaults.get(k)]):
+            raise ConfigError(
+                f"{self.task_id} takes its {own[0]} from the generator. Set it there, or use the "
+                "operator by hand."
+            )
+        if not pipeline:
+            workspace = workspace_for(
+                # A `config` among the DAG's default_args may be meant for another operator.
+                None
+                if isinstance(config, Mapping) and config is defaults.get("config")
+                else config,
+                project_path=project_path,
+                gateway=gateway,
+                connection_config=connection,
+                state_connection_config=state_connection,
+            )
+            pipeline = Pipeline(workspace, workspace.config)
+        self.pipeline = pipeline
+        self.sqlmesh_environment = pipeline.config.sqlmesh.environment
+
+    @abstractmethod
+    def work(self, this: Try) -> Result: ...
+
+    def heading(self) -> tuple[str | None, Sequence[str]]:
+        """The model that the task is about, and the first lines of its log."""
+        return None, ()
+
+    def form(self) -> dict[str, Any]:
+        """The keys of a run's conf that the task reads, with their defaults."""
+        return {}
+
+    def views(self) -> Sequence[View]:
+        return [report_metrics]
+
+    def execute(self, context: Any) -> Any:
+        return storable(self.observed_work(context).values, context)
+
+    def observed_work(self, context: Any) -> Result:
+        with _without_traceback():
+            subject, heading = self.heading()
+            story = Story(subject)
+            self._hook = SQLMeshHook(workspace=self.pipeline.workspace)
+            self._hook.rendered(self._environment(), self._variables(context))
+            settings = self.pipeline.config.observer
+            with (
+                watch(settings, _integration(context), story, self.views()) as recorder,
+                self._announcing_retry(context, recorder),
+                recorder.invocation(self.command, heading=heading) as closing,
+            ):
+                if graph := self.pipeline.workspace.graph_if_read:
+                    recorder.aliases = graph.aliases
+                result = self.work(Try(context, self._hook, recorder, story))
+                closing["summary"] = result.summary
+            return result
+
+    def _environment(self) -> str:
+        written, rendered = self.pipeline.config.sqlmesh.environment, self.sqlmesh_environment
+        name = "" if rendered is None else str(rendered).strip()
+        if is_template(written) and name in ("", "None"):
+            raise ConfigError(
+                f'environment is "{written}", which renders as nothing in this run. To mean prod, '
+                "have it render as prod."
+            )
+        return name
+
+    def _variables(self, context: Any) -> dict[str, str]:
+        """Rendered here and not as a template field, whose values Airflow would store."""
+        rendered = {}
+        for name, template in self.pipeline.config.airflow.task_env_vars.items():
+            try:
+                rendered[name] = str(self.render_template(template, context))
+            except TemplateError as error:
+                raise ConfigError(f"task_env_vars.{name} does not render: {error}.") from None
+        return rendered
+
+    def on_kill(self) -> None:
+        if self._hook:
+            self._hook.cancel()
+
+    @contextmanager
+    def _announcing_retry(self, context: Any, recorder: Recorder) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            instance = context["ti"]
+            if (
+                not isinstance(error, PermanentError)
+                and self.retries
+                and instance.try_number <= instance.max_tries
+            ):
+                delay = compat.retry_delay(self, context)
+                recorder.retry_scheduled(instance.try_number + 1, delay.total_seconds())
+            raise
+
+
+@contextmanager
+def _without_traceback() -> Iterator[None]:
+    """Our errors say it all, and frames of ours would only push them off the screen."""
+    try:
+        yield
+    except PermanentError as error:
+        raise compat.AirflowFailException(str(error)) from None
+    except SQLMeshDagError as error:
+        raise error.with_traceback(None) from None
+
+
+def _integration(context: Any) -> dict[str, Any]:
+    instance, run = context["ti"], context["dag_run"]
+    interval = {key: getattr(run, key) for key in ("data_interval_start", "data_interval_end")}
+    return {
+        "name": "airflow",
+        **{
+            key: getattr(instance, key)
+            for key in ("dag_id", "run_id", "task_id", "try_number", "map_index")
+        },
+        **{key: moment and moment.isoformat() for key, moment in interval.items()},
+    }

@@ -1,0 +1,111 @@
+"""The tasks of a deploy: unit tests, lint, and plan/apply."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.airflow.run.conf import Conf
+from sqlmesh_dag_generator.airflow.run.gates import gated_models
+from sqlmesh_dag_generator.protocol.requests import Deploy, Lint, RunTests
+from sqlmesh_dag_generator.protocol.results import Result
+
+
+class SQLMeshPlanOperator(SQLMeshOperator):
+    """Plans the whole project and applies the plan. It never prompts."""
+
+    command = "plan"
+    ui_color = "#ffe0b2"
+
+    def __init__(
+        self, *, plan_only: bool | None = None, skip_backfill: bool | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        settings = self.pipeline.config.generation
+        self.plan_only = settings.plan_only if plan_only is None else plan_only
+        self.skip_backfill = settings.skip_backfill if skip_backfill is None else skip_backfill
+
+    def form(self) -> dict[str, Any]:
+        return {
+            "plan_only": self.plan_only,
+            "skip_backfill": self.skip_backfill,
+            "forward_only": False,
+            "force_deploy": False,
+            "allow_destructive_models": None,
+        }
+
+    def work(self, this: Try) -> Result:
+        conf, settings = Conf(this.context), self.pipeline.config.generation
+        workspace = self.pipeline.workspace
+        destructive = conf.names("allow_destructive_models", None)
+        current = self._graph_is_current()
+        return this.perform(
+            Deploy(
+                plan_only=self._restraint(conf, "plan_only"),
+                skip_backfill=self._restraint(conf, "skip_backfill"),
+                backfill_all=settings.backfill_scope == "all",
+                forward_only=conf.flag("forward_only", False),
+                allow_destructive=sorted(workspace.inventory.selector.find(destructive)),
+                log_details=settings.log_plan_details,
+                gated=gated_models(self, this.context),
+                in_run=bool(self.pipeline.plan_task),
+                force=settings.force_deploy or conf.flag("force_deploy", False),
+                definitions=workspace.definitions if current else None,
+                extras_hash=workspace.graph.extras_hash,
+            )
+        )
+
+    def _restraint(self, conf: Conf, key: str) -> bool:
+        """Conf lifts it only if every plan task has it. If not, false is the form's default."""
+        plans = [task for task in self.dag.tasks if isinstance(task, SQLMeshPlanOperator)]
+        own = getattr(self, key)
+        return conf.flag(key, own) or (own and not all(getattr(plan, key) for plan in plans))
+
+    def _graph_is_current(self) -> bool:
+        """A parse may have made do with an old graph, and a frozen one may be of any age."""
+        workspace, settings = self.pipeline.workspace, self.pipeline.config.generation
+        if self.pipeline.config.airflow.task_env_vars:
+            # The graph was read without them.
+            return False
+        age = time.time() - workspace.graph.loaded_at
+        young = settings.graph_cache == "frozen" or age <= 60 * settings.graph_cache_max_age_minutes
+        return young and workspace.graph.key == workspace.cache.key()
+
+
+class SQLMeshUnitTestOperator(SQLMeshOperator):
+    """Runs the project's unit tests, and fails with each failing test's diff."""
+
+    command = "test"
+
+    def __init__(self, *, match_patterns: str | Sequence[str] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.match_patterns = (
+            [match_patterns] if isinstance(match_patterns, str) else match_patterns
+        )
+
+    def work(self, this: Try) -> Result:
+        return this.perform(RunTests(self.match_patterns or []))
+
+
+class SQLMeshLintOperator(SQLMeshOperator):
+    """Runs the project's linter, and fails with each broken rule and its file."""
+
+    command = "lint"
+    template_fields: Sequence[str] = (*SQLMeshOperator.template_fields, "models")
+
+    def __init__(
+        self,
+        *,
+        models: str | Sequence[str] | None = None,
+        raise_on_error: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.models = models
+        self.raise_on_error = raise_on_error
+
+    def work(self, this: Try) -> Result:
+        names = self.pipeline.workspace.inventory.selector.find(self.models) if self.models else ()
+        return this.perform(Lint(sorted(names), self.raise_on_error))

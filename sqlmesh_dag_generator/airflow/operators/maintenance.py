@@ -1,0 +1,196 @@
+"""The tasks that an operations team runs: backfill, restate, audit, janitor and health check."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.airflow.operators.model import NEW_DATA
+from sqlmesh_dag_generator.airflow.run.conf import Conf
+from sqlmesh_dag_generator.airflow.run.xcom import storable
+from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.protocol.requests import (
+    Backfill,
+    CheckHealth,
+    CleanUp,
+    Restate,
+    RunAudits,
+    Window,
+)
+from sqlmesh_dag_generator.protocol.results import Result, skipped
+
+
+class _OnRequest(SQLMeshOperator):
+    """Works on the models and the window in the run's conf, or else on its own."""
+
+    template_fields: Sequence[str] = (*SQLMeshOperator.template_fields, "models", "start", "end")
+
+    def __init__(
+        self,
+        *,
+        models: str | Sequence[str] | None = None,
+        start: Any = None,
+        end: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.models = models
+        self.start = start
+        self.end = end
+
+    def form(self) -> dict[str, Any]:
+        return dict.fromkeys(["models", "start", "end"])
+
+    def chosen_models(self, conf: Conf) -> list[str]:
+        """Parents first. With none named, the selection."""
+        workspace, names = self.pipeline.workspace, conf.names("models", self.models)
+        found = workspace.inventory.in_order(self.find(names)) if names else workspace.models
+        if not (models := [name for name in found if name in workspace.graph.models]):
+            raise ConfigError(
+                f"models: {', '.join(names)} is no model of the project. Check the selector."
+            )
+        return models
+
+    def find(self, names: list[str]) -> set[str]:
+        return self.pipeline.workspace.inventory.selector.find(names)
+
+    def chosen_window(self, conf: Conf) -> Window:
+        start, end = conf.window(self.start, self.end)
+        now = times.now()
+        return Window(end or now, start, chosen_at=now)
+
+
+class _Loading(_OnRequest):
+    """Announces the new data that it makes, as the models' own tasks do."""
+
+    outlets: list[Any]
+    #: Whether trigger tasks follow it.
+    has_triggers = False
+    _assets: Mapping[str, Any] = {}
+
+    def emit(self, uris: Mapping[str, str]) -> None:
+        """Declares an asset for each of these models."""
+        self._assets = {name: compat.make_dataset(uri) for name, uri in uris.items()}
+        self.outlets = [*self.outlets, *self._assets.values()]
+
+    def announced(self, result: Result, context: Any) -> Result:
+        loaded = result.values.get("models", {})
+        if self.has_triggers:
+            new_data = storable({"models": sorted(loaded)}, context, NEW_DATA)
+            context["ti"].xcom_push(key=NEW_DATA, value=new_data)
+        for name in self._assets.keys() & loaded.keys():
+            extra = {"model": name, "intervals": loaded[name]}
+            compat.describe_event(context, self._assets[name], extra)
+        # Airflow emits for whatever outlets the task has when it succeeds.
+        silent = {id(asset) for name, asset in self._assets.items() if name not in loaded}
+        self.outlets = [outlet for outlet in self.outlets if id(outlet) not in silent]
+        return result
+
+
+class SQLMeshBackfillOperator(_Loading):
+    """Loads what is missing in a window. What is loaded already stays as it is."""
+
+    command = "backfill"
+
+    def work(self, this: Try) -> Result:
+        conf = Conf(this.context)
+        request = Backfill(self.chosen_models(conf), self.chosen_window(conf), self.pipeline.policy)
+        return self.announced(this.perform(request), this.context)
+
+
+class SQLMeshRestateOperator(_Loading):
+    """Loads a window again, for the given models and all that lie downstream."""
+
+    command = "restate"
+    ui_color = "#ffe0b2"
+
+    def work(self, this: Try) -> Result:
+        conf = Conf(this.context)
+        start, end = conf.window(self.start, self.end)
+        if not start or not conf.names("models", self.models):
+            raise ConfigError(
+                "Restating replaces data, so it needs both models and a start. Trigger the DAG "
+                'with a conf such as {"models": ["dwh.orders"], "start": "2026-01-31"}.'
+            )
+        models, find = self.chosen_models(conf), self.pipeline.workspace.inventory.selector.find
+        # `dwh.orders+` names dwh.orders, where `tag:daily` names no model in particular.
+        bare = (
+            re.sub(r"^(@|\d*\+)|\+\d*$", "", name) for name in conf.names("models", self.models)
+        )
+        named = {name for found in map(find, bare) if len(found) == 1 for name in found}
+        request = Restate(models, start, end, frozenset(named).intersection(models))
+        return self.announced(this.perform(request), this.context)
+
+    def find(self, names: list[str]) -> set[str]:
+        """SQLMesh does not know an undeclared source, so the models that read it stand for it."""
+        lineage, found = self.pipeline.workspace.inventory.lineage, super().find(names)
+        return found.union(*(lineage.children[name] for name in found - lineage.declared.keys()))
+
+
+class SQLMeshAuditOperator(_OnRequest):
+    """Runs audits on loaded data: all of it, unless a window is given."""
+
+    command = "audit"
+    ui_color = "#fff9c4"
+    #: For one of `audit_tasks`, its model. Not in `models`, which Airflow runs as a template.
+    follows: str | None = None
+
+    def __init__(self, *, blocking: bool = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.blocking = blocking
+
+    def work(self, this: Try) -> Result:
+        pipeline = self.pipeline
+        if self.follows:
+            models, window = [self.follows], pipeline.tick(this.context)
+        else:
+            conf = Conf(this.context)
+            models, window = self.chosen_models(conf), self.chosen_window(conf)
+        return this.perform(RunAudits(models, window, pipeline.policy, self.blocking))
+
+
+class SQLMeshJanitorOperator(SQLMeshOperator):
+    """Removes expired environments and tables. After a DAG's models, it does so once a day."""
+
+    command = "janitor"
+    template_fields: Sequence[str] = (*SQLMeshOperator.template_fields, "environment")
+
+    def __init__(
+        self, *, environment: str | None = None, ignore_ttl: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        if not isinstance(environment, (str, type(None))):
+            # Docker's operators take a dict by this name, which a DAG's default_args may hold.
+            if environment is not (kwargs.get("default_args") or {}).get("environment"):
+                raise ConfigError(f"{self.task_id}: environment should be an environment's name.")
+            environment = None
+        self.environment = environment
+        self.ignore_ttl = ignore_ttl
+
+    def form(self) -> dict[str, Any]:
+        return {"environment": None}
+
+    def work(self, this: Try) -> Result:
+        if not self.pipeline.start_task:
+            environment = Conf(this.context).get("environment", self.environment)
+            return this.perform(CleanUp(environment, self.ignore_ttl))
+        tick = self.pipeline.tick(this.context)
+        if tick.start and tick.start // times.DAY == tick.end // times.DAY:
+            return skipped(
+                "not_due", "Nothing cleaned up: that is left to the run that crosses midnight UTC."
+            )
+        return this.perform(CleanUp(self.environment, self.ignore_ttl))
+
+
+class SQLMeshHealthCheckOperator(SQLMeshOperator):
+    """Checks that warehouse and state answer, state fits SQLMesh, and a plan was applied."""
+
+    command = "health_check"
+
+    def work(self, this: Try) -> Result:
+        # Before a plan task, or the first deploy could never happen.
+        return this.perform(CheckHealth(require_deployed=not self.pipeline.plan_task))

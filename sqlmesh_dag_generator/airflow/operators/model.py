@@ -1,0 +1,151 @@
+"""The task of one model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.airflow.lineage import Findings, operator_lineage
+from sqlmesh_dag_generator.airflow.metrics import report_lateness
+from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.engine.observe.recorder import resource_id
+from sqlmesh_dag_generator.errors import RunError
+from sqlmesh_dag_generator.graph.model import Model
+from sqlmesh_dag_generator.protocol.requests import RunModel
+from sqlmesh_dag_generator.protocol.results import ModelResult, Result, model_skipped
+from sqlmesh_dag_generator.reporting.events import View
+from sqlmesh_dag_generator.words import duration, listed
+
+#: The XCom key under which a model's task tells triggers of its new intervals.
+NEW_DATA = "new_data"
+
+
+class SQLMeshModelOperator(SQLMeshOperator):
+    """Loads what is due of one deployed model, or says why there is nothing to load."""
+
+    command = "run"
+    outlets: list[Any]
+    _findings: Findings | None = None
+    _warehouses: Mapping[str, Any] | None = None
+
+    def __init__(
+        self,
+        *,
+        model: str,
+        fail_if_late_minutes: float | None = None,
+        asset_uri: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.model = model
+        self.fail_if_late_minutes = fail_if_late_minutes
+        self.has_triggers = False
+        self._asset = asset_uri and compat.make_dataset(asset_uri)
+        if self._asset:
+            self.outlets = [*self.outlets, self._asset]
+
+    @cached_property
+    def _model(self) -> Model:
+        return self.pipeline.workspace.inventory.selector.one(self.model)
+
+    def heading(self) -> tuple[str, Sequence[str]]:
+        model, lineage = self._model, self.pipeline.workspace.inventory.lineage
+
+        def names(keys: Iterable[str]) -> str:
+            others = [lineage.nodes[key] for key in sorted(keys)]
+            return listed((m.display_name + " (source)" * m.is_source for m in others), 12)
+
+        cron = f"{model.cron} {model.cron_tz or ''}".strip()
+        title = " · ".join(filter(None, [model.display_name, model.kind, cron, model.owner]))
+        return model.display_name, [
+            title,
+            f"  reads    {names(model.dependencies) or 'no table'}",
+            f"  read by  {names(lineage.children[model.name]) or 'no model'}",
+        ]
+
+    def views(self) -> Sequence[View]:
+        self._findings = Findings(resource_id(self._model.display_name))
+        return [*super().views(), self._findings]
+
+    def execute(self, context: Any) -> Any:
+        result = self.observed_work(context)
+        wanted = self.pipeline.config.generation.return_value and compat.can_push_xcom(context)
+        return result.values if wanted else None
+
+    def work(self, this: Try) -> Result:
+        model = self._model
+        try:
+            result = self._load(this)
+        except BaseException as error:
+            this.recorder.conclude(model.display_name, model.kind, error=error)
+            raise
+        finally:
+            self._warehouses = this.recorder.warehouses
+        this.recorder.conclude(model.display_name, model.kind, result.values.get("reason"))
+        report_lateness(model.display_name, result.overdue_seconds)
+        self._refuse_lateness(result)
+        if self._asset or self.has_triggers:
+            self._announce(this.context, result)
+        return result
+
+    def _load(self, this: Try) -> ModelResult:
+        model, pipeline = self._model, self.pipeline
+        trusted = (
+            pipeline.still_true(this.context) if pipeline.config.generation.skip_if_not_due else {}
+        )
+        if model.name in trusted.get("idle", ()):
+            why = f"it has all that its cron ({model.cron}) made due by this run"
+            return model_skipped(
+                model.name,
+                model.cron,
+                "not_due",
+                f"Nothing loaded into {model.display_name}: {why}.",
+            )
+        window, policy = pipeline.window(this.context), pipeline.policy_of(self, this.context)
+        result = this.perform(RunModel([model.name], window, policy))
+        assert isinstance(result, ModelResult)
+        if result.values.get("reason") == "not_deployed":
+            result.values["cron"] = model.cron
+        return result
+
+    def _refuse_lateness(self, result: ModelResult) -> None:
+        limit = self.fail_if_late_minutes
+        limit = self.pipeline.config.generation.fail_if_late_minutes if limit is None else limit
+        if limit is None:
+            return
+        if result.values.get("reason") == "not_deployed":
+            raise RunError(f"{result.summary} With fail_if_late_minutes set, that is a failure.")
+        if result.missing and result.overdue_seconds > 60 * limit:
+            raise RunError(
+                f"{self._model.display_name} is {duration(result.overdue_seconds)} late, more than "
+                f"fail_if_late_minutes ({limit:g}): it lacks {times.describe(result.missing)}. "
+                f"{result.summary}"
+            )
+
+    def _announce(self, context: Any, result: ModelResult) -> None:
+        """New data is what this run found missing and state now has, whoever loaded it."""
+        name = self._model.name
+        was_missing = times.read_spans(self.pipeline.at_start(context).get("due", {}).get(name, ()))
+        new = [
+            *times.subtract(was_missing, result.missing),
+            *times.read_spans(self.pipeline.backfilled_by_plan(context).get(name, ())),
+            *times.read_spans(result.values.get("intervals", ())),
+        ]
+        if new and self.has_triggers:
+            context["ti"].xcom_push(key=NEW_DATA, value=times.iso_spans(new))
+        if new and self._asset:
+            compat.describe_event(
+                context, self._asset, {"model": name, "intervals": times.iso_spans(new)}
+            )
+        elif self._asset:
+            # Airflow emits for whatever outlets the task has when it succeeds.
+            self.outlets = [outlet for outlet in self.outlets if outlet is not self._asset]
+
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        if not (self._findings and self._findings.worked and self._warehouses):
+            return None
+        lineage = self.pipeline.workspace.inventory.lineage
+        return operator_lineage(self._model, lineage, self._warehouses, self._findings)

@@ -1,0 +1,1 @@
+"""What a task knows of its DAG run: its window, its conf and the other tasks."""

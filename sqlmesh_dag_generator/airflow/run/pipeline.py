@@ -1,0 +1,91 @@
+"""What the tasks of one `create_tasks_in_dag` call share, and know of their run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import Any
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.airflow.run.gates import gated_models
+from sqlmesh_dag_generator.airflow.run.xcom import stored_by
+from sqlmesh_dag_generator.config import DAGGeneratorConfig
+from sqlmesh_dag_generator.protocol.requests import Bound, Policy, Window
+from sqlmesh_dag_generator.ticks import Ticks
+from sqlmesh_dag_generator.workspace import Workspace
+
+
+@dataclass(eq=False, repr=False)
+class Pipeline:
+    """An operator that is used by hand has a pipeline of its own, with no other task in it."""
+
+    workspace: Workspace
+    config: DAGGeneratorConfig
+    #: The task ids as the DAG has them, task group and all. Models come parents first.
+    model_tasks: dict[str, str] = field(default_factory=dict)
+    start_task: str | None = None
+    plan_task: str | None = None
+
+    def __deepcopy__(self, memo: Any) -> Pipeline:
+        return self
+
+    @cached_property
+    def policy(self) -> Policy:
+        settings = self.config.generation
+        return Policy(
+            fill_parents=not settings.no_auto_upstream,
+            strict=settings.upstream_coverage == "strict",
+            plan_wait_seconds=settings.plan_wait_seconds,
+            scheduled=frozenset(self.model_tasks),
+        )
+
+    def policy_of(self, task: Any, context: Any) -> Policy:
+        """For a task that may write other models than its own."""
+        return replace(self.policy, gated=gated_models(task, context))
+
+    def tick(self, context: Any) -> Window:
+        """From the tick before this run to the run's end. A run that is no tick has no start."""
+        start, end = compat.run_times(context)
+        if start == end:
+            start = self._tick_before(context, end)
+        boundary = min(times.to_millis(end), times.now())
+        return Window(boundary, min(times.to_millis(start), boundary) if start else None)
+
+    def window(self, context: Any) -> Window:
+        tick, recovery = self.tick(context), self.config.airflow.recovery
+        if self.config.generation.interval_window == "sqlmesh":
+            return Window(tick.end)
+        length = 0
+        if tick.start:
+            # Ticks can be uneven, and the one that was missed is the one before this.
+            before = self._tick_before(context, times.to_datetime(tick.start))
+            length = max(
+                tick.end - tick.start, tick.start - times.to_millis(before) if before else 0
+            )
+        return replace(tick, bound=Bound(recovery.bound, length, recovery.mode == "bounded_auto"))
+
+    def _tick_before(self, context: Any, tick: datetime) -> datetime | None:
+        found = compat.cadence(context["dag"].timetable)
+        if isinstance(found, list):
+            return Ticks(tuple(found)).before(tick)
+        minutes = self.config.generation.dag_tick_minutes
+        step = found or (minutes and timedelta(minutes=minutes))
+        return tick - step if step else None
+
+    def at_start(self, context: Any) -> Mapping[str, Any]:
+        """What the start task found. Empty if it has not run."""
+        return stored_by(self.start_task, context)
+
+    def still_true(self, context: Any) -> Mapping[str, Any]:
+        """`at_start`, for a task that runs in its turn. A retried or cleared one reads state."""
+        if context["ti"].try_number > 1 or compat.is_task_test(context):
+            return {}
+        found = self.at_start(context)
+        return {} if context["ti"].task_id in found.get("skipped", ()) else found
+
+    def backfilled_by_plan(self, context: Any) -> Mapping[str, Any]:
+        plan = stored_by(self.plan_task, context)
+        return plan["backfill"] if plan.get("status") == "applied" else {}

@@ -1,0 +1,45 @@
+"""Waits for a model that another DAG loads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.protocol.requests import CheckCoverage
+from sqlmesh_dag_generator.protocol.results import Result
+
+BaseSensorOperator: Any = compat.BaseSensorOperator
+
+
+class SQLMeshModelSensor(BaseSensorOperator, SQLMeshOperator):
+    """Asks SQLMesh's state, so it works across cadences, and frees its worker while it waits.
+
+    It waits for what the models in `needed_by` are about to load; with none given, for all
+    that has come due of `model` in the run's window.
+    """
+
+    command = "sense"
+    ui_color = "#e1f5fe"
+
+    def __init__(
+        self, *, model: str, needed_by: Sequence[str] = (), mode: str = "reschedule", **kwargs: Any
+    ) -> None:
+        super().__init__(mode=mode, **kwargs)
+        self.model = model
+        self.needed_by = needed_by
+
+    def poke(self, context: Any) -> bool:
+        return self.observed_work(context).values["covered"]
+
+    def work(self, this: Try) -> Result:
+        pipeline, selector = self.pipeline, self.pipeline.workspace.inventory.selector
+        name, readers = selector.one(self.model).name, selector.find(self.needed_by)
+        if readers and readers <= {*pipeline.still_true(this.context).get("idle", ())}:
+            return Result(
+                "No model that reads it is due, so there is nothing to wait for.", {"covered": True}
+            )
+        return this.perform(
+            CheckCoverage([name], pipeline.window(this.context), pipeline.policy, sorted(readers))
+        )

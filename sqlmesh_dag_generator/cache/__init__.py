@@ -1,0 +1,1 @@
+"""Gets a project's graph for a parse, and keeps it."""

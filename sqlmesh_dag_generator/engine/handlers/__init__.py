@@ -1,0 +1,1 @@
+"""One file for each request, named after it."""

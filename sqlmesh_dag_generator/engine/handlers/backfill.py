@@ -1,0 +1,45 @@
+"""Loads what is missing in a window that a person chose."""
+
+from __future__ import annotations
+
+from sqlmesh_dag_generator.engine.intervals.deployment import display_name
+from sqlmesh_dag_generator.engine.intervals.loader import Loader
+from sqlmesh_dag_generator.engine.intervals.outcomes import (
+    load_each,
+    loaded_by_model,
+    why_not_all,
+)
+from sqlmesh_dag_generator.engine.intervals.statements import between_statements
+from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.errors import ConfigError, RunError
+from sqlmesh_dag_generator.protocol.requests import Backfill
+from sqlmesh_dag_generator.protocol.results import Result, skipped
+from sqlmesh_dag_generator.words import counted, listed, unquoted
+
+
+def backfill(session: Session, request: Backfill) -> Result:
+    loader = Loader(session, request)
+    deployment = loader.deployment
+    if absent := [name for name in request.models if name not in deployment]:
+        raise ConfigError(
+            f"Not deployed: {listed(map(unquoted, absent))}. Apply a plan, then backfill."
+        )
+    snapshots = deployment.read(request.models)
+    if not any(loader.allowance.wanted(snapshot) for snapshot in snapshots):
+        return skipped(
+            "up_to_date",
+            "Nothing loaded: these models already have every whole interval of that window. To "
+            "load it again, restate it: create_restate_task, or `sqlmesh plan --restate-model`.",
+        )
+    with between_statements(session, deployment):
+        loads, failures = load_each(session, request, loader, list(request.models))
+    waiting = [
+        f"{display_name(load.snapshot)}: {rest[1]}" for load in loads if (rest := why_not_all(load))
+    ]
+    if failures or waiting:
+        problems = [*dict.fromkeys(failures.values()), *waiting]
+        raise RunError("The backfill is not complete.\n" + "\n".join(problems))
+    loaded = loaded_by_model(loads)
+    return Result(
+        f"Backfilled {counted(len(loaded), 'model')}.", {"status": "success", "models": loaded}
+    )

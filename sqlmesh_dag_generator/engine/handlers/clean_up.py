@@ -1,0 +1,47 @@
+"""Removes expired environments and tables, and compacts the recorded intervals."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from sqlglot import exp
+
+from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.protocol.requests import CleanUp
+from sqlmesh_dag_generator.protocol.results import Result, skipped
+
+
+def clean_up(session: Session, request: CleanUp) -> Result:
+    run_janitor = session.context.run_janitor
+    only = {"environment": request.environment} if request.environment else {}
+    if only and "environment" not in inspect.signature(run_janitor).parameters:
+        raise ConfigError(
+            "This SQLMesh cannot clean up one environment alone. Upgrade it, or leave "
+            "environment unset to clean up all that has expired."
+        )
+    if not session.state:
+        return skipped("not_deployed", "Nothing to clean up: no plan was ever applied.")
+    _ = session.evaluator
+    if not only:
+        _spare(session)
+    # Two janitors that compact at once would record intervals twice.
+    with session.locks.hold("the janitor's lock", "janitor"):
+        run_janitor(request.ignore_ttl, **only)  # type: ignore[arg-type]
+    what = (
+        f"the environment {request.environment}, if it had expired"
+        if only
+        else "all that had expired"
+    )
+    return Result(f"Cleaned up {what}.", {"status": "success"})
+
+
+def _spare(session: Session) -> None:
+    """Keeps the virtual environment that this task's own DAG runs on, expired or not."""
+    state: Any = session.context.state_sync
+    environments = state.state_sync.environment_state
+    expired = environments._create_expiration_filter_expr
+    environments._create_expiration_filter_expr = lambda *args, **kwargs: exp.and_(
+        expired(*args, **kwargs), exp.column("name").neq(session.environment)
+    )

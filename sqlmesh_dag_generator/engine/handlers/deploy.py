@@ -1,0 +1,138 @@
+"""Deploys the project's files with a plan. It never prompts."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from sqlmesh.core.plan import Plan
+from sqlmesh.core.snapshot import SnapshotChangeCategory
+
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.engine.handlers.read_graph import extras_hash
+from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, NotDeployed
+from sqlmesh_dag_generator.engine.plans.allowance import PlanAllowance
+from sqlmesh_dag_generator.engine.plans.applying import apply, explained, live_allowance, only_plan
+from sqlmesh_dag_generator.engine.plans.checkout import Checkout
+from sqlmesh_dag_generator.engine.plans.holding import reason_to_hold
+from sqlmesh_dag_generator.engine.plans.log import changes_of, log_plan
+from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.errors import ProjectError, RunError
+from sqlmesh_dag_generator.protocol.requests import Deploy
+from sqlmesh_dag_generator.protocol.results import Result, skipped
+from sqlmesh_dag_generator.words import listed, unquoted
+
+log = logging.getLogger(__name__)
+
+_MAX_PLANS = 4
+
+
+def deploy(session: Session, request: Deploy) -> Result:
+    environment = session.environment
+    unchanged = skipped("no_changes", f"Nothing to deploy: {environment} matches the project.")
+    with only_plan(session):
+        if not request.backfill_all and _state_matches(session, request):
+            return unchanged
+        log.info("Planning the whole project for %s, whatever this DAG selects.", environment)
+        plan = _plan_of_still_files(session, request)
+        if not plan.has_changes and not (request.backfill_all and plan.requires_backfill):
+            return unchanged
+        live = None if request.force else live_allowance(session)
+        allowance = PlanAllowance(plan, request.gated, live)
+        changes = changes_of(plan, allowance)
+        if not request.plan_only and (held := reason_to_hold(session, request, plan, allowance)):
+            log.warning("%s", held[1])
+            return skipped(held[0], f"Nothing was deployed. {held[1]}", **changes)
+        if plan.uncategorized:
+            raise ProjectError(
+                "SQLMesh cannot tell whether these changes break the models downstream: "
+                f"{listed(unquoted(s.node.name) for s in plan.uncategorized)}. Decide with "
+                '`sqlmesh plan` in a terminal, or trigger the DAG with {"forward_only": true} '
+                "to keep the existing data."
+            )
+        log_plan(plan, changes, request.log_details)
+        if request.plan_only:
+            return Result(
+                "plan_only is set, so nothing was applied.", {"status": "plan_only", **changes}
+            )
+        if request.skip_backfill and plan.requires_backfill:
+            summary = "The plan needs a backfill and skip_backfill is set, so nothing was applied."
+            return skipped("backfill_skipped", summary, **changes)
+        changes["backfill"] = apply(session, plan, allowance)
+        _note_time_of_deploy(session, plan)
+    return Result(
+        f"Deployed to {environment}.", {"status": "applied", "plan_id": plan.plan_id, **changes}
+    )
+
+
+def _plan_of_still_files(session: Session, request: Deploy) -> Plan:
+    """A folder that is half way through a sync looks just like one from which models are gone."""
+    checkout = Checkout(session.project)
+    for _ in range(_MAX_PLANS):
+        planned = checkout.content()
+        plan = _build(session, request)
+        if request.plan_only or not plan.context_diff.removed_snapshots:
+            return plan
+        if checkout.wait_until_still(session.stop.sleep) == planned:
+            return plan
+        log.info("The files have changed meanwhile. Planning again.")
+    raise RunError(
+        f"Nothing was deployed: the plan removes models, and the files in {session.project.root} "
+        "change each time they are read. Deploy this change with `sqlmesh plan`."
+    )
+
+
+def _note_time_of_deploy(session: Session, plan: Plan) -> None:
+    """A plan ends where prod's data ends, and SQLMesh unpauses its snapshots as of then.
+
+    As of now instead, it tells later tasks that the gap between the two is no outage's.
+    """
+    diff = plan.context_diff
+    deployed = [
+        snapshot
+        for snapshot in plan.snapshots.values()
+        if snapshot.snapshot_id in diff.added or snapshot.name in diff.modified_snapshots
+    ]
+    if deployed and not plan.is_dev:
+        session.context.state_sync.unpause_snapshots(deployed, times.now())
+
+
+def _state_matches(session: Session, request: Deploy) -> bool:
+    """Whether a plan would find no change, known without loading the project."""
+    definitions = request.definitions
+    try:
+        deployment = Deployment(session) if definitions else None
+    except NotDeployed:
+        return False
+    if not deployment or not definitions:
+        return False
+    found = deployment.environment
+    statements = session.state.get_environment_statements(found.name)
+    return (
+        bool(found.finalized_ts)
+        and not found.expired
+        and deployment.entries.keys() == definitions.keys()
+        and all(deployment.has_definition(name, definitions) for name in definitions)
+        and request.extras_hash
+        == extras_hash(found.requirements, statements, found.gateway_managed)
+    )
+
+
+def _build(session: Session, request: Deploy) -> Plan:
+    with explained(session):
+        builder: Any = session.load().plan_builder(
+            session.environment,
+            run=request.backfill_all or None,
+            forward_only=request.forward_only or None,
+            allow_destructive_models=request.allow_destructive or None,
+            include_unmodified=session.environment != "prod" or None,
+        )
+        diff = builder._context_diff
+        # After a plan that died, state no longer shows which models it changed.
+        if not (request.backfill_all or diff.is_new_environment or diff.is_unfinalized_environment):
+            # Modified includes all that a change reaches downstream; SQLMesh adds the parents.
+            builder._backfill_models = {*diff.modified_snapshots, *(s.name for s in diff.added)}
+        for snapshot in builder.build().uncategorized if request.forward_only else ():
+            # No table is rebuilt either way, and "breaking" is the answer that is never wrong.
+            builder.set_choice(snapshot, SnapshotChangeCategory.BREAKING)
+        return builder.build()

@@ -1,0 +1,45 @@
+"""Fills the gaps that lie before a run's window."""
+
+from __future__ import annotations
+
+import logging
+
+from sqlmesh_dag_generator.engine.intervals.loader import Loader
+from sqlmesh_dag_generator.engine.intervals.outcomes import (
+    load_each,
+    loaded_by_model,
+    why_not_all,
+)
+from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.protocol.requests import Recover
+from sqlmesh_dag_generator.protocol.results import Result, skipped
+from sqlmesh_dag_generator.words import counted, listed, unquoted
+
+log = logging.getLogger(__name__)
+
+
+def recover(session: Session, request: Recover) -> Result:
+    """A model that fails here is left to its own task, which tries the same gap and turns red.
+
+    Were this task to fail instead, one broken model would stop every other on the next tick.
+    """
+    loader = Loader(session, request)
+    snapshots = loader.deployment.read(name for name in request.models if name in loader.deployment)
+    allowance = loader.allowance
+    mine = [snapshot.name for snapshot in snapshots if allowance.may_write_for(snapshot)]
+    loads, failures = load_each(session, request, loader, mine, older_gaps_only=True)
+    for cause in failures.values():
+        log.error("%s", cause)
+    loaded = loaded_by_model(loads)
+    left = [*failures, *(load.snapshot.name for load in loads if why_not_all(load))]
+    left += [
+        s.name for s in snapshots if not allowance.may_write_for(s) and allowance.recoverable(s)
+    ]
+    summary = (
+        f"Filled the gaps of {counted(len(loaded), 'model')}." if loaded else "No gap was filled."
+    )
+    if left:
+        summary += f" Left to their own tasks: {listed(map(unquoted, left))}."
+    if not loaded:
+        return skipped("left_to_model_tasks" if left else "no_gaps", summary, left=left)
+    return Result(summary, {"status": "success", "models": loaded, "left": left})

@@ -1,0 +1,61 @@
+"""Audits what is loaded."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.engine.intervals.calendar import Calendar
+from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
+from sqlmesh_dag_generator.engine.intervals.tables import audit
+from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.errors import PermanentError
+from sqlmesh_dag_generator.protocol.requests import RunAudits
+from sqlmesh_dag_generator.protocol.results import Result, skipped
+from sqlmesh_dag_generator.words import counted, listed
+
+log = logging.getLogger(__name__)
+
+
+def run_audits(session: Session, request: RunAudits) -> Result:
+    deployment = Deployment.settled(session, request.policy.plan_wait_seconds)
+    calendar = Calendar(deployment, request.window)
+    audits: dict[str, dict[str, Any]] = {}
+    blocking: list[str] = []
+    others: list[str] = []
+    for snapshot in deployment.read(name for name in request.models if name in deployment):
+        recorded = calendar.recorded(snapshot)
+        start = calendar.opening(snapshot) or (
+            recorded[0][0] if recorded else calendar.first_moment(snapshot)
+        )
+        if not snapshot.node.audits_with_args or start >= request.window.end:
+            continue
+        log.info(
+            "Auditing %s: %s.",
+            display_name(snapshot),
+            times.describe([(start, request.window.end)]),
+        )
+        for result in audit(session, deployment, snapshot, (start, request.window.end)):
+            name, rows = result.audit.name, int(result.count or 0)
+            entry = audits.setdefault(snapshot.name, {}).setdefault(
+                name, {"status": "passed", "failing_rows": 0}
+            )
+            if rows:
+                entry.update(
+                    status="failed" if result.blocking else "warned",
+                    failing_rows=entry["failing_rows"] + rows,
+                )
+                finding = f"{name} on {display_name(snapshot)} ({counted(rows, 'row')})"
+                (blocking if result.blocking else others).append(finding)
+    if blocking and request.blocking:
+        raise PermanentError(f"Audits failed: {listed(blocking)}. Mend the data, then restate it.")
+    if not audits:
+        return skipped("no_audits", "Nothing was audited: no deployed model here has an audit.")
+    found = [*blocking, *others]
+    summary = (
+        f"Audits that found rows: {listed(found)}."
+        if found
+        else f"The audits of {counted(len(audits), 'model')} passed."
+    )
+    return Result(summary, {"status": "warned" if found else "success", "audits": audits})

@@ -1,0 +1,29 @@
+"""Runs the project's unit tests."""
+
+from __future__ import annotations
+
+import io
+
+from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.errors import ConfigError, ProjectError
+from sqlmesh_dag_generator.protocol.requests import RunTests
+from sqlmesh_dag_generator.protocol.results import Result, skipped
+from sqlmesh_dag_generator.words import counted, listed
+
+
+def run_tests(session: Session, request: RunTests) -> Result:
+    result = session.load().test(
+        match_patterns=list(request.patterns) or None, stream=io.StringIO()
+    )
+    if not result.wasSuccessful():
+        raise ProjectError("\n".join(session.console.findings))
+    if not result.testsRun and request.patterns:
+        raise ConfigError(
+            f"No unit test matches {listed(request.patterns)}. Correct match_patterns."
+        )
+    if not result.testsRun:
+        return skipped("no_tests", "The project has no unit tests.")
+    return Result(
+        f"{counted(result.testsRun, 'unit test')} passed.",
+        {"status": "success", "tests": result.testsRun},
+    )

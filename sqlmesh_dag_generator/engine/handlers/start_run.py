@@ -1,0 +1,98 @@
+"""What `sqlmesh run` does once before its models, and which of them are due."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from sqlmesh.core.macros import RuntimeStage
+from sqlmesh.core.notification_target import NotificationEvent
+from sqlmesh.core.snapshot.definition import apply_auto_restatements
+
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.engine.handlers.find_gaps import describe_gap
+from sqlmesh_dag_generator.engine.intervals.allowance import Allowance, Fate
+from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
+from sqlmesh_dag_generator.engine.intervals.statements import execute_statements
+from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.errors import ProjectError
+from sqlmesh_dag_generator.protocol.requests import StartRun
+from sqlmesh_dag_generator.protocol.results import Result
+from sqlmesh_dag_generator.words import counted, listed, unquoted
+
+log = logging.getLogger(__name__)
+
+
+def start_run(session: Session, request: StartRun) -> Result:
+    deployment = Deployment.settled(session, request.policy.plan_wait_seconds)
+    drift = _drift(deployment, request)
+    session.context.notification_target_manager.notify(
+        NotificationEvent.RUN_START, environment=session.environment
+    )
+    snapshots = deployment.read(name for name in request.models if name in deployment)
+    if session.environment == "prod":
+        _auto_restate(session, deployment)
+
+    allowance = Allowance(session, deployment, request.window, request.policy)
+    due = {s.name: wanted for s in snapshots if (wanted := allowance.wanted(s))}
+    behind = [snapshot for snapshot in snapshots if allowance.calendar.gaps(snapshot)]
+    older = {s.name: gaps for s in behind if (gaps := allowance.older_gaps(s))}
+    if due:
+        execute_statements(session, deployment, RuntimeStage.BEFORE_ALL)
+    busy = {*due, *(snapshot.name for snapshot in behind)}
+    values: dict[str, Any] = {
+        "status": "success",
+        "boundary": times.iso(request.window.end),
+        "due": {name: times.iso_spans(intervals) for name, intervals in due.items()},
+        "idle": [snapshot.name for snapshot in snapshots if snapshot.name not in busy],
+        "gaps": {name: [describe_gap(gap) for gap in gaps] for name, gaps in older.items()},
+        "recoverable": [n for n, gaps in older.items() if Fate.RECOVERED in (g.fate for g in gaps)],
+        "drift": drift,
+    }
+    summary = (
+        f"Up to {times.describe_moment(request.window.end)} UTC, "
+        f"{len(due):,} of {counted(len(request.models), 'model')} "
+        f"{'is' if len(due) == 1 else 'are'} due"
+    )
+    names = [unquoted(deployment[name].node.name) for name in due]
+    return Result(f"{summary}: {listed(names)}." if due else f"{summary}.", values)
+
+
+def _drift(deployment: Deployment, request: StartRun) -> dict[str, str]:
+    drift = {
+        name: how for name in request.models if (how := deployment.drift(name, request.definitions))
+    }
+    if not request.knows_variables:
+        drift = {name: how for name, how in drift.items() if name not in deployment}
+    for snapshot in deployment.read(deployment.entries.keys() - request.definitions.keys()):
+        if snapshot.node.project in request.projects:
+            drift[snapshot.name] = "deployed, but not in the files"
+    if drift:
+        message = (
+            f"The project's files and {deployment.environment.name} disagree: "
+            f"{listed(f'{unquoted(name)} ({how})' for name, how in sorted(drift.items()))}. "
+            "Tasks run what is deployed. Deploy with `sqlmesh plan` or the plan task."
+        )
+        if request.fail_on_drift:
+            raise ProjectError(message)
+        log.warning("%s", message)
+    return drift
+
+
+def _auto_restate(session: Session, deployment: Deployment) -> None:
+    """For the whole environment at once, so that no child is left stale by its parent's."""
+    if not deployment.has_auto_restatement():
+        return
+    with session.locks.hold("auto-restatement", "auto-restatement"):
+        # Read under the lock: another DAG's start may just have done this round.
+        fresh = Deployment(session)
+        snapshots = fresh.read(fresh.entries)
+        restated, _ = apply_auto_restatements(fresh.by_id(), times.now())
+        session.state.add_snapshots_intervals(restated)
+        session.state.update_auto_restatements(
+            {snapshot.name_version: snapshot.next_auto_restatement_ts for snapshot in snapshots}
+        )
+    for model in restated:
+        spans = times.describe(model.pending_restatement_intervals)
+        log.info("Auto-restatement makes %s due again for %s.", unquoted(model.name), spans)
+    deployment.refresh(list(deployment.by_id().values()))

@@ -1,0 +1,1 @@
+"""What is due, what may load, and loading it."""

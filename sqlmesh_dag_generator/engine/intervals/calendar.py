@@ -1,0 +1,110 @@
+"""Which intervals a model is due for by the end of a window. SQLMesh decides what is missing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sqlmesh.core.snapshot import Snapshot
+from sqlmesh.core.snapshot.definition import start_date
+from sqlmesh.utils.date import to_timestamp
+
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
+from sqlmesh_dag_generator.protocol.requests import Window
+from sqlmesh_dag_generator.times import Span
+
+
+class Calendar:
+    """Every answer is a sorted list of single intervals, from the state last read."""
+
+    def __init__(self, deployment: Deployment, window: Window) -> None:
+        self.deployment = deployment
+        self.window = window
+        self._floors: dict[tuple[str, int], int] = {}
+
+    def recorded(self, snapshot: Snapshot) -> list[Span]:
+        representative = self.deployment.deployability.is_representative(snapshot)
+        return snapshot.intervals if representative else snapshot.dev_intervals
+
+    def first_moment(self, snapshot: Snapshot) -> int:
+        """The model's own start, else its ancestors' earliest, else one that slides."""
+        if snapshot.node.start:
+            return to_timestamp(snapshot.node.start)
+        as_of = self.window.chosen_at or self.window.end
+        return to_timestamp(start_date(snapshot, self.deployment.by_id(), relative_to=as_of))
+
+    def gaps(self, snapshot: Snapshot) -> list[Span]:
+        """Whole intervals that have come due by the window's end and are not in state."""
+        recorded = self.recorded(snapshot)
+        gaps = [i for i in self.missing(snapshot) if not times.covered(i, recorded)]
+        # A partial interval is loaded again on every tick and never recorded.
+        if gaps and gaps[-1][1] != self._floor(snapshot, gaps[-1][1]):
+            gaps.pop()
+        return gaps
+
+    def opening(self, snapshot: Snapshot) -> int | None:
+        """The window's start, widened for this model. None if it has no start."""
+        start = self.window.start
+        if start is None:
+            return None
+        if not self.window.chosen_at:
+            # All that came due since the last tick, and at least the latest whole period.
+            start = min(to_timestamp(snapshot.node.cron_floor(start)), self.latest(snapshot))
+        return self.look_back(snapshot, self._floor(snapshot, start))
+
+    def latest(self, snapshot: Snapshot) -> int:
+        """The start of the last whole period of the model's cron."""
+        node = snapshot.node
+        return self._floor(snapshot, to_timestamp(node.cron_prev(node.cron_floor(self.window.end))))
+
+    def interval_at(self, snapshot: Snapshot, moment: int) -> Span:
+        start = self._floor(snapshot, moment)
+        return start, to_timestamp(snapshot.node.interval_unit.cron_next(times.to_datetime(start)))
+
+    def due_at(self, snapshot: Snapshot, interval: Span) -> int:
+        return to_timestamp(snapshot.node.cron_next(interval[1] - 1000))
+
+    def fits_periods(self, snapshot: Snapshot, span: Span, periods: int) -> bool:
+        """Whether all of `span` came due within that many ticks of the model's cron."""
+        done = span[0]
+        for _ in range(periods):
+            done = self._floor(snapshot, self.due_at(snapshot, self.interval_at(snapshot, done)))
+        return span[1] <= done
+
+    def missing(self, snapshot: Snapshot) -> list[Span]:
+        """What `sqlmesh run` would have found missing at the window's end."""
+        node, window, recorded = snapshot.node, self.window, self.recorded(snapshot)
+        start, end = self.first_moment(snapshot), window.end
+        whole = self._floor(snapshot, start), self._floor(snapshot, end)
+        if not snapshot.allow_partials and times.covered(whole, recorded):
+            return []
+        if recorded and recorded[0][0] <= whole[0]:
+            # SQLMesh would step through every interval of the history that is loaded.
+            start = max(start, self.look_back(snapshot, recorded[0][1], more=1))
+        if start >= end:
+            return []
+        ended = node.end and to_timestamp(node.end) < end
+        found = snapshot.missing_intervals(
+            times.to_datetime(start),
+            node.end if node.end and ended else times.to_datetime(end),
+            execution_time=times.to_datetime(window.chosen_at or window.end),
+            deployability_index=self.deployment.deployability,
+        )
+        # SQLMesh rounds a past end up, which would take work from a later run. And it makes a
+        # reversed interval of a start that lies after the last due boundary.
+        return [(low, high) for low, high in found if low < high <= end]
+
+    def _floor(self, snapshot: Snapshot, moment: int) -> int:
+        unit: Any = snapshot.node.interval_unit
+        if (unit, moment) not in self._floors:
+            self._floors[unit, moment] = to_timestamp(unit.cron_floor(times.to_datetime(moment)))
+        return self._floors[unit, moment]
+
+    def look_back(self, snapshot: Snapshot, moment: int, more: int = 0) -> int:
+        for _ in range((snapshot.model.lookback if snapshot.is_model else 0) + more):
+            moment = self._floor(snapshot, moment - 1000)
+        return moment
+
+
+def is_rebuilt_whole(snapshot: Snapshot) -> bool:
+    return snapshot.is_full or snapshot.is_view or snapshot.is_managed

@@ -1,0 +1,209 @@
+"""What is deployed, read from state a few snapshots at a time."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from sqlmesh.core.snapshot import DeployabilityIndex, Snapshot, SnapshotFingerprint, SnapshotId
+from sqlmesh.core.state_sync.db.snapshot import parse_snapshot
+from sqlmesh.core.state_sync.db.utils import fetchall
+
+from sqlmesh_dag_generator.collector import collector_paused
+from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.engine.session.locks import duckdb_files
+from sqlmesh_dag_generator.errors import ProjectError, RunError
+from sqlmesh_dag_generator.graph.model import inverted, reach
+from sqlmesh_dag_generator.protocol.requests import Definitions
+from sqlmesh_dag_generator.words import unquoted
+
+log = logging.getLogger(__name__)
+
+
+def display_name(snapshot: Snapshot) -> str:
+    return unquoted(snapshot.node.name)
+
+
+def is_reverted(snapshot: Snapshot) -> bool:
+    """SQLMesh stamps a version that it cannot restore, which changes its hash but no meaning."""
+    return (snapshot.node.stamp or "").startswith("revert to ")
+
+
+class NotDeployed(ProjectError):
+    def __init__(self, session: Session) -> None:
+        store = session.state_connection
+        in_memory = store.type_ == "duckdb" and not duckdb_files(store)
+        expired = "" if session.environment == "prod" else ", or it expired and was removed"
+        super().__init__(
+            f'The environment "{session.environment}" was never deployed{expired}. '
+            + (
+                "Its state is in an in-memory DuckDB, which no task can share with the next: "
+                "give the connection a `database` file."
+                if in_memory
+                else f"Run `sqlmesh plan {session.environment}` in {session.project.root}, or "
+                "let the DAG deploy it with auto_replan_on_change: true."
+            )
+        )
+
+
+class Deployment(Mapping[str, Snapshot]):
+    """An environment as one plan left it. Snapshots are by name, and are read on first use."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        environment = session.state and session.state.get_environment(session.environment)
+        if not environment:
+            raise NotDeployed(session)
+        self.environment = environment
+        # Left as dicts: making SQLMesh's objects of them costs seconds in a large project.
+        self.entries: dict[str, dict[str, Any]] = {
+            e["name"]: e for e in environment.snapshot_dicts()
+        }
+        self._snapshots: dict[str, Snapshot] = {}
+        session.take_turn(
+            e.get("model_gateway")
+            for e in self.entries.values()
+            if e.get("kind_name") != "EXTERNAL"
+        )
+        self.deployability = (
+            DeployabilityIndex.all_deployable()
+            if environment.name == "prod"
+            else DeployabilityIndex.create(self.read(self.entries))
+        )
+
+    @classmethod
+    def settled(cls, session: Session, wait_seconds: int) -> Deployment:
+        """Waits for a plan that is half way, whose tables may be about to change."""
+        deadline = time.monotonic() + wait_seconds
+        deployment = cls(session)
+        # Under a DuckDB file's lock no plan is running, so that one has died.
+        if not deployment.environment.finalized_ts and not session.locks.exclusive:
+            log.info("Waiting for the plan that is being applied to %s.", session.environment)
+            while not deployment.environment.finalized_ts and time.monotonic() < deadline:
+                session.stop.sleep(1)
+                deployment = cls(session)
+        if not deployment.environment.finalized_ts:
+            raise RunError(
+                f"The plan {deployment.environment.plan_id} has not finished with "
+                f'"{session.environment}". '
+                "If it is still running, try again later or raise plan_wait_seconds. If it "
+                "failed, apply it again with `sqlmesh plan` or the plan task."
+            )
+        return deployment
+
+    def superseded(self) -> bool:
+        return not any(
+            (found.name, found.plan_id) == (self.environment.name, self.environment.plan_id)
+            and found.finalized_ts
+            for found in self._session.state.get_environments_summary()
+        )
+
+    def __getitem__(self, name: str) -> Snapshot:
+        return self._snapshots.get(name) or self.read([name])[0]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.entries
+
+    def __iter__(self) -> Iterator[str]:
+        self.read(self.entries)
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def parents(self, name: str) -> list[str]:
+        return [parent["name"] for parent in self.entries[name]["parents"]]
+
+    @cached_property
+    def children(self) -> dict[str, list[str]]:
+        return inverted(self._all_parents)
+
+    def inputs(self, name: str) -> list[str]:
+        """The models whose data this one reads: its parents, and those behind views."""
+        return self._through_views(name, self.parents)
+
+    def readers(self, name: str) -> list[str]:
+        """The models that have this one among their `inputs`."""
+        return self._through_views(name, lambda parent: self.children.get(parent, []))
+
+    def _through_views(self, name: str, step: Callable[[str], list[str]]) -> list[str]:
+        found = dict.fromkeys(step(name))
+        waiting = list(found)
+        while waiting:
+            near = waiting.pop()
+            if self.entries[near].get("kind_name") in ("VIEW", "EMBEDDED"):
+                behind = [other for other in step(near) if other not in found]
+                found.update(dict.fromkeys(behind))
+                waiting += behind
+        return list(found)
+
+    @collector_paused()
+    def read(self, names: Iterable[str]) -> list[Snapshot]:
+        """With their intervals, and with the ancestors that a missing `start` is taken from."""
+        asked = list(names)
+        fresh: list[Snapshot] = []
+        unread = set(asked) - self._snapshots.keys()
+        while unread:
+            found = self._fetch(unread)
+            self._snapshots.update(found)
+            fresh += found.values()
+            startless = (name for name, snapshot in found.items() if not snapshot.node.start)
+            unread = {p for name in startless for p in self.parents(name)} - self._snapshots.keys()
+        self.refresh(fresh)
+        return [self._snapshots[name] for name in asked]
+
+    def by_id(self) -> dict[SnapshotId, Snapshot]:
+        """What has been read so far."""
+        return {snapshot.snapshot_id: snapshot for snapshot in self._snapshots.values()}
+
+    def refresh(self, snapshots: list[Snapshot]) -> None:
+        for snapshot in snapshots:
+            snapshot.pending_restatement_intervals = []
+        self._session.state.refresh_snapshot_intervals(snapshots)
+        for snapshot in snapshots:
+            # Until this is called, intervals that wait for auto-restatement count as loaded.
+            snapshot.apply_pending_restatement_intervals()
+
+    def has_auto_restatement(self) -> bool:
+        return any(s.is_model and s.model.auto_restatement_cron for s in self.values())
+
+    def drift(self, name: str, definitions: Definitions) -> str | None:
+        """How a model in the files differs from the deployed one."""
+        if name not in self.entries:
+            return "not deployed"
+        if self.has_definition(name, definitions):
+            return None
+        same_data = self.entries[name]["fingerprint"]["data_hash"] == definitions[name][0]
+        # The metadata covers the parents' columns, unknown to files that read another project.
+        if same_data and reach([name], self._all_parents) - definitions.keys():
+            return None
+        return None if is_reverted(self[name]) else "changed"
+
+    def has_definition(self, name: str, definitions: Definitions) -> bool:
+        fingerprint = self.entries[name]["fingerprint"]
+        return (fingerprint["data_hash"], fingerprint["metadata_hash"]) == tuple(definitions[name])
+
+    @cached_property
+    def _all_parents(self) -> dict[str, list[str]]:
+        return {name: self.parents(name) for name in self.entries}
+
+    def _fetch(self, names: set[str]) -> dict[str, Snapshot]:
+        """Past SQLMesh's `get_snapshots`, which forks, and optimizes each query to cache it."""
+        ids = [
+            SnapshotId(
+                name=name,
+                identifier=SnapshotFingerprint(**self.entries[name]["fingerprint"]).to_identifier(),
+            )
+            for name in names
+        ]
+        store = self._session.state.snapshot_state
+        found = {}
+        for query in store._get_snapshots_expressions(ids):
+            for payload, name, _, _, *changing in fetchall(store.engine_adapter, query):
+                found[name] = parse_snapshot(payload, *changing)
+        if gone := sorted(names - found.keys()):
+            raise RunError(f"State lacks the deployed snapshot of {gone[0]}. Apply a plan again.")
+        return found

@@ -1,0 +1,82 @@
+"""Loads models as one run, and words what is left undone."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from typing import Any
+
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.engine.intervals.deployment import display_name
+from sqlmesh_dag_generator.engine.intervals.loader import Load, Loader
+from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.engine.session.stop import Stopped
+from sqlmesh_dag_generator.errors import RunError
+from sqlmesh_dag_generator.protocol.requests import IntervalRequest
+from sqlmesh_dag_generator.words import listed
+
+log = logging.getLogger(__name__)
+
+
+def as_a_run(session: Session, request: IntervalRequest) -> Any:
+    return session.recorder.run(session.environment, request.window.start, request.window.end)
+
+
+def why_not_all(load: Load) -> tuple[str, str] | None:
+    """The reason, and its explanation, why something that was wanted is not loaded."""
+    verdict = load.verdict
+    done = times.merge([*load.tally.intervals, *verdict.held])
+    if unready := [interval for interval in verdict.wanted if not times.covered(interval, done)]:
+        signals = listed(name for name, _ in load.snapshot.model.signals)
+        return (
+            "waiting_on_signal",
+            f"its signal {signals} is not ready for {times.describe(unready)}",
+        )
+    if verdict.rejected:
+        rejected = [
+            f"{parent} holds rows that fail a blocking audit, in {times.describe(spans)}"
+            for parent, spans in verdict.rejected.items()
+        ]
+        return "waiting_on_upstream", listed(rejected, 3)
+    if verdict.held:
+        lacks = [
+            f"{parent} has nothing after {times.describe_moment(spans[0][0])}"
+            if spans[-1][1] == sys.maxsize
+            else f"{parent} lacks {times.describe(spans)}"
+            for parent, spans in verdict.lacking.items()
+        ]
+        return "waiting_on_upstream", listed(lacks, 3)
+    return None
+
+
+def load_each(
+    session: Session,
+    request: IntervalRequest,
+    loader: Loader,
+    names: list[str],
+    older_gaps_only: bool = False,
+) -> tuple[list[Load], dict[str, str]]:
+    """Parents come first. One that fails holds its children back, and stops no other model."""
+    loads, failures = [], {}
+    with as_a_run(session, request):
+        for name in names:
+            try:
+                load = loader.load(name, older_gaps_only)
+            except Stopped:
+                raise
+            except RunError as error:
+                failures[name] = str(error)
+                continue
+            if load and (load.verdict.wanted or load.tally.intervals):
+                loads.append(load)
+            if load and (rest := why_not_all(load)):
+                log.warning("%s must wait: %s.", display_name(load.snapshot), rest[1])
+    return loads, failures
+
+
+def loaded_by_model(loads: list[Load]) -> dict[str, Any]:
+    return {
+        load.snapshot.name: times.iso_spans(load.tally.intervals)
+        for load in loads
+        if load.tally.intervals
+    }

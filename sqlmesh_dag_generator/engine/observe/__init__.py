@@ -1,0 +1,1 @@
+"""Turns SQLMesh's work into events."""

@@ -1,0 +1,290 @@
+"""Makes lifecycle events of SQLMesh's observations. It is the observer that tasks install."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.reporting.events import Stream, new_id
+from sqlmesh_dag_generator.words import unquoted
+
+_CORRELATION = re.compile(r"^/\* SQLMESH_\w+: \w+ \*/ ")
+
+
+@dataclass
+class _Step:
+    """Something that has started: the ids of the scopes it is in, its own among them."""
+
+    kind: str
+    scopes: dict[str, str]
+    payload: dict[str, Any]
+    #: The index of the batch that it is, or is part of.
+    batch_index: int | None = None
+    began: float = field(default_factory=time.perf_counter)
+
+
+@dataclass
+class _Attempt:
+    """A model's batches in one run."""
+
+    name: str
+    payload: dict[str, Any]
+    batches: int
+    step: _Step | None = None
+    finished: int = 0
+    rows: int | None = None
+    error: BaseException | None = None
+
+
+# SQLMesh gives each worker a copy of its caller's context, so nesting holds across threads.
+_enclosing: ContextVar[_Step | None] = ContextVar("sqlmesh_enclosing_step", default=None)
+
+
+class _Thread(threading.local):
+    """What is known between two calls that SQLMesh makes on the same thread."""
+
+    in_query: str | None = None
+    statement: _Step | None = None
+    batch: tuple[_Step, BaseException | None] | None = None
+
+
+def resource_id(display_name: str) -> str:
+    return f"model:{display_name}"
+
+
+class Recorder:
+    def __init__(self, stream: Stream | None = None, keeps_output: Any = None) -> None:
+        self._stream = stream or Stream([], {})
+        #: Takes the console's text, if the user asked for it.
+        self.keeps_output = keeps_output
+        self.invocation_id = self._stream.invocation_id
+        #: Each gateway's warehouse type and address, the chosen one first, once they are known.
+        self.warehouses: dict[str, dict[str, Any]] = {}
+        #: For models that share their written name: what to call each, by quoted name.
+        self.aliases: dict[str, str] = {}
+        self._thread = _Thread()
+        self._lock = threading.RLock()
+        self._open: dict[int, tuple[_Step | None, _Step | None]] = {}
+        self._attempts: dict[str, _Attempt] = {}
+        self._concluded: set[str] = set()
+
+    # What operators and the engine report.
+
+    @contextmanager
+    def invocation(self, command: str, **detail: Any) -> Iterator[dict[str, Any]]:
+        """Yields a dict; what the task puts in it reaches the views with the terminal event."""
+        with self._scope("invocation", {}, {"command": command}, detail) as closing:
+            yield closing
+
+    @contextmanager
+    def run(self, environment: str, start: int | None, end: int | None) -> Iterator[None]:
+        window = {"start": start and times.iso(start), "end": end and times.iso(end)}
+        payload = {"environment": environment, "window": window}
+        with self._scope("run", {"run_id": new_id()}, payload, {}):
+            try:
+                yield
+            except BaseException as error:
+                self._end_attempts(error)
+                raise
+            self._end_attempts(None)
+
+    def conclude(
+        self, name: str, kind: str, reason: str | None = None, error: BaseException | None = None
+    ) -> None:
+        """Gives a task's own model a terminal event, if its batches have not already."""
+        if name in self._concluded:
+            return
+        scopes = {"resource_id": resource_id(name), "resource_attempt_id": new_id()}
+        if reason:
+            payload = {"kind": kind, "reason": reason, "duration_ms": 0}
+            self._stream.publish("resource_attempt_skipped", scopes, payload)
+        else:
+            self._end(self._begin("resource_attempt", scopes, {"kind": kind}), error)
+
+    def retry_scheduled(self, try_number: int, delay_seconds: float) -> None:
+        payload = {"try_number": try_number, "delay_ms": round(delay_seconds * 1000)}
+        self._stream.publish("retry_scheduled", {}, payload)
+
+    # What SQLMesh's console and its SQL log report.
+
+    def batches_planned(self, batches: Mapping[Any, Any]) -> None:
+        self._end_attempts(None)
+        for snapshot, intervals in batches.items():
+            if intervals:
+                kind = snapshot.model_kind_name.name if snapshot.is_model else "AUDIT"
+                payload = {"kind": kind, "version": snapshot.version}
+                self._attempts[snapshot.name] = _Attempt(
+                    self._name(snapshot), payload, len(intervals)
+                )
+
+    def batch_counted(self, name: str, rows: int | None) -> None:
+        """SQLMesh tells a batch's rows just after the batch, so its event waits for this."""
+        if not self._thread.batch:
+            return
+        (step, error), self._thread.batch = self._thread.batch, None
+        counted = {} if rows is None or error else {"rows": rows}
+        self._end(step, error, counted)
+        with self._lock:
+            attempt = self._attempts[name]
+            attempt.finished += 1
+            attempt.error = attempt.error or error
+            if counted:
+                attempt.rows = (attempt.rows or 0) + counted["rows"]
+            if attempt.finished == attempt.batches:
+                self._end_attempt(self._attempts.pop(name), None)
+
+    def sql_logged(self, sql: str) -> None:
+        """Only the warehouse's statements are logged, which tells them from state's."""
+        if self._thread.in_query and not self._thread.statement:
+            # Without the correlation id, or no two runs would share a digest.
+            sql = _CORRELATION.sub("", sql)
+            payload = {
+                "adapter": self._thread.in_query,
+                "sql_digest": hashlib.sha256(sql.encode(errors="replace")).hexdigest(),
+            }
+            scopes = {"statement_id": new_id()}
+            self._thread.statement = self._begin("statement", scopes, payload, sql=sql)
+
+    # The observer.
+
+    def __call__(self, phase: str, facts: Mapping[str, Any], error: BaseException | None) -> None:
+        kind = facts["kind"]
+        if kind == "query":
+            self._query(facts["engine"] if phase == "start" else None, facts.get("query_id"), error)
+        elif phase == "start":
+            outer = _enclosing.get()
+            step = self._start(kind, facts)
+            self._open[id(facts)] = step, outer
+            _enclosing.set(step or outer)
+        else:
+            step, outer = self._open.pop(id(facts))
+            _enclosing.set(outer)
+            if kind == "audit":
+                self._audit(facts, error)
+            elif step and kind == "model":
+                self._thread.batch = step, error
+            elif step:
+                self._end(step, error, _target(facts))
+
+    def _query(self, engine: str | None, query_id: Any, error: BaseException | None) -> None:
+        statement, self._thread.statement = self._thread.statement, None
+        self._thread.in_query = engine
+        if statement:
+            self._end(statement, error, {"query_id": str(query_id)} if query_id else {})
+
+    def _start(self, kind: str, facts: Mapping[str, Any]) -> _Step | None:
+        if kind == "audit":
+            return None
+        scopes = {"operation_id": new_id()}
+        if kind == "model":
+            with self._lock:
+                attempt = self._attempts[facts["snapshot"].name]
+                attempt.step = attempt.step or self._begin(
+                    "resource_attempt",
+                    {"resource_id": resource_id(attempt.name), "resource_attempt_id": new_id()},
+                    attempt.payload,
+                )
+            payload = {
+                "action": facts["action"],
+                "interval": [times.iso(moment) for moment in facts["interval"]],
+                "batch_index": facts["batch_index"],
+                "batch_count": attempt.batches,
+            }
+            return self._begin("microbatch", {**attempt.step.scopes, **scopes}, payload)
+        if "snapshot" in facts:
+            scopes["resource_id"] = resource_id(self._name(facts["snapshot"]))
+        payload = {"kind": kind, "action": facts["action"], **_target(facts)}
+        return self._begin("operation", scopes, payload)
+
+    def _audit(self, facts: Mapping[str, Any], error: BaseException | None) -> None:
+        result = facts.get("audit_result")
+        if result and result.skipped:
+            return
+        payload: dict[str, Any] = {"name": facts["audit_name"], "status": "errored"}
+        query = None
+        if result:
+            rows, blocking = int(result.count or 0), bool(result.blocking)
+            status = "passed" if not rows else "failed" if blocking else "warned"
+            payload.update(status=status, failing_rows=rows, blocking=blocking)
+            query = result.query.sql(result.audit.dialect, identify=True) if rows else None
+        elif error:
+            payload["error_type"] = type(error).__name__
+        step = self._step("audit", {}, payload)
+        self._stream.publish("audit_completed", step.scopes, step.payload, sql=query)
+
+    # Starting and ending.
+
+    def _step(self, kind: str, scopes: dict[str, str], payload: dict[str, Any]) -> _Step:
+        outer = _enclosing.get()
+        if outer:
+            scopes = {**outer.scopes, **scopes}
+            if outer.batch_index is not None:
+                payload = {**payload, "batch_index": outer.batch_index}
+        return _Step(kind, scopes, payload, payload.get("batch_index"))
+
+    def _begin(
+        self, kind: str, scopes: dict[str, str], payload: dict[str, Any], **detail: Any
+    ) -> _Step:
+        step = self._step(kind, scopes, payload)
+        self._stream.publish(f"{kind}_started", step.scopes, step.payload, **detail)
+        return step
+
+    def _end(
+        self,
+        step: _Step,
+        error: BaseException | None,
+        more: Mapping[str, Any] | None = None,
+        **detail: Any,
+    ) -> None:
+        elapsed = round((time.perf_counter() - step.began) * 1000, 3)
+        payload = {**step.payload, **(more or {}), "duration_ms": elapsed}
+        if error:
+            payload["error_type"] = type(error).__name__
+        outcome = "failed" if error else "completed"
+        self._stream.publish(f"{step.kind}_{outcome}", step.scopes, payload, error=error, **detail)
+
+    @contextmanager
+    def _scope(
+        self, kind: str, scopes: dict[str, str], payload: dict[str, Any], detail: dict[str, Any]
+    ) -> Iterator[dict[str, Any]]:
+        step = self._begin(kind, scopes, payload, **detail)
+        token = _enclosing.set(step)
+        closing: dict[str, Any] = {}
+        try:
+            yield closing
+        except BaseException as error:
+            self._end(step, error, **closing)
+            raise
+        else:
+            self._end(step, None, **closing)
+        finally:
+            _enclosing.reset(token)
+
+    def _end_attempts(self, error: BaseException | None) -> None:
+        """Ends the models whose last batches never ran."""
+        with self._lock:
+            for attempt in self._attempts.values():
+                self._end_attempt(attempt, error)
+            self._attempts.clear()
+
+    def _end_attempt(self, attempt: _Attempt, error: BaseException | None) -> None:
+        if attempt.step:
+            self._concluded.add(attempt.name)
+            rows = {} if attempt.rows is None else {"rows": attempt.rows}
+            self._end(attempt.step, attempt.error or error, rows)
+
+    def _name(self, snapshot: Any) -> str:
+        written = snapshot.node.name if hasattr(snapshot, "node") else snapshot.name
+        return self.aliases.get(snapshot.name) or unquoted(written)
+
+
+def _target(facts: Mapping[str, Any]) -> dict[str, str]:
+    return {"target": str(facts["target"])} if facts.get("target") else {}

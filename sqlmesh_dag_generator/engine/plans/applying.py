@@ -1,0 +1,122 @@
+"""Applies a plan, for a deploy or a restatement: one at a time, and beside the model tasks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from sqlmesh.core.plan import Plan
+from sqlmesh.core.snapshot import Snapshot, SnapshotEvaluator
+from sqlmesh.utils.errors import ConflictingPlanError, LinterError, PlanError, SQLMeshError
+
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.engine.intervals.allowance import Allowance
+from sqlmesh_dag_generator.engine.intervals.batches import Tally, TallyingScheduler
+from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, NotDeployed
+from sqlmesh_dag_generator.engine.intervals.reloads import Reloads, make_due_again
+from sqlmesh_dag_generator.engine.plans.allowance import PlanAllowance
+from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.errors import ProjectError, RunError
+from sqlmesh_dag_generator.protocol.requests import Policy, Window
+from sqlmesh_dag_generator.words import unquoted
+
+
+@contextmanager
+def only_plan(session: Session) -> Iterator[None]:
+    # Reaches the state store first, for its clear error if that cannot be done.
+    session.take_turn()
+    _ = session.state
+    with session.locks.hold(f"the plan lock of {session.environment}", "plan", session.environment):
+        # Whoever held the lock may have set the state store up.
+        if not session.state:
+            del session.state
+        yield
+
+
+@contextmanager
+def explained(session: Session) -> Iterator[None]:
+    try:
+        yield
+    except (PlanError, LinterError) as error:
+        fix = ""
+        if "destructive" in str(error):
+            conf = '{"allow_destructive_models": ["<model>"]}'
+            fix = f"To accept the loss, trigger the DAG with {conf}."
+        lines = [f"Nothing was deployed. {error}", *session.console.findings, fix]
+        raise ProjectError("\n".join(filter(None, lines))) from None
+
+
+class _PlanScheduler(TallyingScheduler):
+    allowance: PlanAllowance
+
+    def _check_ready_intervals(
+        self, snapshot: Snapshot, intervals: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        # As for a signal that is not ready, SQLMesh makes the table and holds its children back.
+        allowed = self.allowance.of(snapshot.name, intervals)
+        return allowed and super()._check_ready_intervals(snapshot, allowed, *args, **kwargs)
+
+    def evaluate(self, snapshot: Snapshot, start: Any, end: Any, *args: Any, **kwargs: Any) -> Any:
+        results = super().evaluate(snapshot, start, end, *args, **kwargs)
+        if snapshot.name in self.allowance.provisional:
+            make_due_again(self.state_sync, {snapshot: [(start, end)]})
+        return results
+
+
+def apply(session: Session, plan: Plan, allowance: PlanAllowance) -> dict[str, list[list[str]]]:
+    """Returns the intervals that were really loaded, by model."""
+    context = session.context
+    tallies: dict[str, Tally] = defaultdict(Tally)
+    with ExitStack() as locks, session.recorder.run(session.environment, None, None):
+        live = _live_tables(plan)
+        for snapshot in live:
+            name = snapshot.name
+            locks.enter_context(
+                session.locks.hold(unquoted(name), "model", name, snapshot.version or "")
+            )
+        reloads = _reloads(session, live)
+
+        def create_scheduler(snapshots: Iterable[Snapshot], evaluator: SnapshotEvaluator) -> Any:
+            scheduler = _PlanScheduler(session, snapshots, evaluator, context.state_sync)
+            scheduler.allowance, scheduler.tallies, scheduler.reloads = allowance, tallies, reloads
+            return scheduler
+
+        vars(context)["create_scheduler"] = create_scheduler
+        try:
+            context.apply(plan)
+        except ConflictingPlanError as error:
+            raise RunError(f"Another plan came first. {error}") from None
+        except SQLMeshError as error:
+            session.stop.raise_if_requested()
+            raise RunError("\n".join([str(error), *session.console.findings])) from None
+    return {name: times.iso_spans(tallies[name].intervals) for name in sorted(tallies)}
+
+
+def _live_tables(plan: Plan) -> list[Snapshot]:
+    """Of the tables that the plan loads, those to which a model's task may be writing."""
+    diff = plan.context_diff
+    loaded = [plan.snapshots[missing.snapshot_id] for missing in plan.missing_intervals]
+    return [
+        snapshot
+        for snapshot in sorted(loaded, key=lambda snapshot: snapshot.name)
+        if snapshot.snapshot_id not in diff.added
+        and diff.modified_snapshots.get(snapshot.name, [snapshot])[-1].version == snapshot.version
+    ]
+
+
+def live_allowance(session: Session) -> Allowance | None:
+    """For what is deployed before the plan. None if nothing is."""
+    try:
+        return Allowance(session, Deployment(session), Window(times.now()), Policy())
+    except NotDeployed:
+        return None
+
+
+def _reloads(session: Session, live: list[Snapshot]) -> Reloads | None:
+    if not (allowance := live_allowance(session)):
+        return None
+    # Now, while state still shows their gaps.
+    allowance.deployment.read(s.name for s in live if s.name in allowance.deployment)
+    return Reloads(session, allowance)

@@ -1,0 +1,1 @@
+"""A project that is open: its config, connections and locks, and stopping its work."""

@@ -1,0 +1,227 @@
+"""A SQLMesh context for one task: opened in the project's folder, and closed without a trace."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from sqlmesh.core import constants
+from sqlmesh.core.config.connection import BaseDuckDBConnectionConfig, ConnectionConfig
+from sqlmesh.core.console import get_console, set_console
+from sqlmesh.core.context import Context
+from sqlmesh.core.selector import NativeSelector
+from sqlmesh.core.snapshot import SnapshotEvaluator
+from sqlmesh.utils import CorrelationId, JobType
+from sqlmesh.utils.errors import SQLMeshError
+
+from sqlmesh_dag_generator.collector import collector_paused
+from sqlmesh_dag_generator.credentials import Secrets
+from sqlmesh_dag_generator.engine.observe.console import TaskConsole, console_for
+from sqlmesh_dag_generator.engine.observe.recorder import Recorder
+from sqlmesh_dag_generator.engine.session.config import read_configs
+from sqlmesh_dag_generator.engine.session.locks import ADVISORY, Locks, duckdb_files
+from sqlmesh_dag_generator.engine.session.stop import Stop
+from sqlmesh_dag_generator.errors import ProjectError, RunError
+from sqlmesh_dag_generator.graph.project import Project, writable
+
+#: The servers' own words for what no retry mends. Any other failure to connect may be an outage.
+_REFUSED = re.compile(
+    "password authentication failed|no password supplied|access denied for user"
+    "|login failed for user|incorrect username or password|unknown database"
+    '|(database|role) "[^"]*" does not exist',
+    re.I,
+)
+_ADDRESS = (
+    *("host", "port", "account", "server_hostname", "instance_connection_string"),
+    *("cluster_identifier", "region", "region_name", "database"),
+)
+
+
+class _WholeNames(NativeSelector):
+    """SQLMesh cannot parse a name with a space, `+` or `(` in it, so whole names pass unparsed."""
+
+    def expand_model_selections(
+        self, model_selections: Iterable[str], models: Any = None
+    ) -> set[str]:
+        if all(name in (models or self._models) for name in model_selections):
+            return set(model_selections)
+        return super().expand_model_selections(model_selections, models)
+
+
+@contextmanager
+def _inside(project: Project) -> Iterator[None]:
+    """As `sqlmesh` is run: projects lean on the working directory, and .env sets variables."""
+    folder, variables = Path.cwd(), dict(os.environ)
+    os.chdir(project.root)
+    os.environ.update(project.env_vars)
+    try:
+        yield
+    finally:
+        os.chdir(folder)
+        for name in os.environ.keys() - variables.keys():
+            del os.environ[name]
+        os.environ.update(variables)
+
+
+class Session:
+    """The project's files are loaded only on `load`. Deployed models run without them."""
+
+    context: Context
+    console: TaskConsole
+    locks: Locks
+
+    def __init__(self, project: Project, recorder: Recorder, stop: Stop, secrets: Secrets) -> None:
+        self.project = project
+        self.recorder = recorder
+        self.stop = stop
+        self._secrets = secrets
+        self._exit = ExitStack()
+
+    def __enter__(self) -> Session:
+        self.project.require_files()
+        with collector_paused(), ExitStack() as stack:
+            stack.enter_context(_inside(self.project))
+            stack.callback(set_console, get_console())
+            self._secrets.add(self.project.credentials)
+            configs = read_configs(self.project)
+            for path, config in configs.items():
+                self._secrets.add([gateway.dict() for gateway in config.gateways.values()])
+                self._secrets.add(config.default_connection and config.default_connection.dict())
+                if not writable(path / (config.cache_dir or constants.CACHE)):
+                    config.cache_dir = str(self.project.private_folder() / "sqlmesh")
+
+            #: The console that the project's config, or the process, had set.
+            self.users_console = get_console()
+            self.console = console_for(self.recorder, self._secrets.hide)
+            set_console(self.console)
+            self.context = Context(
+                config=configs, gateway=self.project.gateway, load=False, selector=_WholeNames
+            )
+            self.project.warn_of_other_gateway(self.context.selected_gateway)
+            namespace = self.context.config.get_state_schema(self.project.gateway) or ""
+            self.locks = Locks(self.state_connection, namespace, self.stop)
+            stack.callback(self.locks.close)
+            stack.callback(self._close_connections)
+            self._exit = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._exit.close()
+
+    @property
+    def environment(self) -> str:
+        return re.sub(r"\W", "_", self.project.environment).lower()
+
+    @property
+    def state_connection(self) -> ConnectionConfig:
+        config, gateway = self.context.config, self.project.gateway
+        return config.get_state_connection(gateway) or self.context.connection_config
+
+    def take_turn(self, gateways: Iterable[str | None] = ()) -> None:
+        """Locks the DuckDB files of the connections in use, before anything opens them."""
+        others = [
+            self.context.config.get_connection(name) for name in sorted(filter(None, gateways))
+        ]
+        self.locks.lock_files([self.context.connection_config, self.state_connection, *others])
+
+    @cached_property
+    def state(self) -> Any:
+        """The state store, or None if no plan has set it up. Reading this creates nothing."""
+        if not all(path.exists() for path in duckdb_files(self.state_connection)):
+            return None
+        self.take_turn()
+        state: Any = self.context._new_state_sync()
+        self._exit.callback(state.close)
+        # While a long query runs this connection is idle, and the server may end it.
+        state.engine_adapter._pre_ping |= self.state_connection.type_ in ADVISORY
+        self._reach(state.engine_adapter, self.state_connection, "state store")
+        if state.get_versions(validate=False).schema_version == 0:
+            return None
+        try:
+            state.get_versions()
+        except SQLMeshError as error:
+            raise ProjectError(
+                f"The state store does not fit the installed SQLMesh. {error} Every machine that "
+                "uses this state needs the same version; `sqlmesh migrate` upgrades the state."
+            ) from None
+        return state
+
+    @cached_property
+    def evaluator(self) -> SnapshotEvaluator:
+        """What runs SQL in the warehouse, once that is known to be the right one and reachable."""
+        self.take_turn()
+        connection = self.context.connection_config
+        self._reach(self.context.engine_adapter, connection, "warehouse")
+        for gateway, adapter in self.context.engine_adapters.items():
+            self.stop.guard(adapter, before_commit=self.locks.confirm)
+            own = self.gateways()[gateway]
+            self.recorder.warehouses[gateway] = {"type": own.type_, **_address(own)}
+        # As `sqlmesh run` marks its queries, so that the warehouse's history leads to this task.
+        run = CorrelationId(JobType.RUN, self.recorder.invocation_id)
+        return self.context.snapshot_evaluator.set_correlation_id(run)
+
+    def gateways(self) -> dict[str, ConnectionConfig]:
+        """Each gateway's warehouse connection."""
+        found = {self.context.selected_gateway: self.context.connection_config}
+        for config in self.context.configs.values():
+            for name in config.gateways.keys() - found.keys():
+                found[name] = config.get_connection(name)
+        return found
+
+    def require_catalog(self) -> None:
+        built_for, found = self.project.catalog, self.context.default_catalog
+        if built_for and built_for.lower() != (found or "").lower():
+            raise ProjectError(
+                f'The DAG was built for the catalog "{built_for}", and the connection leads to '
+                f'"{found}", so its tasks name the wrong tables. Give parse_connection (or the '
+                "project's own connection) the same database as the connection that tasks use."
+            )
+
+    def load(self) -> Context:
+        """Loads the files, for work that needs them. It connects as a plan would."""
+        self.take_turn()
+        # Either raises an error that is clearer than SQLMesh's would be.
+        _ = self.state, self.evaluator
+        self.context.load()
+        self.take_turn(
+            model.gateway for model in self.context.models.values() if not model.kind.is_external
+        )
+        return self.context
+
+    def _reach(self, adapter: Any, connection: ConnectionConfig, what: str) -> None:
+        try:
+            adapter.ping()
+        except Exception as error:
+            where = ":".join(str(part) for part in _address(connection).values())
+            is_warehouse = connection is self.context.connection_config
+            given = self.project.connection if is_warehouse else self.project.state_connection
+            if given and given.name:
+                where += f', the connection "{given.name}"'
+            problem = (
+                f"Cannot connect to the {what} ({connection.type_} {where}): {str(error).strip()}"
+            )
+            if _REFUSED.search(str(error)):
+                raise ProjectError(f"{problem}\nCorrect the connection's settings.") from None
+            raise RunError(
+                f"{problem}\nCheck that it is up, and that workers can reach it."
+            ) from None
+
+    def _close_connections(self) -> None:
+        self.context.close()
+        # SQLMesh keeps DuckDB adapters by path, even a relative one, for the life of the process.
+        adapters = BaseDuckDBConnectionConfig._data_file_to_adapter
+        for adapter in [
+            *adapters.values(),
+            *vars(self.context).get("engine_adapters", {}).values(),
+        ]:
+            adapter.close()
+        adapters.clear()
+
+
+def _address(connection: ConnectionConfig) -> dict[str, Any]:
+    return {key: value for key in _ADDRESS if (value := getattr(connection, key, None))}

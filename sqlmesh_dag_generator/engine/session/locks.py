@@ -1,0 +1,163 @@
+"""Locks that end with their process. SQLMesh has none, and two writers would load rows twice."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from sqlmesh.core.config.connection import ConnectionConfig, DuckDBConnectionConfig
+
+from sqlmesh_dag_generator.engine.session.stop import Stop, Stopped
+
+log = logging.getLogger(__name__)
+
+_POSTGRES = ("SELECT pg_try_advisory_lock({key})", "SELECT pg_advisory_unlock({key})")
+#: By type of state store: how to try a lock, and how to give it back.
+ADVISORY = {
+    "postgres": _POSTGRES,
+    "gcp_postgres": _POSTGRES,
+    "mysql": ("SELECT GET_LOCK('sqlmesh:{key}', 0)", "SELECT RELEASE_LOCK('sqlmesh:{key}')"),
+}
+#: How often a held lock's connection is used, which keeps it open and shows when it is lost.
+_PULSE_SECONDS = 0.25
+#: A state store that does not answer for so long may have dropped the connection.
+_SILENCE_SECONDS = 60
+
+
+def duckdb_files(connection: ConnectionConfig) -> set[Path]:
+    """The local files that a connection opens for writing."""
+    if not isinstance(connection, DuckDBConnectionConfig):
+        return set()
+    paths = [connection.database]
+    for catalog in (connection.catalogs or {}).values():
+        if isinstance(catalog, str):
+            paths.append(catalog)
+        elif catalog.type in ("duckdb", "ducklake") and not catalog.read_only:
+            paths.append(catalog.path.removeprefix("ducklake:"))
+    # What has a colon is in memory, or remote.
+    return {Path(path).resolve() for path in paths if path and ":" not in path}
+
+
+class Locks:
+    def __init__(self, state: ConnectionConfig, namespace: str, stop: Stop) -> None:
+        self._state = state
+        self._namespace = namespace
+        self._stop = stop
+        self._held = ExitStack()
+        self._files: set[Path] = set()
+        self._connection: Any = None
+        self._asking = threading.Lock()
+        self._holding: list[str] = []
+        self._closed = threading.Event()
+
+    @property
+    def exclusive(self) -> bool:
+        """A DuckDB file is locked, so no other task is at work."""
+        return bool(self._files)
+
+    @property
+    def available(self) -> bool:
+        return self.exclusive or self._state.type_ in ADVISORY
+
+    def lock_files(self, connections: Iterable[ConnectionConfig]) -> None:
+        """Held until `close`, since DuckDB admits one writing process for as long as it is open."""
+        for path in sorted({p for c in connections for p in duckdb_files(c)} - self._files):
+            lock = FileLock(f"{path}.lock", thread_local=False)
+            self._wait_for(path.name, lambda lock=lock: _try_file(lock))  # type: ignore[misc]
+            self._held.callback(lock.release)
+            self._files.add(path)
+
+    @contextmanager
+    def hold(self, what: str, *identity: str) -> Iterator[None]:
+        """Whoever holds several takes them in sorted order, and a model task holds one."""
+        if self.exclusive or not self.available:
+            yield
+            return
+        name = "\0".join([self._namespace, *identity]).encode()
+        key = int.from_bytes(hashlib.sha256(name).digest()[:8], "big") >> 1
+        take, give_back = (sql.format(key=key) for sql in ADVISORY[self._state.type_])
+        self._wait_for(what, lambda: self._ask(take))
+        self._holding.append(what)
+        try:
+            yield
+            self.confirm()
+        finally:
+            self._holding.pop()
+            # A connection that is gone has given the lock back already.
+            with suppress(Exception):
+                self._ask(give_back)
+
+    def confirm(self) -> None:
+        """Stops the task if it has lost a lock, since another may be writing the same rows."""
+        for what in self._holding[-1:]:
+            try:
+                self._ask("SELECT 1")
+            except Exception as error:
+                self._stop.request(
+                    f"The connection that held the lock on {what} was lost, so the work was "
+                    f"cancelled before another task could do it twice: {str(error).strip()}\n"
+                    "Run the task again. If this recurs, look for what ends connections to the "
+                    "state store."
+                )
+                self._stop.raise_if_requested()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._held.close()
+
+    def _keep_alive(self) -> None:
+        while not self._closed.wait(_PULSE_SECONDS):
+            try:
+                if self._holding:
+                    self.confirm()
+                else:
+                    with suppress(Exception):
+                        self._ask("SELECT 1")
+            except Stopped:
+                self._stop.cancel_queries()
+
+    def _ask(self, sql: str) -> bool:
+        if self._connection is None:
+            # Of its own, because SQLMesh closes and reopens the ones that it uses.
+            adapter = self._state.create_engine_adapter(concurrent_tasks=1)
+            self._held.callback(self._disconnect, adapter)
+            self._connection = adapter.connection
+            threading.Thread(target=self._keep_alive, name="sqlmesh-lock", daemon=True).start()
+        if not self._asking.acquire(timeout=_SILENCE_SECONDS):
+            raise TimeoutError("the state store does not answer")
+        try:
+            cursor = self._connection.cursor()
+            cursor.execute(sql)
+            (answer,) = cursor.fetchone()
+            self._connection.commit()
+        finally:
+            self._asking.release()
+        return bool(answer)
+
+    def _disconnect(self, adapter: Any) -> None:
+        # Not under a pulse that is on its way: drivers do not share a connection among threads.
+        if self._asking.acquire(timeout=1):
+            adapter.close()
+            self._asking.release()
+
+    def _wait_for(self, what: str, attempt: Callable[[], bool]) -> None:
+        tries = 0
+        while not attempt():
+            tries += 1
+            if tries == 1:
+                log.info("Waiting for %s, which another task is using.", what)
+            self._stop.sleep(min(0.05 * tries, 0.5))
+
+
+def _try_file(lock: Any) -> bool:
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        return False
+    return True

@@ -1,1 +1,0 @@
-"""Turns what SQLMesh does into lifecycle events, and events into logs, files and timelines."""

@@ -1,0 +1,1 @@
+"""All that a task and the engine say to each other. It imports nothing else of this package."""

@@ -1,0 +1,1 @@
+"""Views of events: the log's story, sinks, the timeline and the reader."""

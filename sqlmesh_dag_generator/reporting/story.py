@@ -1,0 +1,185 @@
+"""The task log for people: what ran, how it went and, on failure, exactly why."""
+
+from __future__ import annotations
+
+import logging
+import re
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.reporting.events import Event
+from sqlmesh_dag_generator.words import counted, duration, unquoted
+
+log = logging.getLogger(__name__)
+
+#: A step's line comes when it ends. A statement that takes longer than this is shown sooner.
+_PATIENCE_SECONDS = 15
+_MAX_STATEMENTS = 50
+_MAX_SQL = 20_000
+
+_VERBS = {
+    "create": "created",
+    "schema_migration": "migrated",
+    "promote": "promoted",
+    "demote": "removed",
+}
+
+
+@dataclass
+class _Notes:
+    """What happens inside a step, kept until its line is written."""
+
+    sql: deque[str] = field(default_factory=lambda: deque(maxlen=_MAX_STATEMENTS))
+    audits: list[Mapping[str, Any]] = field(default_factory=list)
+
+
+class Story:
+    """A view. `subject` is the task's own model, whose name the lines need not repeat."""
+
+    def __init__(self, subject: str | None = None) -> None:
+        self._subject = subject
+        self._notes: dict[Any, _Notes] = {}
+        self._running: dict[str, tuple[float, str, str]] = {}
+        self._sql: dict[str, str] = {}
+        #: The first thing that failed: what it was, and its SQL.
+        self._evidence: tuple[str, str] | None = None
+
+    def __call__(self, event: Event, detail: Mapping[str, Any]) -> None:
+        kind, _, outcome = event["event_type"].rpartition("_")
+        if kind == "invocation":
+            self._invocation(outcome, detail)
+        elif kind == "statement":
+            self._statement(outcome, event, detail)
+        elif kind == "audit":
+            self._audit(event, detail)
+        elif kind == "microbatch" or (
+            kind == "operation" and "batch_index" not in event["payload"]
+        ):
+            if outcome == "started":
+                self._step_started(event)
+            else:
+                self._step_ended(event, failed=outcome == "failed")
+        elif kind == "retry":
+            log.info("Airflow tries again in %s.", duration(event["payload"]["delay_ms"] / 1000))
+
+    def show_slow_statements(self) -> None:
+        """Called now and then while the work goes on."""
+        for key, (began, where, sql) in list(self._running.items()):
+            if time.monotonic() - began > _PATIENCE_SECONDS:
+                self._running.pop(key, None)
+                _group(f"{where}still running after {_PATIENCE_SECONDS} s", [sql])
+
+    def _invocation(self, outcome: str, detail: Mapping[str, Any]) -> None:
+        if outcome == "started":
+            for line in detail.get("heading", ()):
+                log.info("%s", line)
+        elif outcome == "completed":
+            log.info("%s", detail["summary"])
+        else:
+            if self._evidence:
+                log.error("%s:\n%s", *self._evidence)
+            error = detail["error"]
+            log.error("%s", str(error) or f"Stopped by {type(error).__name__}.")
+
+    def _statement(self, outcome: str, event: Event, detail: Mapping[str, Any]) -> None:
+        key = event["statement_id"]
+        if outcome == "started":
+            sql = self._sql[key] = _shortened(detail["sql"])
+            index = event["payload"].get("batch_index")
+            where = self._about(event) + ("" if index is None else f"batch {index + 1} ")
+            self._running[key] = time.monotonic(), where, sql
+            return
+        self._running.pop(key, None)
+        sql = self._sql.pop(key)
+        if notes := self._notes.get(_key(event)):
+            notes.sql.append(sql)
+        elif not sql.startswith("SELECT") or event["payload"]["duration_ms"] >= 1000:
+            # A quick SELECT between steps is SQLMesh looking a table up, and no step itself.
+            _group(f"ran {sql.split(None, 1)[0]} · {_took(event)}", [sql])
+        if outcome == "failed":
+            self._blame(event, "The statement that failed", sql)
+
+    def _audit(self, event: Event, detail: Mapping[str, Any]) -> None:
+        audit = {**event["payload"], "sql": detail["sql"]}
+        if audit["status"] == "failed":
+            self._blame(event, f"This query finds the rows that fail {audit['name']}", audit["sql"])
+        if notes := self._notes.get(_key(event)):
+            notes.audits.append(audit)
+        else:
+            _show_audits([audit])
+
+    def _blame(self, event: Event, what: str, sql: str) -> None:
+        self._evidence = self._evidence or (self._about(event) + what, _shortened(sql))
+
+    def _step_started(self, event: Event) -> None:
+        self._notes[_key(event)] = _Notes()
+        if event["payload"].get("kind") == "stage":
+            words = re.findall("[A-Z][a-z]*", event["payload"]["action"].removesuffix("Stage"))
+            log.info("Stage: %s", " ".join(words).lower())
+
+    def _step_ended(self, event: Event, failed: bool) -> None:
+        payload, notes = event["payload"], self._notes.pop(_key(event))
+        if "interval" in payload:
+            parts = [
+                f"{self._about(event)}batch {payload['batch_index'] + 1}/{payload['batch_count']}",
+                times.describe(times.read_spans([payload["interval"]])),
+                counted(payload["rows"], "row") if "rows" in payload else "",
+            ]
+        elif payload["kind"] == "stage":
+            if not notes.sql:
+                return
+            parts = [counted(len(notes.sql), "statement")]
+        else:
+            verb = _VERBS.get(payload["action"], payload["action"])
+            parts = [f"{verb} {unquoted(payload.get('target', ''))}"]
+        _group(" · ".join(filter(None, [*parts, _took(event), "FAILED" * failed])), notes.sql)
+        _show_audits(notes.audits)
+
+    def _about(self, event: Event) -> str:
+        name = event.get("resource_id", "").partition(":")[2]
+        return f"{name} · " if name and name != self._subject else ""
+
+
+def _key(event: Event) -> Any:
+    """Names the step that has a line for this event: its batch, or else its operation."""
+    index = event["payload"].get("batch_index")
+    return event.get("operation_id") if index is None else (event["resource_attempt_id"], index)
+
+
+def _took(event: Event) -> str:
+    return duration(event["payload"]["duration_ms"] / 1000)
+
+
+def _shortened(sql: str) -> str:
+    # A marker inside the text would open or close a group.
+    text = sql.replace("::group::", ":: group ::").replace("::endgroup::", ":: endgroup ::")
+    return text if len(text) <= _MAX_SQL else f"{text[:_MAX_SQL]} … ({len(text):,} characters)"
+
+
+def _group(title: str, statements: Iterable[str]) -> None:
+    """One line in Airflow's UI, which opens to show the SQL."""
+    sql = ";\n".join(statements)
+    if not sql:
+        log.info("%s", title)
+        return
+    log.info("::group::%s", title)
+    log.info("%s", sql)
+    log.info("::endgroup::")
+
+
+def _show_audits(audits: list[Mapping[str, Any]]) -> None:
+    if passed := [audit["name"] for audit in audits if audit["status"] == "passed"]:
+        log.info("  %s passed: %s", "audit" if len(passed) == 1 else "audits", ", ".join(passed))
+    for audit in audits:
+        rows = counted(audit.get("failing_rows", 0), "row")
+        if audit["status"] == "warned":
+            log.warning("  audit %s found %s; it does not block", audit["name"], rows)
+            _group("  the query that finds them", [_shortened(audit["sql"])])
+        elif audit["status"] == "failed":
+            log.error("  audit %s failed on %s", audit["name"], rows)
+        elif audit["status"] == "errored":
+            log.error("  audit %s could not run", audit["name"])
