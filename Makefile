@@ -8,6 +8,8 @@ READY := $(VENV)/.ready
 UV := .venv-uv/bin/uv
 
 export SQLMESH__DISABLE_ANONYMIZED_ANALYTICS := true
+# uv compiles nothing, and without bytecode every import is several times slower.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo ui test test-system matrix cluster-test lint format reference bench clean
 
@@ -20,19 +22,19 @@ ui: $(READY)  ## Start Airflow on loopback with the example's DAGs
 test: $(READY)  ## The test suite; TESTS narrows it
 	$(BIN)/pytest -n 2 -m "not system and not cluster" $(TESTS)
 
-test-system: $(READY)  ## The tests that start a scheduler, install the package or download
+test-system: $(READY)  ## The tests that start a scheduler or Kubernetes, install, download or take long
 	$(BIN)/pytest -n 2 --dist loadgroup -m system $(TESTS)
 
 # uv finds each Python, or downloads it. PYENV_VERSION lets it see pyenv's.
 # dbt does not run on Python 3.14, so its tests go with 3.11.
 NEWEST := PYENV_VERSION=3.14 $(MAKE) PYTHON=3.14 VENV=.venv-3.14
-FACING := TESTS="$(addprefix tests/test_,$(addsuffix .py,twin failures dags examples observation))"
+FACING := $(addprefix tests/test_,$(addsuffix .py,twin failures dags examples))
 matrix:  ## Everything on the newest versions, and what faces Airflow and SQLMesh on older ones
 	$(NEWEST) lint test
 	$(NEWEST) test-system TESTS=--ignore=tests/test_dbt.py
-	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 test $(FACING)
+	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 test TESTS="$(FACING)"
 	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 test-system TESTS=tests/test_dbt.py
-	PYENV_VERSION=3.9 $(MAKE) PYTHON=3.9 STACK=floor test $(FACING)
+	PYENV_VERSION=3.9 $(MAKE) PYTHON=3.9 STACK=floor test TESTS="$(FACING) tests/test_observation.py"
 
 cluster-test:  ## Six faults in a Celery cluster; it needs Postgres and Redis installed
 	$(MAKE) VENV=.venv-cluster EXTRAS=dev,cluster .venv-cluster/.ready
@@ -71,7 +73,6 @@ $(UV):
 
 $(READY): pyproject.toml constraints/$(STACK).txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(VENV)
-	$(UV) pip install --quiet --python $(VENV) --compile-bytecode --only-binary google-re2 \
+	$(UV) pip install --quiet --python $(VENV) --only-binary google-re2 \
 		-c constraints/$(STACK).txt -e ".[$(EXTRAS)]"
-	$(BIN)/python -m compileall -q sqlmesh_dag_generator
 	touch $@

@@ -18,6 +18,8 @@ PLACES = {
     "TaskOverride": "generation.task_overrides[]",
     "ModelTriggerConfig": "generation.model_triggers.*",
     "DAGGroupConfig": "dag_groups[]",
+    "ExecutionConfig": "execution",
+    "PodConfig": "execution.pod",
     "ObserverConfig": "observer",
     "SinkConfig": "observer.sinks[]",
 }

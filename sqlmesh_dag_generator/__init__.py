@@ -34,16 +34,118 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names.s
 
 # `import *` leaves out what would import SQLMesh.
 __all__ = [
+    "BaseHook",
+    "BashOperator",
+    "ConfigError",
+    "CredentialResolver",
+    "DAGGeneratorConfig",
+    "DAGGroupConfig",
+    "Dataset",
+    "EmptyOperator",
+    "ExternalTaskSensor",
+    "ModelTriggerConfig",
+    "ProjectError",
+    "PythonOperator",
+    "RecoveryConfig",
+    "RunError",
+    "SQLMeshAuditOperator",
+    "SQLMeshBackfillOperator",
+    "SQLMeshDAGGenerator",
+    "SQLMeshDagError",
+    "SQLMeshHealthCheckOperator",
+    "SQLMeshHook",
+    "SQLMeshJanitorOperator",
+    "SQLMeshLintOperator",
+    "SQLMeshModelOperator",
+    "SQLMeshModelSensor",
+    "SQLMeshPlanOperator",
+    "SQLMeshRestateOperator",
+    "SQLMeshUnitTestOperator",
+    "SelectionError",
+    "TaskOverride",
+    "TriggerDagRunOperator",
+    "Variable",
     "__version__",
-    *(name for name, home in _HOMES.items() if home != "engine.observe.scope"),
+    "build_dag_groups",
+    "build_manifest",
+    "dag_schedule_kwargs",
+    "describe_dag_groups",
+    "diff_manifests",
+    "explain_selection",
+    "is_airflow_3",
+    "make_dataset",
+    "plan_dag_groups",
+    "read_events",
+    "register_credential_resolver",
+    "resolve_credentials",
+    "select_models",
+    "supports_datasets",
+    "write_manifest",
 ]
 
+# For type checkers and editors.
 if TYPE_CHECKING:
-    from sqlmesh_dag_generator.config import DAGGeneratorConfig as DAGGeneratorConfig
-    from sqlmesh_dag_generator.errors import SelectionError as SelectionError
-    from sqlmesh_dag_generator.generator import SQLMeshDAGGenerator as SQLMeshDAGGenerator
-    from sqlmesh_dag_generator.generator import build_dag_groups as build_dag_groups
-    from sqlmesh_dag_generator.manifest.comparing import diff_manifests as diff_manifests
+    from sqlmesh_dag_generator.airflow.hooks.sqlmesh import SQLMeshHook
+    from sqlmesh_dag_generator.airflow.operators.deploy import (
+        SQLMeshLintOperator,
+        SQLMeshPlanOperator,
+        SQLMeshUnitTestOperator,
+    )
+    from sqlmesh_dag_generator.airflow.operators.maintenance import (
+        SQLMeshAuditOperator,
+        SQLMeshBackfillOperator,
+        SQLMeshHealthCheckOperator,
+        SQLMeshJanitorOperator,
+        SQLMeshRestateOperator,
+    )
+    from sqlmesh_dag_generator.airflow.operators.model import SQLMeshModelOperator
+    from sqlmesh_dag_generator.airflow.sensors.model import SQLMeshModelSensor
+    from sqlmesh_dag_generator.airflow_compat import (
+        BaseHook,
+        BashOperator,
+        Dataset,
+        EmptyOperator,
+        ExternalTaskSensor,
+        PythonOperator,
+        TriggerDagRunOperator,
+        Variable,
+        dag_schedule_kwargs,
+        is_airflow_3,
+        make_dataset,
+        supports_datasets,
+    )
+    from sqlmesh_dag_generator.blueprint.groups import describe_dag_groups, plan_dag_groups
+    from sqlmesh_dag_generator.config import (
+        DAGGeneratorConfig,
+        DAGGroupConfig,
+        ModelTriggerConfig,
+        RecoveryConfig,
+        TaskOverride,
+    )
+    from sqlmesh_dag_generator.connections import (
+        CredentialResolver,
+        register_credential_resolver,
+        resolve_credentials,
+    )
+    from sqlmesh_dag_generator.engine.observe.scope import Observer as Observer
+    from sqlmesh_dag_generator.engine.observe.scope import observer_scope as observer_scope
+    from sqlmesh_dag_generator.engine.observe.scope import update_execution as update_execution
+    from sqlmesh_dag_generator.errors import (
+        ConfigError,
+        ProjectError,
+        RunError,
+        SelectionError,
+        SQLMeshDagError,
+    )
+    from sqlmesh_dag_generator.generator import (
+        SQLMeshDAGGenerator,
+        build_dag_groups,
+        build_manifest,
+        write_manifest,
+    )
+    from sqlmesh_dag_generator.manifest.comparing import diff_manifests
+    from sqlmesh_dag_generator.reporting.reader import read_events
+    from sqlmesh_dag_generator.selection import explain_selection, select_models
 
 
 def __getattr__(name: str) -> Any:

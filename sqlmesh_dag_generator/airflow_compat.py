@@ -13,7 +13,7 @@ from datetime import datetime, timedelta
 from functools import cache, reduce
 from importlib import metadata
 from operator import or_
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 _STANDARD = "airflow.providers.standard"
 
@@ -41,6 +41,7 @@ _HOMES: dict[str, list[tuple[tuple[int, int], str]]] = {
         ((3, 0), f"{_STANDARD}.sensors.external_task"),
         ((2, 0), "airflow.sensors.external_task"),
     ],
+    "KubernetesHook": [((2, 0), "airflow.providers.cncf.kubernetes.hooks.kubernetes")],
     "Param": [((3, 0), "airflow.sdk"), ((2, 0), "airflow.models.param")],
     "PythonOperator": [
         ((3, 0), f"{_STANDARD}.operators.python"),
@@ -64,6 +65,17 @@ _HOMES: dict[str, list[tuple[tuple[int, int], str]]] = {
         ((2, 0), "airflow.utils.task_group:TaskGroupContext"),
     ],
 }
+
+if TYPE_CHECKING:
+    # Which class each is depends on the installed Airflow.
+    BaseHook: Any
+    BashOperator: Any
+    Dataset: Any
+    EmptyOperator: Any
+    ExternalTaskSensor: Any
+    PythonOperator: Any
+    TriggerDagRunOperator: Any
+    Variable: Any
 
 
 @cache

@@ -18,8 +18,9 @@ from sqlmesh_dag_generator.errors import SQLMeshDagError
 from sqlmesh_dag_generator.graph.fingerprint import project_files
 from sqlmesh_dag_generator.graph.model import Lineage, Model, reach
 from sqlmesh_dag_generator.graph.project import absolute
+from sqlmesh_dag_generator.runners.choosing import check_runner
 from sqlmesh_dag_generator.words import listed
-from sqlmesh_dag_generator.workspace import Workspace
+from sqlmesh_dag_generator.workspace import Workspace, project_of
 
 _LOCKABLE = ("postgres", "gcp_postgres", "mysql")
 
@@ -36,7 +37,8 @@ class Report:
         try:
             yield
         except SQLMeshDagError as error:
-            if (str(error), "") not in self.problems:
+            # Reading the project repeats what is wrong with its runner, in more words.
+            if not any(str(error).endswith(known) for known, _ in self.problems):
                 self.problems.append((str(error), ""))
 
 
@@ -45,6 +47,13 @@ def examine(workspace: Workspace) -> Report:
     with report.catching():
         airflow_id(config.airflow.dag_id)
     report.problems += _stray_external_models(config.sqlmesh.paths)
+    groups = (group.execution for group in config.dag_groups if group.execution)
+    for execution in (config.execution, *groups):
+        with report.catching():
+            check_runner(execution, project_of(config))
+        if execution.pod:
+            report.notes.append("The pod's image was not tried. --status starts a pod.")
+    report.notes = list(dict.fromkeys(report.notes))
     with report.catching():
         _examine_project(workspace, report)
     report.problems = list(dict.fromkeys(report.problems))

@@ -27,3 +27,14 @@ class ProjectConfigError(ProjectError, ConfigError):
 
 class RunError(SQLMeshDagError):
     """Work in the warehouse failed. It may succeed on another try."""
+
+
+class NotDeployed(ProjectError):
+    """No plan has made the environment."""
+
+
+class Stopped(RunError):
+    """The work was ended from outside, so no model is to blame."""
+
+    def __init__(self, why: str = "The task was stopped before its work was done.") -> None:
+        super().__init__(why)

@@ -10,3 +10,4 @@ from sqlmesh_dag_generator.engine.warm import warm_up
 warm_up()
 # What a DAG file needs, short of Airflow itself, which is still starting.
 importlib.import_module("sqlmesh_dag_generator.generator")
+importlib.import_module("sqlmesh_dag_generator.runners.thread")

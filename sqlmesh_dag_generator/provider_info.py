@@ -33,3 +33,8 @@ def get_provider_info() -> dict[str, Any]:
             }
         ],
     }
+
+
+def get_slim_provider_info() -> dict[str, Any]:
+    """Airflow refuses a provider whose name is not that of its distribution."""
+    return {**get_provider_info(), "package-name": "airflow-provider-sqlmesh-slim"}

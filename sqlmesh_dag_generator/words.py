@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
+import signal
 from collections.abc import Iterable
 
 _ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|.?)")
@@ -48,3 +49,12 @@ def unquoted(name: str) -> str:
 def without_ansi(text: str) -> str:
     """SQLGlot underlines part of a parse error, and SQLMesh colours its console."""
     return _ANSI.sub("", text)
+
+
+def how_it_ended(status: int) -> str:
+    # A shell, uv and a container report a signal as 128 and its number.
+    number = -status if status < 0 else status - 128
+    if number not in {*signal.Signals}:
+        return f"ended with status {status}"
+    hint = ", as happens when memory runs out" if number == signal.SIGKILL else ""
+    return f"was ended by {signal.Signals(number).name}{hint}"

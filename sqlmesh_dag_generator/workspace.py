@@ -12,13 +12,37 @@ from sqlmesh_dag_generator.blueprint.inventory import Inventory
 from sqlmesh_dag_generator.cache.graphs import GraphCache
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.config.section import is_template
+from sqlmesh_dag_generator.connections.mapping import Resolved
 from sqlmesh_dag_generator.connections.resolvers import for_work, look_up, needs_airflow
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.graph.model import Model, ModelGraph
-from sqlmesh_dag_generator.graph.project import Connection, Project
+from sqlmesh_dag_generator.graph.project import absolute, warn_of_other_gateway
+from sqlmesh_dag_generator.protocol.project import Connection, Project
 from sqlmesh_dag_generator.protocol.requests import Definitions
 
 log = logging.getLogger(__name__)
+
+
+def project_of(
+    config: DAGGeneratorConfig,
+    connection: Resolved | None = None,
+    state_connection: Resolved | None = None,
+) -> Project:
+    def plain(found: Resolved | None) -> Connection | None:
+        return Connection(dict(found), found.name, found.driver) if found else None
+
+    settings = config.sqlmesh
+    return Project(
+        paths=tuple(absolute(path) for path in settings.paths),
+        gateway=settings.gateway,
+        environment=settings.environment or "prod",
+        config_path=settings.config_path and absolute(settings.config_path),
+        working_directory=settings.working_directory and absolute(settings.working_directory),
+        config_overrides=settings.config_overrides,
+        env_vars=config.airflow.env_vars,
+        connection=plain(connection),
+        state_connection=plain(state_connection),
+    )
 
 
 class Workspace:
@@ -39,14 +63,13 @@ class Workspace:
 
     @cached_property
     def cache(self) -> GraphCache:
-        return GraphCache(
-            Project.of(self.config, self._reading_connection()), self.config.generation
-        )
+        project = project_of(self.config, self._reading_connection())
+        return GraphCache(project, self.config.generation, self.config.execution)
 
     @cached_property
     def graph(self) -> ModelGraph:
         graph = self.cache.current() if self._exact else self.cache.for_parse()
-        Project.of(self.config).warn_of_other_gateway(graph.gateway)
+        warn_of_other_gateway(project_of(self.config), graph.gateway)
         return graph
 
     @property
@@ -82,7 +105,7 @@ class Workspace:
         if variables is None and settings.airflow.task_env_vars:
             log.warning("task_env_vars are not set here, since only a task can render them.")
         connections = (c and for_work(c) for c in (self._connection, self._state_connection))
-        project = Project.of(settings, *connections)
+        project = project_of(settings, *connections)
         return replace(
             project,
             environment=environment or project.environment,
@@ -92,14 +115,14 @@ class Workspace:
         )
 
     @cached_property
-    def _connection(self) -> Connection | None:
+    def _connection(self) -> Resolved | None:
         return self._resolve(self.config.sqlmesh.connection_config, "connection")
 
     @cached_property
-    def _state_connection(self) -> Connection | None:
+    def _state_connection(self) -> Resolved | None:
         return self._resolve(self.config.sqlmesh.state_connection_config, "state connection")
 
-    def _reading_connection(self) -> Connection | None:
+    def _reading_connection(self) -> Resolved | None:
         settings = self.config.sqlmesh
         if settings.parse_connection is None and settings.resolve_connections == "task":
             return None
@@ -114,12 +137,12 @@ class Workspace:
             )
             return None
         if isinstance(stand_in, dict):
-            return Connection(stand_in)
+            return Resolved(stand_in)
         found = self._resolve(stand_in, "parse_connection") if stand_in else self._connection
         # Only the settings, since it travels to another process.
-        return found and Connection(found, found.name)
+        return found and Resolved(found, found.name)
 
-    def _resolve(self, source: Any, what: str) -> Connection | None:
+    def _resolve(self, source: Any, what: str) -> Resolved | None:
         if source is None:
             return None
         settings = look_up(source, self.config.sqlmesh.credential_resolver)

@@ -1,7 +1,9 @@
 """Each test process gets an Airflow of its own, set up before Airflow is first imported."""
 
 import atexit
+import functools
 import gc
+import io
 import os
 import shutil
 import subprocess
@@ -26,6 +28,10 @@ os.environ.update(
 
 # With Airflow and SQLMesh imported, the collector's default pace takes much of a test's time.
 gc.set_threshold(50_000, 20, 100)
+
+# Each plan asks for this, and it reads the metadata of every installed package.
+if sys.version_info >= (3, 10):
+    metadata.packages_distributions = functools.cache(metadata.packages_distributions)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -89,7 +95,23 @@ def airflow():
     """Runs DAGs in this process, through Airflow's database, scheduling rules and task runner."""
     from tests.support.runs import Airflow
 
+    _check_every_message()
     return Airflow()
+
+
+def _check_every_message():
+    """Whatever a test asks on the thread must mean the same after the wire of the other runners."""
+    from sqlmesh_dag_generator.engine import perform
+    from sqlmesh_dag_generator.protocol import wire
+
+    def checked(project, request, *more, real=perform.perform):
+        result = real(project, request, *more)
+        sent, got = wire.read(io.BytesIO(wire.encode(request) + wire.encode(result)))
+        assert wire.encode(sent) == wire.encode(request)
+        assert got == result or type(request).__name__ == "ReadGraph"
+        return result
+
+    perform.perform = checked
 
 
 @pytest.fixture(scope="session")

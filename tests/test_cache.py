@@ -205,14 +205,14 @@ def test_frozen_reads_only_what_was_compiled_wherever_the_project_is_copied(proj
 RUN = """
 import os, sys
 from sqlmesh_dag_generator import SQLMeshDAGGenerator, times
-from sqlmesh_dag_generator.engine import perform
+from tests.support.workers import perform
 from sqlmesh_dag_generator.protocol import requests as r
 assert not os.access(sys.argv[1], os.W_OK)
 workspace = SQLMeshDAGGenerator(sys.argv[1])._workspace
 models, project = list(workspace.models), workspace.project_for_work()
-perform.perform(project, r.Restate(models[:1], 1, None))
+perform(project, r.Restate(models[:1], 1, None))
 request = r.RunModel(models[1:], r.Window(times.now()), r.Policy())
-print(perform.perform(project, request).values["status"])
+print(perform(project, request)["status"])
 """
 
 

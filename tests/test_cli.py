@@ -86,7 +86,7 @@ def test_listing_and_diffing_import_neither_airflow_nor_sqlmesh(example):
         (["--diff", "nowhere.json"], "nowhere.json: No such file"),
         (["--events", FIXTURES / "config_1.0.yaml"], "No events in"),
         (["--list-groups"], "has no dag_groups"),
-        (["--operator-type", "bash"], "is not supported"),
+        (["--operator-type", "kubernetes"], "needs docker_image"),
     ],
 )
 def test_wrong_usage_is_one_line_and_status_2(cli, example, arguments, message):

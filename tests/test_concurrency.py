@@ -7,11 +7,10 @@ from datetime import timedelta
 import pytest
 
 from sqlmesh_dag_generator.cli import main
-from sqlmesh_dag_generator.engine.perform import perform
 from sqlmesh_dag_generator.protocol.requests import CleanUp, Deploy
 from tests.support.projects import BY_TIME, HOURS, IN_WINDOW, Project, events_in, ticks
 from tests.support.servers import wait_until
-from tests.support.workers import Workers, load
+from tests.support.workers import Workers, load, perform
 
 APPEND = "kind INCREMENTAL_UNMANAGED"
 DEPLOYED = {"execution_time": "2026-03-02 00:10"}
@@ -266,7 +265,7 @@ def test_a_task_waits_for_a_plan_in_progress_but_not_for_ever(pg):
         perform(target, load(project, "m.a", "2026-03-03", plan_wait_seconds=0))
     threading.Timer(1, project.sql, [finalize(1)]).start()
 
-    assert perform(target, load(project, "m.a", "2026-03-03")).values["status"] == "success"
+    assert perform(target, load(project, "m.a", "2026-03-03"))["status"] == "success"
 
 
 def test_plans_and_janitors_never_run_at_once(pg):
@@ -311,7 +310,7 @@ def test_a_tasks_state_queries_and_snapshots_do_not_grow_with_the_project(duck, 
                     lambda *a, real=real, name=name, **k: calls.append(name) or real(*a, **k),
                 )
             assert (
-                perform(target, load(project, f"m.t{length - 1}", "2026-03-03")).values["status"]
+                perform(target, load(project, f"m.t{length - 1}", "2026-03-03"))["status"]
                 == "success"
             )
         return calls.count("_execute"), calls.count("parse_snapshot")

@@ -71,7 +71,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (CLEAN + "  Select: x", '"select" is given twice'),
         (CLEAN + "  pool_slots: many", "generation.pool_slots: should be a valid integer"),
         (CLEAN + "  on_drift: warm", "Did you mean warn?"),
-        (CLEAN + "  operator_type: kubernetes", "executor_config"),
+        (CLEAN + "  operator_type: kubernetes", "needs docker_image"),
         (CLEAN + "  skip_audits: true", "blocking false"),
         (CLEAN + "  pool: 'hunter2", "line 11: while scanning a quoted scalar"),
         (CLEAN + "observer: [1]", "observer: should be a mapping"),

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import sys
 
 import jsonschema
 import pytest
@@ -56,7 +57,7 @@ def test_the_python_examples_run(airflow, here):
 def test_the_yaml_examples_fit_the_schema_and_make_dags(airflow, here):
     schema = json.loads(reference.SCHEMA.read_text())
     for block in blocks("yaml"):
-        settings = yaml.safe_load(block)
+        settings = yaml.safe_load(block.replace("/opt/sqlmesh/bin/python", sys.executable))
         settings["sqlmesh"] = {"project_path": "dwh", **settings.get("sqlmesh", {})}
         jsonschema.validate(json.loads(json.dumps(settings, default=str)), schema)
         config = DAGGeneratorConfig.from_dict(settings)

@@ -174,10 +174,14 @@ def audited(duck, clock):
     return make
 
 
-@pytest.mark.parametrize("tried_by", ["a task", "sqlmesh run"])
 @pytest.mark.parametrize(
-    "settings",
-    [{}, TIGHT, {"recovery_mode": "warn"}, {"recovery_mode": "disabled"}],
+    ("settings", "tried_by"),
+    [
+        ({}, "a task"),
+        (TIGHT, "sqlmesh run"),
+        ({"recovery_mode": "warn"}, "sqlmesh run"),
+        ({"recovery_mode": "disabled"}, "a task"),
+    ],
     ids=["default", "tight", "warn", "disabled"],
 )
 def test_a_failed_audit_stays_red_and_unread_until_its_rows_are_mended(

@@ -1,31 +1,52 @@
-"""The package as users get it runs the example from outside the checkout."""
+"""The packages as users get them run the example from outside the checkout."""
 
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
+from datetime import datetime, timedelta, timezone
+from importlib import metadata
 
 import pytest
 
-from tests.support.projects import ROOT
+from scripts import local_airflow, workbench
+from tests.support.projects import EXAMPLES, ROOT, Project
+from tests.support.servers import free_port, wait_until
 
 pytestmark = pytest.mark.system
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_the_demo(source, tmp_path):
-    def python(*arguments, **options):
-        done = subprocess.run(
-            [sys.executable, *map(str, arguments)], capture_output=True, text=True, **options
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
-    package = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        python("-m", "build", "--outdir", tmp_path / "dist", ROOT)
-        [package] = tmp_path.glob("dist/*.whl")
-    python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", package)
+
+def uv(*arguments):
+    return run(sys.executable, "-m", "uv", *arguments)
+
+
+def assert_equals_a_native_twin(folder, deployed_at):
+    ours = Project(folder, connection={"type": "duckdb", "database": "warehouse.duckdb"})
+    twin = Project.copy_of(EXAMPLES / "bikeshare", f"{folder}_twin", "warehouse.duckdb")
+    [(last,)] = ours.sql("SELECT MAX(end_ts) FROM sqlmesh._intervals WHERE name LIKE '%rides\"'")
+    twin.plan(execution_time=deployed_at)
+    twin.run(end=last, execution_time=last)
+
+    assert len(ours.tables()) == 9
+    assert ours.tables() == twin.tables()
+
+
+def test_a_wheel_runs_the_demo_and_a_git_url_installs_the_same_files(tmp_path):
+    uv("build", "--out-dir", tmp_path / "dist", ROOT)
+    [wheel] = tmp_path.glob("dist/*.whl")
+    installed = []
+    for site, package in (("site", wheel), ("from_git", f"git+{ROOT.as_uri()}")):
+        run(sys.executable, "-m", "pip", "install", "--no-deps", "-t", tmp_path / site, package)
+        files = (tmp_path / site).glob("sqlmesh_dag_generator/**/*.py*")
+        installed.append({file.relative_to(tmp_path / site) for file in files})
     for folder in ("examples", "scripts"):
         shutil.copytree(ROOT / folder, tmp_path / "outside" / folder)
     outside = {
@@ -33,12 +54,70 @@ def test_an_installed_copy_runs_the_demo(source, tmp_path):
         "env": {**os.environ, "PYTHONPATH": str(tmp_path / "site")},
     }
 
-    assert python(
-        "-c", "import sqlmesh_dag_generator as p; print(p.__file__)", **outside
-    ).startswith(str(tmp_path))
-    printed = python("-m", "scripts.demo", **outside)
+    where = "import sqlmesh_dag_generator as p; print(p.__file__)"
+    assert run(sys.executable, "-c", where, **outside).startswith(str(tmp_path))
+    printed = run(sys.executable, "-m", "scripts.demo", **outside)
 
     [rides] = [line for line in printed.splitlines() if line.startswith("staging.rides ")]
     assert " success " in rides
     assert " → " in rides
     assert (tmp_path / "site/sqlmesh_dag_generator/py.typed").exists()
+    assert installed[0] == installed[1]
+    deployed_at = printed.partition(" as of ")[2][:16]
+    assert_equals_a_native_twin(tmp_path / "outside/.work/demo/bikeshare", deployed_at)
+
+
+WITHOUT_SQLMESH = """
+import importlib.util, sys, pandas
+import sqlmesh_dag_generator.preload
+from sqlmesh_dag_generator import ConfigError, SQLMeshHook
+
+assert pandas.__version__.startswith("3.") and not importlib.util.find_spec("sqlmesh")
+try:
+    SQLMeshHook(sys.argv[1]).context().__enter__()
+except ConfigError as error:
+    print(error)
+"""
+
+
+def test_the_slim_package_runs_the_example_under_a_scheduler_with_sqlmesh_apart(tmp_path):
+    slim = f"airflow-provider-sqlmesh-slim @ git+{ROOT.as_uri()}#subdirectory=packaging/slim"
+    packages = {
+        "airflow": ["apache-airflow==3.3.2", "pandas>=3", slim],
+        "sqlmesh": [f"sqlmesh=={metadata.version('sqlmesh')}"],
+    }
+    for name, requirements in packages.items():
+        uv("venv", "--python", sys.executable, tmp_path / name)
+        uv("pip", "install", "--python", tmp_path / name, *requirements)
+    folder, port = tmp_path / "work", free_port()
+    environment = {**workbench.set_up(folder), **local_airflow.settings(port)}
+    environment["PATH"] = f"{tmp_path}/airflow/bin{os.pathsep}{os.environ['PATH']}"
+    environment.pop("PYTHONPATH", None)
+    dag_file = folder / "dags/bikeshare.py"
+    apart = f'gateway="prod", execution={{"python": "{tmp_path}/sqlmesh/bin/python"}}'
+    text = dag_file.read_text().replace('gateway="prod"', apart)
+    for file in folder.glob("dags/*"):
+        file.unlink()
+    dag_file.write_text(text)
+    earlier = datetime.now(timezone.utc) - timedelta(days=2)
+    Project(folder / "bikeshare").plan(execution_time=earlier)
+
+    def sql(query):
+        with closing(sqlite3.connect(folder / "airflow/airflow.db", 60)) as database, database:
+            return database.execute(query).fetchall()
+
+    said = run("python", "-c", WITHOUT_SQLMESH, folder / "bikeshare", env=environment, cwd=folder)
+    with local_airflow.started(folder, environment, port):
+        wait_until(lambda: sql("SELECT 1 FROM serialized_dag"), 240, 1)
+        sql("UPDATE dag SET is_paused = FALSE")
+        wait_until(
+            lambda: sql("SELECT 1 FROM dag_run WHERE state IN ('success', 'failed')"), 600, 1
+        )
+        # The next hour may have begun, with a run of its own.
+        wait_until(lambda: not sql("SELECT 1 FROM dag_run WHERE end_date IS NULL"), 600, 1)
+
+    assert sql("SELECT DISTINCT state FROM task_instance WHERE state NOT NULL") == [("success",)]
+    assert "context() needs SQLMesh in this interpreter" in said
+    [log, *_] = sorted(folder.glob("airflow/logs/dag_id=bikeshare/*/*_staging_rides/*.log"))
+    assert "Loaded staging.rides" in log.read_text()
+    assert_equals_a_native_twin(folder / "bikeshare", earlier)

@@ -135,6 +135,14 @@ SHOWN_BY = {
     "generation.output_dir": "output only_a_file",
     "generation.dry_run": "cli quotes_braces",
     "selectors": "settings a_named_selector",
+    "sqlmesh.working_directory": "reading working_directory",
+    "execution.python": "runners the_command_line",
+    "execution.pod.image": "runners a_pod_that_cannot",
+    "execution.pod.namespace": "runners a_pod_that_cannot",
+    "execution.pod.conn_id": "runners a_pod_that_cannot",
+    "execution.pod.project_path": "runners a_pod_needs_only",
+    "execution.pod.template_file": "runners a_pod_needs_only",
+    "dag_groups.execution": "runners a_group_has",
     "observer.log": "events command_output_is_recorded",
     "observer.external_context": "events broken_sinks",
     "observer.sinks.type": "output two_models_of_one_name",
@@ -148,6 +156,8 @@ def keys_of(section, prefix=""):
     for name, field in section.model_fields.items():
         kinds = [field.annotation, *typing.get_args(field.annotation)]
         inner = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)]
+        # A group's section is the same one.
+        inner *= prefix + name != "dag_groups.execution"
         yield from keys_of(inner[0], f"{prefix}{name}.") if inner else [prefix + name]
 
 

@@ -10,9 +10,8 @@ import pytest
 from sqlmesh.core.console import NoopConsole, get_console, set_console
 
 from sqlmesh_dag_generator import observer_scope
-from sqlmesh_dag_generator.engine.perform import perform
 from tests.support.projects import reads, ticks
-from tests.support.workers import load
+from tests.support.workers import load, perform
 
 BATCHED = "kind INCREMENTAL_BY_TIME_RANGE (time_column ts, batch_size 1)"
 MODELS = {"m.a": ticks("audits not_null(columns := ts)", BATCHED), "m.b": reads("m.a")}
@@ -265,12 +264,12 @@ import sys
 from sqlmesh.core.scheduler import Scheduler
 evaluate = Scheduler.evaluate
 Scheduler.evaluate = lambda *args, **kwargs: evaluate(*args, **kwargs)
-from sqlmesh_dag_generator.engine import perform
+from tests.support.workers import perform
 from sqlmesh_dag_generator.protocol import requests as r
-from sqlmesh_dag_generator.graph.project import Project
+from sqlmesh_dag_generator.protocol.project import Project
 for end in 1772496000000, 1772582400000:
     request = r.RunModel(['"wh"."m"."a"'], r.Window(end), r.Policy())
-    print(perform.perform(Project((sys.argv[1],)), request).values["status"])
+    print(perform(Project((sys.argv[1],)), request)["status"])
 """
 
 

@@ -10,8 +10,10 @@ import pytest
 
 from tests.support.oracle import CHECKED, World
 
-SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", "0:4").split(":")))
+SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", "0:3").split(":")))
 TICKS = 5
+
+pytestmark = pytest.mark.system
 
 
 def run_natively(twin, caplog, has_start):

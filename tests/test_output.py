@@ -165,7 +165,7 @@ def test_a_statements_event_has_the_drivers_query_id_but_never_an_earlier_one(en
 
     from sqlmesh_dag_generator.engine.observe.console import sql_sent_to
     from sqlmesh_dag_generator.engine.observe.recorder import Recorder
-    from sqlmesh_dag_generator.reporting.events import Stream
+    from sqlmesh_dag_generator.protocol.messages import Open
 
     def execute(sql):
         if "unsent" in sql:
@@ -176,12 +176,12 @@ def test_a_statements_event_has_the_drivers_query_id_but_never_an_earlier_one(en
     adapter = create_engine_adapter(
         lambda: Mock(cursor=lambda: cursor), engine, execute_log_level=logging.INFO
     )
-    recorder = Recorder(Stream([lambda event, detail: events.append(event)], {}))
+    recorder = Recorder(Open(None), events.append)
 
     with sql_sent_to(recorder), observer_scope(recorder), pytest.raises(OSError, match="no route"):
         adapter.execute(["SELECT 1", "SELECT unsent"])
 
-    assert [event["payload"].get("query_id") for event in events] == [None, "q-1", None, None]
+    assert [event.payload.get("query_id") for event in events] == [None, "q-1", None, None]
 
 
 def test_update_execution_adds_facts_to_the_open_observation_but_not_from_a_callback():

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.blueprint.schedule import complaint, covers, recommended
-from sqlmesh_dag_generator.graph.project import Project
 from sqlmesh_dag_generator.protocol.requests import Policy, Window
 from sqlmesh_dag_generator.ticks import Ticks
+from sqlmesh_dag_generator.workspace import project_of
 from tests.support.graphs import model
 from tests.support.projects import moment, ticks
 
@@ -128,7 +128,7 @@ def test_over_a_year_each_model_is_loaded_on_the_first_tick_after_it_is_due(sche
     timetable = generator.get_recommended_schedule()
     if schedule != "recommended":
         timetable = CronDataIntervalTimetable(schedule, pendulum.tz.UTC)
-    with opened(Project.of(generator.config)) as session:
+    with opened(project_of(generator.config)) as session:
         deployment = Deployment(session)
         snapshots = list(deployment.values())
 

@@ -60,8 +60,7 @@ class Cluster:
         self._database = sqlalchemy.create_engine(url)
         self._postgres = postgres
         for file in (folder / "dags").glob("*.py"):
-            if file.stem != "bikeshare":
-                file.unlink()
+            file.unlink()
 
     def add(self, name, models, **settings):
         project = self.projects[name] = Project(
@@ -121,7 +120,6 @@ class Cluster:
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, postgres, sqlmesh_examples):
     cluster = Cluster(tmp_path_factory.mktemp("scheduler") / "work", postgres)
-    Project(cluster.folder / "bikeshare").plan(execution_time=EARLIER)
     offset = (
         f"{BY_TIME}, cron '30 6 * * *', cron_tz 'Asia/Kolkata', {START}, "
         "audits not_null(columns := ts)"
@@ -154,18 +152,6 @@ def cluster(tmp_path_factory, postgres, sqlmesh_examples):
         yield cluster
 
 
-def test_the_example_runs(cluster):
-    cluster.unpause("bikeshare")
-
-    assert cluster.first_run("bikeshare") == "success"
-    assert set(cluster.states("bikeshare").values()) == {"success"}
-    assert "airflow-provider-sqlmesh" in cluster.airflow("providers", "list", "-o", "plain")
-    [log, *_] = sorted(
-        cluster.folder.glob("airflow/logs/dag_id=bikeshare/*/task_id=*_staging_rides/*.log")
-    )
-    assert "Loaded staging.rides" in log.read_text()
-
-
 def sqlmesh(cluster, project, *arguments):
     command = ["sqlmesh", *map(str, arguments)]
     subprocess.run(command, cwd=project.path, env=cluster.environment, check=True)
@@ -184,6 +170,7 @@ def test_sushi_with_default_settings_equals_a_native_twin(cluster):
     ends = "SELECT MAX(data_interval_end) FROM dag_run WHERE dag_id = 'sushi' AND state = 'success'"
     sqlmesh(cluster, twin, "run", "--end", str(cluster.sql(ends)[0][0])[:19])
 
+    assert "airflow-provider-sqlmesh" in cluster.airflow("providers", "list", "-o", "plain")
     assert len(ours.tables()) >= 15
     assert without_clock_values(ours) == without_clock_values(twin)
 

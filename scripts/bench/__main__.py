@@ -10,6 +10,7 @@ BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(processes.parse, processes.task, processes.idle, processes.cold, processes.observe),
+        processes.runners,
         *(scheduled.run, scheduled.skip, scheduled.arrive),
     )
 }

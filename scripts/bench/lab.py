@@ -5,11 +5,13 @@ from __future__ import annotations
 import compileall
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
+from functools import cached_property
 from pathlib import Path
 
 from scripts import local_airflow, workbench
@@ -19,6 +21,7 @@ from tests.support.servers import Server, url_of
 
 HERE = Path(__file__).parent
 PEER = workbench.ROOT / ".venv-peer/bin"
+RELEASED = "95f0b07"
 #: The day that is loaded. Fixed here, so that a run across midnight still owes one day.
 DAY = datetime.now(timezone.utc).date() - timedelta(days=1)
 END = f"{DAY + timedelta(days=1)}"
@@ -104,7 +107,17 @@ class Lab:
 
     def environment_of(self, subject: str) -> dict[str, str]:
         first = f"{PEER}{os.pathsep}" if subject == "peer" else ""
-        return {**self.environment, "PATH": first + self.environment["PATH"]}
+        older = {"PYTHONPATH": str(self._released)} if subject == "released" else {}
+        return {**self.environment, "PATH": first + self.environment["PATH"], **older}
+
+    @cached_property
+    def _released(self) -> Path:
+        """The package as it was before it had runners, from git's history."""
+        archive, folder = self.folder / "released.zip", self.folder / "released"
+        export = ["git", "archive", "-o", archive, RELEASED, "sqlmesh_dag_generator"]
+        subprocess.run(export, cwd=workbench.ROOT, check=True)
+        shutil.unpack_archive(archive, folder)
+        return folder
 
     def time(self, command: list, subject: str = "ours", cwd: Path | None = None) -> Cost:
         """The whole process, and those that it waited for."""

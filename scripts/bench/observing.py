@@ -13,8 +13,10 @@ import yaml
 
 from sqlmesh_dag_generator import SQLMeshDAGGenerator
 from sqlmesh_dag_generator.engine import perform
+from sqlmesh_dag_generator.reporting.invocation import watch
 from sqlmesh_dag_generator.reporting.story import Story
-from sqlmesh_dag_generator.reporting.watch import watch
+from sqlmesh_dag_generator.runners.asking import ask
+from sqlmesh_dag_generator.runners.thread import ThreadRunner
 from tests.support.projects import Project, millis
 from tests.support.workers import load
 
@@ -25,14 +27,13 @@ def seconds(project: Project, observed: bool) -> float:
     project.sql(f"DELETE FROM sqlmesh._intervals WHERE start_ts >= {millis(SECOND_HOUR)}")
     generator, began = SQLMeshDAGGenerator(project.path), time.process_time()
     with ExitStack() as stack:
-        recorder = None
-        if observed:
-            recorder = stack.enter_context(watch(generator.config.observer, {}, Story("m.a")))
-        else:
+        invocation = stack.enter_context(watch(generator.config.observer, {}, Story("m.a")))
+        if not observed:
             for name in ("observed_by", "sql_sent_to"):
                 stack.enter_context(mock.patch.object(perform, name, lambda *_: nullcontext()))
         request = load(project, "m.a", "2026-03-09 09:00")
-        perform.perform(generator._workspace.project_for_work(), request, recorder)
+        opening = invocation.opening(generator._workspace.project_for_work(), {})
+        ask(ThreadRunner(), opening, request, invocation.take)
     took = time.process_time() - began
     assert project.count("m.a") == 201
     project.sql("DELETE FROM m.a WHERE ts > '2026-03-01'")

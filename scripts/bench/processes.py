@@ -79,6 +79,33 @@ def task(lab: Lab) -> Table:
     return table
 
 
+def runners(lab: Lab) -> Table:
+    """In turns, so that the machine's drift meets each alike."""
+    table, project = Table("wall", "One model task of 10, with its parse"), lab.project(10, True)
+    name = [name for name, kind in project.kinds.items() if "INCREMENTAL" in kind][-1]
+    task_id = f"sqlmesh_p10_{name.replace('.', '_')}"
+    ways = {
+        "release 1.0": ("released", {}),
+        "thread": ("ours", {}),
+        "subprocess": ("ours", {"execution": {"python": "same"}}),
+    }
+    lab.forget_runs()
+    for turn in range(3 if lab.quick else 10):
+        for row, (subject, settings) in ways.items():
+            settings["graph_cache_dir"] = str(lab.folder / "graphs" / row)
+            parse = lab.probe(subject, lab.dag_file(subject, project, **settings))
+            project.forget_last_day([name])
+            cost = _task(lab, subject, project, task_id, **settings)
+            project.require_last_day([name])
+            if turn:
+                table.add(row, cost)
+                table.add(f"its parse alone, {row}", parse)
+    table.ratio("thread", "release 1.0", at_most=1.05)
+    table.ratio("subprocess", "release 1.0", at_most=1.25)
+    table.ratio("its parse alone, thread", "its parse alone, release 1.0", at_most=1)
+    return table
+
+
 def idle(lab: Lab) -> Table:
     size = _sizes(lab)[1]
     table = Table("wall", f"With nothing to do, on {size:,} models and a year of intervals")

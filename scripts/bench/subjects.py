@@ -24,7 +24,7 @@ def ours(project, day, **settings):
 
 
 #: The same calls. The environment decides which package answers them.
-peer = ours
+peer = released = ours
 
 
 def groups(project, day, linked):

@@ -171,6 +171,7 @@ def _config_for(config: DAGGeneratorConfig, group: DAGGroupConfig) -> DAGGenerat
         update={
             "airflow": type(config.airflow).checked(airflow, where),
             "generation": GenerationConfig.checked(generation, where),
+            "execution": group.execution or config.execution,
         }
     )
 

@@ -4,56 +4,40 @@ from __future__ import annotations
 
 import logging
 import math
-import os
-import pickle
 import signal
-import subprocess
-import sys
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import Timeout
 
-from sqlmesh_dag_generator.cache.store import GraphStore, read_failure, read_graph, shared_folder
-from sqlmesh_dag_generator.config import GenerationConfig
+from sqlmesh_dag_generator.cache.key import own_sqlmesh, project_key
+from sqlmesh_dag_generator.cache.rebuild import Rebuild
+from sqlmesh_dag_generator.cache.store import GraphStore, read_graph, shared_folder
+from sqlmesh_dag_generator.config import ExecutionConfig, GenerationConfig
 from sqlmesh_dag_generator.errors import ProjectConfigError, ProjectError
-from sqlmesh_dag_generator.graph.fingerprint import project_key
 from sqlmesh_dag_generator.graph.model import ModelGraph
-from sqlmesh_dag_generator.graph.project import Project, writable
+from sqlmesh_dag_generator.graph.project import require_files, writable
+from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.words import how_it_ended
 
 log = logging.getLogger(__name__)
 
-#: How long parses take a failed load's word for it. Every task of a run parses the DAG file.
+#: How long parses take a failed read's word for it. Every task of a run parses the DAG file.
 _FAILURE_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class Rebuild:
-    """The subprocess's job, unless a graph with this key, loaded after `since`, is there."""
-
-    project: Project
-    store: GraphStore
-    key: str
-    since: float
-    failed_since: float
-
-    def outcome(self) -> ModelGraph | None:
-        """The graph if the job is done, None if it is not. Raises if it failed."""
-        graph = read_graph(self.store.latest)
-        if graph and graph.key == self.key and graph.loaded_at >= self.since:
-            return graph
-        failure = read_failure(self.store.failure)
-        if failure and failure.key == self.key and failure.at >= self.failed_since:
-            raise (ProjectConfigError if failure.wrong_settings else ProjectError)(failure.message)
-        return None
+#: A read is repeated if the files have changed under it.
+_MAX_READS = 3
 
 
 class GraphCache:
-    def __init__(self, project: Project, settings: GenerationConfig) -> None:
+    def __init__(
+        self, project: Project, settings: GenerationConfig, execution: ExecutionConfig
+    ) -> None:
         self._project = project
         self._settings = settings
+        self._execution = execution
         self._shared = GraphStore.at(shared_folder(project, settings.graph_cache_dir), project)
 
     def for_parse(self) -> ModelGraph:
@@ -62,12 +46,13 @@ class GraphCache:
             return self.frozen()
         if self._settings.graph_cache == "off":
             return self.current()
-        job = self._job(failed_since=time.time() - _FAILURE_SECONDS)
         try:
-            return self._ready(job) or _rebuild(job, _seconds_to_spare())
-        except ProjectError as error:
-            kept = [read_graph(job.store.latest), read_graph(self._shared.compiled)]
-            usable = [graph for graph in kept if graph and self._fits(graph)]
+            return self._in_time(self._job(failed_since=time.time() - _FAILURE_SECONDS))
+        except (ProjectError, OSError) as error:
+            kept = [self._shared.latest, self._shared.compiled]
+            with suppress(OSError, ProjectError):
+                kept.append(self._shared.private(self._project).latest)
+            usable = [graph for graph in map(read_graph, kept) if graph and self._fits(graph)]
             if not usable:
                 raise
             log.error(
@@ -77,16 +62,32 @@ class GraphCache:
             )
             return max(usable, key=lambda graph: graph.loaded_at)
 
+    def _in_time(self, job: Rebuild) -> ModelGraph:
+        found = self._matching(job)
+        file, graph = found or (job.store.latest, _rebuild(job, _seconds_to_spare()))
+        # The next checkout starts with no graph, and may have a broken model.
+        with suppress(OSError, ProjectError):
+            self._shared.private(self._project).keep_copy_of(file)
+        if graph.loaded_at < job.since:
+            # No change is known, so this parse need not wait.
+            job.raise_if_failed()
+            if not _is_locked(job.store):
+                job.spawn()
+        return graph
+
     def current(self) -> ModelGraph:
         """The graph of the files as they are, however long that takes."""
+        if self._settings.graph_cache == "frozen" and not self.can_read:
+            return self.frozen()
         job = self._job(failed_since=time.time())
         if self._settings.graph_cache != "off":
-            return self._ready(job) or _rebuild(job)
+            found = self._matching(job)
+            return found[1] if found and found[1].loaded_at >= job.since else _rebuild(job)
         with tempfile.TemporaryDirectory() as folder:
             return _rebuild(replace(job, store=replace(job.store, folder=Path(folder))))
 
     def compile(self) -> tuple[ModelGraph, Path]:
-        """Loads the project afresh, and writes the graph that `frozen` reads."""
+        """Reads the project afresh, and writes the graph that `frozen` reads."""
         if not writable(self._shared.folder):
             raise ProjectError(
                 f"Cannot write to {self._shared.folder}. Compile before the project is made "
@@ -97,23 +98,43 @@ class GraphCache:
         self._shared.write(self._shared.compiled, {"graph": graph.to_json()})
         return graph, self._shared.compiled
 
+    @property
+    def can_read(self) -> bool:
+        """False if only the pod has SQLMesh. Reading a project never starts one."""
+        return not self._execution.pod or bool(self._execution.python or own_sqlmesh())
+
+    def is_current(self, graph: ModelGraph) -> bool:
+        """A parse may have made do with an old graph, and a frozen one may be of any age."""
+        job = self._job(failed_since=0)
+        young = self._settings.graph_cache == "frozen" or graph.loaded_at >= job.since
+        return young and job.matches(graph)
+
     def key(self) -> str:
-        self._project.require_files()
-        return project_key(self._project, self._settings.graph_cache_env, self._shared.folder)
+        require_files(self._project)
+        variables, python = self._settings.graph_cache_env, self._execution.python
+        return project_key(self._project, variables, self._shared.folder, python)
 
     def _job(self, failed_since: float) -> Rebuild:
+        if not self.can_read:
+            raise ProjectConfigError(
+                "Only the pod has SQLMesh, and reading the project starts no pod. Run "
+                "`sqlmesh-dag-gen --compile` where SQLMesh is, and set graph_cache: frozen; or "
+                "set execution.python to an interpreter here that has it."
+            )
         key = self.key()
-        store = self._shared
-        if not writable(store.folder):
-            store = replace(store, folder=self._project.private_folder())
+        store = self._shared if self._shared.is_writable else self._shared.private(self._project)
         since = time.time() - 60 * self._settings.graph_cache_max_age_minutes
-        return Rebuild(self._project, store, key, since, failed_since)
+        return Rebuild(self._project, self._execution.interpreter, store, key, since, failed_since)
 
-    def _ready(self, job: Rebuild) -> ModelGraph | None:
-        if graph := job.outcome():
-            return graph
-        graph = read_graph(self._shared.compiled)
-        return graph if graph and graph.key == job.key and graph.loaded_at >= job.since else None
+    def _matching(self, job: Rebuild) -> tuple[Path, ModelGraph] | None:
+        """A graph of the files as they are: the first that is young enough, or else the newest."""
+        old = []
+        for file in dict.fromkeys([job.store.latest, self._shared.latest, self._shared.compiled]):
+            if (graph := read_graph(file)) and job.matches(graph):
+                if graph.loaded_at >= job.since:
+                    return file, graph
+                old.append((file, graph))
+        return max(old, key=lambda found: found[1].loaded_at, default=None)
 
     def frozen(self) -> ModelGraph:
         graph = read_graph(self._shared.compiled)
@@ -144,19 +165,21 @@ def _seconds_to_spare() -> float:
 
 def _rebuild(job: Rebuild, patience: float = math.inf) -> ModelGraph:
     deadline = time.monotonic() + patience
-    child = None
+    child, reads = None, 0
+    job.raise_if_failed()
     while time.monotonic() < deadline:
         # The lock is left alone while our subprocess lives, since that is waiting for it.
         if (child is None or child.poll() is not None) and not _is_locked(job.store):
             if graph := job.outcome():
                 return graph
-            if child and child.returncode:
+            if child and (child.returncode or reads == _MAX_READS):
+                how = how_it_ended(child.returncode)
                 raise ProjectError(
-                    f"The process that loads {job.project.root} ended with status "
-                    f"{child.returncode}. It may have run out of memory; `sqlmesh info` in that "
-                    "folder shows whether the project loads."
+                    f"The process that reads {job.project.root} {how}, and left no graph of the "
+                    "files as they are. `sqlmesh info` in that folder shows whether the project "
+                    "can be read."
                 )
-            child = _spawn(job)
+            child, reads = job.spawn(), reads + 1
         time.sleep(0.02)
     raise ProjectError(
         f"The SQLMesh project at {job.project.root} is still loading in the background, and a "
@@ -171,24 +194,3 @@ def _is_locked(store: GraphStore) -> bool:
             return False
     except Timeout:
         return True
-
-
-def _spawn(job: Rebuild) -> subprocess.Popen[bytes]:
-    """In a session of its own, so that it outlives a parse that Airflow gives up on."""
-    child = subprocess.Popen(
-        [sys.executable, "-m", "sqlmesh_dag_generator.cache.rebuild"],
-        stdin=subprocess.PIPE,
-        # A project's config.py may print anything, credentials included.
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        cwd="/",
-        env={
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(str(Path(p).absolute()) for p in sys.path),
-        },
-        start_new_session=True,
-    )
-    assert child.stdin
-    with child.stdin as pipe:
-        pipe.write(pickle.dumps(job))
-    return child

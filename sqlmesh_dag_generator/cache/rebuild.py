@@ -1,41 +1,99 @@
-"""The subprocess that rebuilds the graph cache. Its job comes on stdin, credentials and all."""
+"""The process that rebuilds a graph. It is detached, to outlive the parse that began it."""
 
 from __future__ import annotations
 
 import gc
 import pickle
+import subprocess
 import sys
+from dataclasses import dataclass
 
-from sqlmesh_dag_generator.cache.graphs import Rebuild
-from sqlmesh_dag_generator.errors import ConfigError, ProjectError, SQLMeshDagError
+from sqlmesh_dag_generator.cache.store import GraphStore, read_failure, read_graph
+from sqlmesh_dag_generator.errors import (
+    ConfigError,
+    ProjectConfigError,
+    ProjectError,
+    SQLMeshDagError,
+)
+from sqlmesh_dag_generator.graph.fingerprint import opened_hash
+from sqlmesh_dag_generator.graph.model import ModelGraph
+from sqlmesh_dag_generator.protocol.messages import Open
+from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.protocol.requests import ReadGraph
 
 
-def rebuild(job: Rebuild) -> None:
-    with job.store.lock():
-        try:
-            if job.outcome():
+@dataclass(frozen=True)
+class Rebuild:
+    """The process's job, unless a graph of these files, read after `since`, is there."""
+
+    project: Project
+    python: list[str]
+    store: GraphStore
+    key: str
+    since: float
+    failed_since: float
+
+    def matches(self, graph: ModelGraph) -> bool:
+        """Whether the graph is of the files as they are, however old it is."""
+        root = str(self.project.root)
+        return graph.key == self.key and graph.opened_hash == opened_hash(root, graph.opened_files)
+
+    def outcome(self) -> ModelGraph | None:
+        """The graph if the job is done, None if it is not. Raises if it failed."""
+        graph = read_graph(self.store.latest)
+        if graph and graph.loaded_at >= self.since and self.matches(graph):
+            return graph
+        self.raise_if_failed()
+        return None
+
+    def raise_if_failed(self) -> None:
+        failure = read_failure(self.store.failure)
+        if failure and failure.key == self.key and failure.at >= self.failed_since:
+            raise (ProjectConfigError if failure.wrong_settings else ProjectError)(failure.message)
+
+    def spawn(self) -> subprocess.Popen[bytes]:
+        from sqlmesh_dag_generator.runners.process import same_surroundings
+
+        child = subprocess.Popen(
+            [sys.executable, "-c", f"import {__name__} as rebuild; rebuild.main()"],
+            stdin=subprocess.PIPE,
+            # A project's config.py may print anything, credentials included.
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            env=same_surroundings(),
+            start_new_session=True,
+        )
+        assert child.stdin
+        with child.stdin as pipe:
+            # To a copy of this interpreter, where `config_overrides` may hold any object.
+            pipe.write(pickle.dumps(self))
+        return child
+
+    def run(self) -> None:
+        from sqlmesh_dag_generator.runners.asking import ask
+        from sqlmesh_dag_generator.runners.choosing import local_runner
+
+        with self.store.lock():
+            try:
+                if self.outcome():
+                    return
+            except ProjectError:
                 return
-        except ProjectError:
-            return
-        # Only now, so that a process that finds the work done never pays for SQLMesh.
-        from sqlmesh_dag_generator.engine.handlers.read_graph import load_graph
-        from sqlmesh_dag_generator.engine.perform import opened
-
-        try:
-            with opened(job.project) as session:
-                graph = load_graph(session, job.key)
-        except Exception as error:
-            known = isinstance(error, SQLMeshDagError)
-            cause = str(error) if known else f"{type(error).__name__}: {error}"
-            if str(job.project.root) not in cause:
-                cause = f"The SQLMesh project at {job.project.root} does not load. {cause}"
-            job.store.write_failure(job.key, cause, isinstance(error, ConfigError))
-        else:
-            job.store.write(job.store.latest, {"graph": graph.to_json()})
-            job.store.failure.unlink(missing_ok=True)
+            try:
+                runner = local_runner(self.python, quotes_project=False)
+                result = ask(runner, Open(self.project), ReadGraph(self.key))
+            except SQLMeshDagError as error:
+                cause, root = str(error), self.project.root
+                if str(root) not in cause:
+                    cause = f"The SQLMesh project at {root} cannot be read. {cause}"
+                self.store.write_failure(self.key, cause, isinstance(error, ConfigError))
+            else:
+                self.store.write(self.store.latest, {"graph": result.graph})
+                self.store.failure.unlink(missing_ok=True)
 
 
-if __name__ == "__main__":
-    # Nearly all that a load makes stays in use, so collecting often only slows it.
+def main() -> None:
+    # Nearly all that reading makes stays in use, so collecting often only slows it.
     gc.set_threshold(100_000)
-    rebuild(pickle.load(sys.stdin.buffer))
+    pickle.load(sys.stdin.buffer).run()

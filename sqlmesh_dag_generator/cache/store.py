@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import json
 import os
+import re
+import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock, FileLock
 
 from sqlmesh_dag_generator.graph.model import ModelGraph
-from sqlmesh_dag_generator.graph.project import Project, absolute, digest
+from sqlmesh_dag_generator.graph.project import absolute, digest, private_folder, writable
+from sqlmesh_dag_generator.protocol.project import Project
 
 FORMAT = 1
 
@@ -49,6 +52,27 @@ class GraphStore:
         settings = [owner, len(project.paths), gateway, config_file, project.config_overrides]
         return cls(folder, digest([*settings, project.env_vars])[:12], digest(project.target)[:8])
 
+    def private(self, project: Project) -> GraphStore:
+        """The same, in a folder of this machine that outlives the checkout."""
+        # git-sync and Airflow's bundles have the commit in a checkout's real path.
+        paths = [re.sub("[0-9a-f]{40}", "", path) for path in project.paths]
+        return replace(self, folder=private_folder(paths))
+
+    @property
+    def is_writable(self) -> bool:
+        lock = self.latest.with_suffix(".lock")
+        return writable(self.folder) and (not lock.exists() or os.access(lock, os.W_OK))
+
+    def keep_copy_of(self, source: Path) -> None:
+        if self.latest.exists() and self.latest.stat().st_mtime_ns == source.stat().st_mtime_ns:
+            return
+        self.folder.mkdir(exist_ok=True)
+        Path(shutil.copy2(source, self._draft(self.latest))).replace(self.latest)
+
+    @staticmethod
+    def _draft(path: Path) -> Path:
+        return path.with_suffix(f".{os.getpid()}.tmp")
+
     @property
     def latest(self) -> Path:
         return self.folder / f"graph-{self.settings}-{self.target}.json"
@@ -68,7 +92,7 @@ class GraphStore:
         return FileLock(self.latest.with_suffix(".lock"))
 
     def write(self, path: Path, content: dict[str, Any]) -> None:
-        draft = path.with_suffix(f".{os.getpid()}.tmp")
+        draft = self._draft(path)
         draft.write_text(json.dumps({"format": FORMAT, **content}, separators=(",", ":")))
         draft.replace(path)
 

@@ -19,9 +19,14 @@ from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.manifest import comparing as diff
 from sqlmesh_dag_generator.manifest import writing as manifest
 from sqlmesh_dag_generator.manifest.reading import read_manifest
+from sqlmesh_dag_generator.protocol.messages import Open
 from sqlmesh_dag_generator.protocol.requests import Policy, ReadStatus, Window
+from sqlmesh_dag_generator.protocol.results import Standing
 from sqlmesh_dag_generator.reporting.reader import read_events
+from sqlmesh_dag_generator.reporting.results import plain
 from sqlmesh_dag_generator.reporting.timeline import timelines
+from sqlmesh_dag_generator.runners.asking import ask
+from sqlmesh_dag_generator.runners.choosing import runner_for
 from sqlmesh_dag_generator.words import counted, did_you_mean
 from sqlmesh_dag_generator.workspace import Workspace
 
@@ -133,19 +138,19 @@ def _status(arguments: Namespace) -> int:
         models = {name: model for name, model in workspace.models.items() if model.has_intervals}
         request = ReadStatus(list(models), Window(times.now()), Policy(), workspace.definitions)
         with spinner("Reading SQLMesh's state"):
-            from sqlmesh_dag_generator.engine.perform import perform
-
-            found = perform(workspace.project_for_work(), request).values
+            runner = runner_for(workspace.config.execution)
+            found = ask(runner, Open(workspace.project_for_work()), request)
     entries = [
-        {"name": m.display_name, "fqn": name, **found["models"][name]} for name, m in models.items()
+        {"name": m.display_name, "fqn": name, **plain(found.models[name])}
+        for name, m in models.items()
     ]
     if arguments.format == "json":
         print_json(entries)
     else:
         status_report.print_status(entries, request.window.end)
-    if not found["finalized"]:
+    if not found.finalized:
         remark("A plan is being applied to this environment, or has died half way.")
-    return int(any(entry["status"] != "up_to_date" for entry in entries))
+    return int(any(model.status is not Standing.UP_TO_DATE for model in found.models.values()))
 
 
 def _events(arguments: Namespace) -> int:

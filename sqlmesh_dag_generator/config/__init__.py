@@ -1,6 +1,7 @@
 """Settings, validated the same way whether they come from keywords, a dict or a YAML file."""
 
 from sqlmesh_dag_generator.config.airflow import AirflowConfig, DAGGroupConfig, RecoveryConfig
+from sqlmesh_dag_generator.config.execution import ExecutionConfig
 from sqlmesh_dag_generator.config.generation import (
     GenerationConfig,
     ModelTriggerConfig,
@@ -14,6 +15,7 @@ __all__ = [
     "AirflowConfig",
     "DAGGeneratorConfig",
     "DAGGroupConfig",
+    "ExecutionConfig",
     "GenerationConfig",
     "ModelTriggerConfig",
     "ObserverConfig",

@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from sqlmesh_dag_generator.config.execution import ExecutionConfig
 from sqlmesh_dag_generator.config.section import (
     AnyCase,
     Callback,
@@ -161,4 +162,7 @@ class DAGGroupConfig(Section):
     sensor_poke_interval_seconds: PositiveInt = Field(60, description="How often a sensor asks.")
     generation_overrides: dict[str, Any] = Field(
         {}, description="Keys of the `generation` section, for this DAG only."
+    )
+    execution: Optional[ExecutionConfig] = Field(
+        None, description="Replaces the `execution` section for this DAG's tasks."
     )

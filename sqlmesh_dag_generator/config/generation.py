@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Optional
 
 from pydantic import (
@@ -12,9 +13,11 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     model_validator,
 )
 
+from sqlmesh_dag_generator.config import legacy
 from sqlmesh_dag_generator.config.section import (
     AnyCase,
     DagId,
@@ -22,6 +25,7 @@ from sqlmesh_dag_generator.config.section import (
     Section,
     Strings,
     as_list,
+    lower_keys,
 )
 
 Unit = Literal["five_minute", "quarter_hour", "half_hour", "hour", "day", "month", "year"]
@@ -186,3 +190,20 @@ class GenerationConfig(Section):
 
     output_dir: PathText = Field("./dags", description="Where the generated DAG file goes.")
     dry_run: bool = Field(False, description="Do not write the generated DAG file.")
+
+    _older_execution: dict[str, Any] = PrivateAttr({})
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _set_operator_type_aside(cls, data: Any, validate: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return validate(data)
+        values = lower_keys(data)
+        older = legacy.take_execution(values)
+        section = validate(values)
+        section._older_execution = older
+        return section
+
+    def older_execution(self) -> dict[str, Any]:
+        """What `operator_type` means, for the config that this section becomes part of."""
+        return self._older_execution

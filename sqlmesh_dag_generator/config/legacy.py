@@ -13,9 +13,6 @@ log = logging.getLogger(__name__)
 #: Accepted at the value that changed nothing; otherwise refused, with what to use instead.
 _RETIRED: dict[str, tuple[Any, str]] = {
     "mode": ("dynamic", "for a graph that is fixed at build time, use graph_cache: frozen"),
-    "operator_type": ("python", "use Airflow's executors, and executor_config in task_overrides"),
-    "docker_image": (None, "set the image through executor_config in task_overrides"),
-    "namespace": ("default", "set the namespace through executor_config in task_overrides"),
     "skip_audits": (False, "SQLMesh always runs audits; give an audit `blocking false` instead"),
 }
 
@@ -33,10 +30,12 @@ _FILTERS = {
     "exclude_tags": ("exclude", "tag"),
 }
 
+_OPERATOR = ("operator_type", "docker_image", "namespace")
+
 KEYS = {
     "sqlmesh": ["default_catalog"],
     "airflow": ["schedule"],
-    "generation": [*_RETIRED, *_FILTERS, "include_tests", "parallel_tasks"],
+    "generation": [*_RETIRED, *_FILTERS, *_OPERATOR, "include_tests", "parallel_tasks"],
 }
 
 
@@ -53,6 +52,21 @@ def translate(section: str, values: dict[str, Any]) -> dict[str, Any]:
         if not _flag(values, "parallel_tasks", default=True):
             values["max_parallel_tasks"] = 1
     return values
+
+
+def take_execution(values: dict[str, Any]) -> dict[str, Any]:
+    """Takes `operator_type` and its keys out of `generation`, as an `execution` section."""
+    kind, image, namespace = (values.pop(key, None) for key in _OPERATOR)
+    kind = str(kind or "python").lower()
+    if kind == "kubernetes":
+        if not image:
+            raise ValueError("operator_type: kubernetes needs docker_image")
+        return {"pod": {"image": image, "namespace": namespace or "default"}}
+    if kind not in ("python", "bash"):
+        raise ValueError("operator_type should be python, bash or kubernetes")
+    if image or str(namespace or "default").lower() != "default":
+        raise ValueError("docker_image and namespace need operator_type: kubernetes")
+    return {"python": "same"} if kind == "bash" else {}
 
 
 def _flag(values: dict[str, Any], key: str, default: bool) -> bool:

@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from sqlmesh_dag_generator.config import legacy
 from sqlmesh_dag_generator.config.airflow import AirflowConfig, DAGGroupConfig, RecoveryConfig
+from sqlmesh_dag_generator.config.execution import ExecutionConfig
 from sqlmesh_dag_generator.config.generation import GenerationConfig
 from sqlmesh_dag_generator.config.observer import ObserverConfig
 from sqlmesh_dag_generator.config.section import Section, as_list
@@ -35,7 +36,7 @@ KEYWORDS: dict[str, tuple[str, ...]] = {
         for key in (*section.model_fields, *legacy.KEYS[name])
     },
     **{f"recovery_{key}": ("airflow", "recovery", key) for key in RecoveryConfig.model_fields},
-    **{key: (key,) for key in ("selectors", "dag_groups", "observer")},
+    **{key: (key,) for key in ("selectors", "dag_groups", "observer", "execution")},
     "schedule": ("airflow", "schedule_interval"),
 }
 
@@ -51,8 +52,18 @@ class DAGGeneratorConfig(Section):
         [], description="The DAGs that `build_dag_groups` splits the project into."
     )
     observer: ObserverConfig = Field(default_factory=ObserverConfig)
+    execution: ExecutionConfig = Field(default_factory=ExecutionConfig)
 
     _file: Union[Path, None] = PrivateAttr(None)
+
+    @model_validator(mode="after")
+    def _take_older_execution(self) -> DAGGeneratorConfig:
+        if older := self.generation.older_execution():
+            translated = ExecutionConfig.checked(older)
+            if self.execution.is_remote and self.execution != translated:
+                raise ValueError("operator_type and execution are one setting; keep execution")
+            self.__dict__["execution"] = translated
+        return self
 
     @model_validator(mode="after")
     def _check_groups(self) -> DAGGeneratorConfig:
@@ -61,9 +72,9 @@ class DAGGeneratorConfig(Section):
             if group.dag_id in seen:
                 raise ValueError(f'dag_groups: two groups have the dag_id "{group.dag_id}"')
             seen.add(group.dag_id)
-            GenerationConfig.checked(
-                group.generation_overrides, f"dag_groups.{group.dag_id}.generation_overrides: "
-            )
+            where = f"dag_groups.{group.dag_id}.generation_overrides: "
+            if GenerationConfig.checked(group.generation_overrides, where).older_execution():
+                raise ValueError(f"{where}in place of operator_type, give the group `execution`")
         return self
 
     @classmethod
@@ -149,7 +160,16 @@ class DAGGeneratorConfig(Section):
 
     def move_paths(self, move: Callable[[str], str]) -> None:
         """Replaces every path in the settings by what `move` makes of it."""
+        groups = (group.execution for group in self.dag_groups if group.execution)
+        executions = [self.execution, *groups]
+        for execution in executions:
+            # A bare name is a command on the PATH.
+            if execution.python and "/" in execution.python[0]:
+                first = move(execution.python[0])
+                execution.python[0] = first if "/" in first else f"./{first}"
         places: list[tuple[Section, str]] = [
+            *((each.pod, "template_file") for each in executions if each.pod),
+            (self.sqlmesh, "working_directory"),
             (self.sqlmesh, "project_path"),
             (self.sqlmesh, "config_path"),
             (self.generation, "state"),

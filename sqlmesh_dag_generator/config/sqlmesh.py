@@ -39,6 +39,9 @@ class SQLMeshConfig(Section):
     config_path: Optional[PathText] = Field(
         None, description="A SQLMesh config file (YAML or Python) to use in place of the project's."
     )
+    working_directory: Optional[PathText] = Field(
+        None, description="Where the project is read and run from; its own folder if unset."
+    )
     config_overrides: dict[str, Any] = Field(
         {}, description="SQLMesh settings laid over the project's config.", repr=False
     )

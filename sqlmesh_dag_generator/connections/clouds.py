@@ -10,9 +10,9 @@ from sqlmesh_dag_generator.connections.mapping import (
     FETCHED_LATER,
     SERVER,
     Mapping,
+    Resolved,
     Translation,
 )
-from sqlmesh_dag_generator.graph.project import Connection
 
 _SNOWFLAKE_OAUTH = (
     "refresh_token grant_type token_endpoint scope oauth_username oauth_password azure_conn_id"
@@ -31,7 +31,7 @@ def _snowflake(found: Translation) -> None:
     if (key or "private_key_path" in found) and "password" in found:
         found["private_key_passphrase"] = found.pop("password")
 
-    def fetch(done: Connection) -> None:
+    def fetch(done: Resolved) -> None:
         hook = found.hook("snowflake.hooks.snowflake:SnowflakeHook", snowflake_conn_id=found.name)
         # A property in older providers.
         parameters = hook._get_conn_params
@@ -77,7 +77,7 @@ def _bigquery(found: Translation) -> None:
     chain = extra.get("impersonation_chain", [])
     accounts = [name.strip() for name in (chain.split(",") if isinstance(chain, str) else chain)]
 
-    def fetch(done: Connection) -> None:
+    def fetch(done: Resolved) -> None:
         hook = found.hook("google.cloud.hooks.bigquery:BigQueryHook", gcp_conn_id=found.name)
         project = done.get("execution_project") or done.get("project") or hook.project_id
         # The hook's client renews its credentials, which a token in the settings could not.
@@ -118,7 +118,7 @@ def _databricks(found: Translation) -> None:
     found["server_hostname"] = urlsplit(host if "//" in host else f"//{host}").netloc
     login, password = found.source.login, found.source.password
 
-    def fetch(done: Connection) -> None:
+    def fetch(done: Resolved) -> None:
         path = "databricks.hooks.databricks:DatabricksHook"
         hook = found.hook(path, databricks_conn_id=found.name)
         done["access_token"] = hook._get_token(raise_error=True)
@@ -164,7 +164,7 @@ def _redshift(found: Translation) -> None:
         if "user" in found:
             found.setdefault("db_user", found["user"])
 
-    def fetch(done: Connection) -> None:
+    def fetch(done: Resolved) -> None:
         hook = found.hook(_AWS_HOOK, "aws_default", client_type="redshift")
         keys = hook.get_credentials()
         done.driver.update(
@@ -204,7 +204,7 @@ _AWS_SESSION = (
 
 
 def _athena(found: Translation) -> None:
-    def fetch(done: Connection) -> None:
+    def fetch(done: Resolved) -> None:
         hook = found.hook(_AWS_HOOK, found.name, client_type="athena")
         done.driver.update(session=hook.get_session(), config=hook.config)
         if endpoint := hook.conn_config.get_service_endpoint_url("athena"):

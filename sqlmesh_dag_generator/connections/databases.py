@@ -9,9 +9,9 @@ from sqlmesh_dag_generator.connections.mapping import (
     FETCHED_LATER,
     SERVER,
     Mapping,
+    Resolved,
     Translation,
 )
-from sqlmesh_dag_generator.graph.project import Connection
 
 _SQLALCHEMY = "sqlalchemy_scheme sqlalchemy_query dialect placeholder"
 
@@ -21,7 +21,7 @@ def _postgres(found: Translation) -> None:
     if "sslca" in found.extra:
         found.driver.setdefault("sslrootcert", found.extra["sslca"])
 
-    def fetch(done: Connection) -> None:
+    def fetch(done: Resolved) -> None:
         hook = found.hook("postgres.hooks.postgres:PostgresHook", postgres_conn_id=found.name)
         done["user"], done["password"], done["port"] = hook.get_iam_token(found.source)
 
@@ -52,7 +52,7 @@ _MYSQL_FILES = ("ca", "capath", "cert", "key", "cipher")
 def _mysql(found: Translation) -> None:
     _mysql_tls(found)
 
-    def fetch(done: Connection) -> None:
+    def fetch(done: Resolved) -> None:
         hook = found.hook("mysql.hooks.mysql:MySqlHook", mysql_conn_id=found.name)
         done["password"], done["port"] = hook.get_iam_token(found.source)
 
@@ -156,7 +156,7 @@ def _trino(found: Translation) -> None:
         found["jwt_token"] = FETCHED_LATER
     as_owner = found.flag("impersonate_as_owner")
 
-    def fetch(done: Connection) -> None:
+    def fetch(done: Resolved) -> None:
         if "jwt__file" in extra:
             done["jwt_token"] = Path(extra["jwt__file"]).read_text().strip()
         if as_owner:

@@ -13,7 +13,6 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from sqlmesh_dag_generator.errors import ConfigError, RunError, SQLMeshDagError
-from sqlmesh_dag_generator.graph.project import Connection
 from sqlmesh_dag_generator.words import did_you_mean
 
 log = logging.getLogger(__name__)
@@ -40,7 +39,18 @@ _PROTECTIVE = re.compile(
 FETCHED_LATER = "none"
 
 
-class Translation(Connection):
+class Resolved(dict[str, Any]):
+    """SQLMesh's settings for a connection, with what SQLMesh has no field for."""
+
+    def __init__(
+        self, settings: Any = (), name: str | None = None, driver: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__(settings)
+        self.name = name
+        self.driver = dict(driver or {})
+
+
+class Translation(Resolved):
     """The settings so far, and all that only a task may do or say about them."""
 
     def __init__(self, source: Any, extra: Settings) -> None:
@@ -49,7 +59,7 @@ class Translation(Connection):
         self.source = source
         self.extra = extra
         #: Completes the settings with what takes a file or the network.
-        self.fetch: Callable[[Connection], None] | None = None
+        self.fetch: Callable[[Resolved], None] | None = None
         self.refusals: list[str] = []
         self.warnings: list[str] = []
 
@@ -87,7 +97,7 @@ class Translation(Connection):
         own = type(base.__name__, (base,), {"get_connection": staticmethod(get_connection)})
         return own(*arguments, **keywords)
 
-    def completed(self) -> Connection:
+    def completed(self) -> Resolved:
         """For work. Airflow wants this called on the main thread."""
         if self.refusals:
             raise ConfigError(
@@ -96,7 +106,7 @@ class Translation(Connection):
             )
         for warning in self.warnings:
             log.warning('The connection "%s": %s.', self.name, warning)
-        done = Connection(self, name=self.name, driver=self.driver)
+        done = Resolved(self, name=self.name, driver=self.driver)
         try:
             if self.fetch:
                 self.fetch(done)

@@ -13,10 +13,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat
-from sqlmesh_dag_generator.connections.mapping import Settings, Translation
+from sqlmesh_dag_generator.connections.mapping import Resolved, Settings, Translation
 from sqlmesh_dag_generator.connections.types import MAPPINGS, to_sqlmesh
 from sqlmesh_dag_generator.errors import ConfigError, SQLMeshDagError
-from sqlmesh_dag_generator.graph.project import Connection
 from sqlmesh_dag_generator.words import did_you_mean
 
 log = logging.getLogger(__name__)
@@ -136,13 +135,13 @@ def resolve_credentials(source: Any, resolver_type: str | None = None) -> dict[s
     return found
 
 
-def look_up(source: Any, resolver_type: str | None = None) -> Connection:
+def look_up(source: Any, resolver_type: str | None = None) -> Resolved:
     """Enough to read a project with. It asks no token service, and refuses no extra."""
     found = _look_up(source, resolver_type)
-    return found if isinstance(found, Connection) else Connection(found)
+    return found if isinstance(found, Resolved) else Resolved(found)
 
 
-def for_work(connection: Connection) -> Connection:
+def for_work(connection: Resolved) -> Resolved:
     return connection.completed() if isinstance(connection, Translation) else connection
 
 

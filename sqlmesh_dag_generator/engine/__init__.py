@@ -1,4 +1,4 @@
-"""The only importer of SQLMesh. It takes a plain request and returns a plain result.
+"""The only importer of SQLMesh. It answers the protocol's requests, and never sees Airflow.
 
-This module, `requests`, `results` and `stop` import no SQLMesh, so a DAG file may use them.
+It may run in an interpreter that has only SQLMesh, so it needs no other library.
 """

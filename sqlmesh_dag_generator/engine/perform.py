@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from sqlmesh.core import constants
 from sqlmesh.utils import errors as native
@@ -20,6 +20,7 @@ from sqlmesh_dag_generator.engine.handlers import (
     find_gaps,
     finish_run,
     lint,
+    read_graph,
     read_status,
     recover,
     restate,
@@ -31,15 +32,17 @@ from sqlmesh_dag_generator.engine.handlers import (
 from sqlmesh_dag_generator.engine.observe.console import sql_sent_to
 from sqlmesh_dag_generator.engine.observe.recorder import Recorder
 from sqlmesh_dag_generator.engine.observe.scope import observed_by
+from sqlmesh_dag_generator.engine.opened_files import watching
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.engine.session.stop import Stop
 from sqlmesh_dag_generator.errors import ProjectError, RunError, SQLMeshDagError
-from sqlmesh_dag_generator.graph.project import Project
 from sqlmesh_dag_generator.protocol import requests
-from sqlmesh_dag_generator.protocol.results import Result
+from sqlmesh_dag_generator.protocol.messages import Open
+from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.protocol.results import R, Result
 from sqlmesh_dag_generator.words import without_ansi
 
-_HANDLERS: dict[type[requests.Request], Callable[[Session, Any], Result]] = {
+_HANDLERS: dict[type, Callable[[Session, Any], Any]] = {
     requests.StartRun: start_run.start_run,
     requests.FinishRun: finish_run.finish_run,
     requests.RunModel: run_model.run_model,
@@ -58,15 +61,15 @@ _HANDLERS: dict[type[requests.Request], Callable[[Session, Any], Result]] = {
 }
 
 
-def perform(
-    project: Project,
-    request: requests.Request,
-    recorder: Recorder | None = None,
-    stop: Stop | None = None,
-) -> Result:
+def perform(project: Project, request: requests.Request[R], recorder: Recorder, stop: Stop) -> R:
+    if isinstance(request, requests.CheckEngine):
+        return cast(R, Result("The engine works."))
+    if isinstance(request, requests.ReadGraph):
+        # From before the config is read, since that opens files too.
+        with watching(project) as files, opened(project, recorder, stop) as session:
+            return cast(R, read_graph.read_graph(session, request, files))
     # A task must not fork: it may be a daemon, and children would inherit its locks.
     constants.MAX_FORK_WORKERS = 1
-    recorder = recorder or Recorder()
     with sql_sent_to(recorder), opened(project, recorder, stop) as session:
         session.require_catalog()
         # Before any snapshot is read, since a custom kind decides how its model is parsed.
@@ -84,7 +87,9 @@ def opened(
     try:
         with (
             secrets.kept_from_logs(),
-            Session(project, recorder or Recorder(), stop or Stop(), secrets) as session,
+            Session(
+                project, recorder or Recorder(Open(project)), stop or Stop(), secrets
+            ) as session,
         ):
             yield session
     except SQLMeshDagError as error:

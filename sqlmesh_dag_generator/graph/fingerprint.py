@@ -1,45 +1,20 @@
-"""The cache key: a hash of everything visible that decides what a project loads as."""
+"""Hashes of the files that decide what a project's models are."""
 
 from __future__ import annotations
 
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from importlib import metadata
-from pathlib import Path
 
-from sqlmesh_dag_generator.graph.project import Project, digest
-from sqlmesh_dag_generator.version import __version__
+from sqlmesh_dag_generator.graph.project import digest
 
-#: Database files and logs change with every run, so only what can define a model is read.
+#: Database files and logs change with every run, so only these are read unasked. Any other file
+#: counts once reading the project has opened it.
 _SUFFIXES = (".sql", ".py", ".yaml", ".yml", ".csv", ".tsv", ".json", ".toml", ".jinja", ".j2")
 _NAMES = (".env", "sqlmesh-requirements.lock")
 _OUTPUT_FOLDERS = ("logs", "target", "node_modules")
 #: A larger file is known by its size and time, so that a parse stays cheap.
 _MAX_READ = 4 * 1024 * 1024
-
-
-def project_key(project: Project, named_variables: Iterable[str], cache_folder: Path) -> str:
-    """The same wherever the project is copied to."""
-    content = hashlib.sha256(content_hash(project.paths, str(cache_folder)).encode())
-    home = Path(os.environ.get("SQLMESH_HOME") or "~/.sqlmesh").expanduser()
-    for outside in (project.config_path, home / "config.yaml", home / "config.yml"):
-        content.update(_read(str(outside)) if outside else b"")
-
-    environment = {**os.environ, **project.env_vars}
-    names = {*named_variables, *project.env_vars}
-    names.update(name for name in environment if name.upper().startswith("SQLMESH"))
-    return digest(
-        [
-            content.hexdigest(),
-            {name: environment.get(name) for name in names},
-            project.gateway,
-            project.config_overrides,
-            project.target,
-            metadata.version("sqlmesh"),
-            __version__,
-        ]
-    )
 
 
 def content_hash(roots: Iterable[str], cache_folder: str = "") -> str:
@@ -48,6 +23,15 @@ def content_hash(roots: Iterable[str], cache_folder: str = "") -> str:
         for path in project_files(root, cache_folder):
             content.update(os.fsencode(path[len(root) :]) + b"\0" + _read(path) + b"\0")
     return content.hexdigest()
+
+
+def file_hash(path: str) -> str:
+    return hashlib.sha256(_read(path)).hexdigest()
+
+
+def opened_hash(root: str, names: Iterable[str]) -> str:
+    """Of a graph's `opened_files`, as they are now."""
+    return digest({name: file_hash(f"{root}/{name}") for name in names})
 
 
 def project_files(root: str, cache_folder: str = "") -> Iterator[str]:

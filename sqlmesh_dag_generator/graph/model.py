@@ -188,6 +188,9 @@ class ModelGraph:
     extras_hash: str
     #: None in a graph that an earlier release compiled.
     gateway: str | None = None
+    #: The files that reading the project opened and `key` leaves out, from the project's folder.
+    opened_files: list[str] = field(default_factory=list)
+    opened_hash: str | None = None
 
     @cached_property
     def lineage(self) -> Lineage:

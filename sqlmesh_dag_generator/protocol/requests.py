@@ -1,12 +1,15 @@
 """What can be asked of the engine. Models are named by quoted FQN, and times are epoch ms."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Generic, Optional
+
+from sqlmesh_dag_generator.protocol import results
+from sqlmesh_dag_generator.protocol.messages import Message
+from sqlmesh_dag_generator.protocol.results import R
 
 #: A model's data hash and metadata hash, by name, as the project's files have them.
-Definitions = Mapping[str, tuple["str | None", "str | None"]]
+Definitions = Mapping[str, tuple[Optional[str], Optional[str]]]
 
 
 @dataclass(frozen=True)
@@ -14,7 +17,7 @@ class Bound:
     """How long a gap before a window may be. The allowance has the rule."""
 
     #: In a model's own intervals. None for the default.
-    intervals: int | None = None
+    intervals: Optional[int] = None
     #: The length of the DAG's tick.
     tick: int = 0
     #: Whether a gap within the bound is filled.
@@ -26,12 +29,12 @@ class Window:
     """The time that a task is responsible for. With no start, all history up to its end."""
 
     end: int
-    start: int | None = None
+    start: Optional[int] = None
     #: Without one, nothing before the start is loaded.
-    bound: Bound | None = None
+    bound: Optional[Bound] = None
     #: For a window that a person chose: the moment at which models must have come due.
     #: Such a window is not widened to whole periods of a model's cron.
-    chosen_at: int | None = None
+    chosen_at: Optional[int] = None
 
 
 @dataclass(frozen=True)
@@ -46,24 +49,24 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Request:
-    pass
+class Request(Message, Generic[R]):
+    """`R` is what the engine answers with."""
 
 
 @dataclass(frozen=True)
-class IntervalRequest(Request):
+class IntervalRequest(Request[R]):
     models: Sequence[str]
     window: Window
     policy: Policy
 
 
 @dataclass(frozen=True)
-class RunModel(IntervalRequest):
+class RunModel(IntervalRequest[results.ModelResult]):
     """Loads the one model in `models`."""
 
 
 @dataclass(frozen=True)
-class StartRun(IntervalRequest):
+class StartRun(IntervalRequest[results.StartResult]):
     definitions: Definitions
     #: The project names in the files. Deployed models of other projects are no drift.
     projects: frozenset[str]
@@ -73,45 +76,45 @@ class StartRun(IntervalRequest):
 
 
 @dataclass(frozen=True)
-class FindGaps(IntervalRequest):
+class FindGaps(IntervalRequest[results.GapsResult]):
     pass
 
 
 @dataclass(frozen=True)
-class Recover(IntervalRequest):
+class Recover(IntervalRequest[results.LoadResult]):
     pass
 
 
 @dataclass(frozen=True)
-class Backfill(IntervalRequest):
+class Backfill(IntervalRequest[results.LoadResult]):
     pass
 
 
 @dataclass(frozen=True)
-class CheckCoverage(IntervalRequest):
+class CheckCoverage(IntervalRequest[results.CoverageResult]):
     """Does the one model in `models` have what `readers` are about to load?"""
 
     readers: Sequence[str]
 
 
 @dataclass(frozen=True)
-class RunAudits(IntervalRequest):
+class RunAudits(IntervalRequest[results.AuditsResult]):
     blocking: bool
 
 
 @dataclass(frozen=True)
-class ReadStatus(IntervalRequest):
+class ReadStatus(IntervalRequest[results.StatusResult]):
     definitions: Definitions
 
 
 @dataclass(frozen=True)
-class FinishRun(Request):
+class FinishRun(Request[results.FinishResult]):
     had_work: bool
     failed_tasks: Sequence[str]
 
 
 @dataclass(frozen=True)
-class Deploy(Request):
+class Deploy(Request[results.PlanResult]):
     plan_only: bool = False
     skip_backfill: bool = False
     backfill_all: bool = False
@@ -124,36 +127,51 @@ class Deploy(Request):
     in_run: bool = False
     force: bool = False
     #: What a current graph knows of the files. If state agrees, nothing is loaded.
-    definitions: Definitions | None = None
-    extras_hash: str | None = None
+    definitions: Optional[Definitions] = None
+    extras_hash: Optional[str] = None
+    #: As the graph has them.
+    opened_files: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
-class Restate(Request):
+class Restate(Request[results.LoadResult]):
     models: Sequence[str]
     start: int
-    end: int | None
+    end: Optional[int]
     #: Those of `models` that were asked for by name, and so must run.
     named: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
-class RunTests(Request):
+class RunTests(Request[results.TestsResult]):
     patterns: Sequence[str]
 
 
 @dataclass(frozen=True)
-class Lint(Request):
+class Lint(Request[results.LintResult]):
     models: Sequence[str]
     raise_on_error: bool
 
 
 @dataclass(frozen=True)
-class CleanUp(Request):
-    environment: str | None
+class CleanUp(Request[results.Result]):
+    environment: Optional[str]
     ignore_ttl: bool
 
 
 @dataclass(frozen=True)
-class CheckHealth(Request):
+class CheckHealth(Request[results.HealthResult]):
     require_deployed: bool
+
+
+@dataclass(frozen=True)
+class ReadGraph(Request[results.GraphResult]):
+    """Reads the project's files, with no connection."""
+
+    #: The cache's name for these files, which the graph will carry.
+    key: str
+
+
+@dataclass(frozen=True)
+class CheckEngine(Request[results.Result]):
+    """Any answer shows that the engine starts, and has a SQLMesh that fits."""

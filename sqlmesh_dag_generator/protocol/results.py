@@ -1,43 +1,200 @@
-"""What the engine answers."""
-
-from __future__ import annotations
+"""What the engine answers. Models are named by quoted FQN, and a span is a pair of epoch ms."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from datetime import datetime
+from enum import Enum
+from typing import Any, Optional, TypeVar
 
-from sqlmesh_dag_generator.times import Span
+from sqlmesh_dag_generator.protocol.messages import Message
+
+Spans = list[tuple[int, int]]
+R = TypeVar("R", bound="Result")
+
+#: Marks a field that is for the task itself, and no part of what the task returns.
+PRIVATE = {"private": True}
 
 
-@dataclass
-class Result:
+class Status(str, Enum):
+    SUCCESS = "success"
+    SKIPPED = "skipped"
+    WARNED = "warned"
+    GAPS_FOUND = "gaps_found"
+    APPLIED = "applied"
+    PLAN_ONLY = "plan_only"
+
+
+class Reason(str, Enum):
+    """Why a task did nothing."""
+
+    NOT_DUE = "not_due"
+    UP_TO_DATE = "up_to_date"
+    NOT_DEPLOYED = "not_deployed"
+    WAITING_ON_SIGNAL = "waiting_on_signal"
+    WAITING_ON_UPSTREAM = "waiting_on_upstream"
+    NO_GAPS = "no_gaps"
+    LEFT_TO_MODEL_TASKS = "left_to_model_tasks"
+    NO_CHANGES = "no_changes"
+    BACKFILL_SKIPPED = "backfill_skipped"
+    NEWER_DEPLOYMENT = "newer_deployment"
+    EMPTY_FILE = "empty_file"
+    NO_TESTS = "no_tests"
+    NO_AUDITS = "no_audits"
+    LINTER_DISABLED = "linter_disabled"
+
+
+@dataclass(frozen=True)
+class Result(Message):
     #: The last line of the task's log: what happened, or why nothing did.
-    summary: str
-    #: JSON values, which become the task's XCom.
-    values: dict[str, Any]
+    summary: str = field(metadata=PRIVATE)
+    status: Status = Status.SUCCESS
+    reason: Optional[Reason] = None
+
+    @classmethod
+    def skipped(cls: type[R], reason: Reason, summary: str, **more: Any) -> R:
+        return cls(summary, Status.SKIPPED, reason, **more)
 
 
-@dataclass
+class AuditStatus(str, Enum):
+    PASSED = "passed"
+    WARNED = "warned"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class AuditResult:
+    status: AuditStatus
+    failing_rows: int
+
+
+@dataclass(frozen=True)
 class ModelResult(Result):
+    model: str = ""
+    cron: Optional[str] = None
+    intervals: Optional[Spans] = None
+    audits: Optional[dict[str, AuditResult]] = None
+    duration_ms: Optional[int] = None
+    rows: Optional[int] = None
     #: What is due and still missing, and for how long the oldest of it has been due.
-    missing: list[Span] = field(default_factory=list)
-    overdue_seconds: float = 0
+    missing: Spans = field(default_factory=list, metadata=PRIVATE)
+    overdue_seconds: float = field(default=0, metadata=PRIVATE)
+
+
+@dataclass(frozen=True)
+class Hole:
+    """A gap in a model, and how many of its intervals that is."""
+
+    start: datetime
+    end: datetime
+    intervals: int
+
+
+@dataclass(frozen=True)
+class StartResult(Result):
+    boundary: Optional[datetime] = None
+    due: dict[str, Spans] = field(default_factory=dict)
+    idle: list[str] = field(default_factory=list)
+    gaps: dict[str, list[Hole]] = field(default_factory=dict)
+    recoverable: list[str] = field(default_factory=list)
+    drift: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class FinishResult(Result):
+    failed_tasks: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class GapReport:
     model: str
-    #: Its `start`, `end` and number of `intervals`, as JSON values.
-    gap: dict[str, Any]
+    gap: Hole
     #: What the run does about it. None if it is left alone.
-    outlook: str | None
+    outlook: Optional[str]
     excess: bool
 
 
-def skipped(reason: str, summary: str, **more: Any) -> Result:
-    return Result(summary, {"status": "skipped", "reason": reason, **more})
+@dataclass(frozen=True)
+class GapsResult(Result):
+    gaps: dict[str, list[Hole]] = field(default_factory=dict)
+    reports: list[GapReport] = field(default_factory=list, metadata=PRIVATE)
 
 
-def model_skipped(name: str, cron: str | None, reason: str, summary: str) -> ModelResult:
-    return ModelResult(
-        summary, {"status": "skipped", "reason": reason, "model": name, "cron": cron}
-    )
+@dataclass(frozen=True)
+class LoadResult(Result):
+    """Of recovery, a backfill or a restatement."""
+
+    models: Optional[dict[str, Spans]] = None
+    #: The models that recovery leaves to their own tasks.
+    left: Optional[list[str]] = None
+
+
+@dataclass(frozen=True)
+class CoverageResult(Result):
+    covered: bool = False
+
+
+class Standing(str, Enum):
+    UP_TO_DATE = "up_to_date"
+    BEHIND = "behind"
+    NOT_DEPLOYED = "not_deployed"
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    drift: Optional[str]
+    status: Standing
+    start: Optional[datetime] = None
+    loaded_through: Optional[datetime] = None
+    gaps: Spans = field(default_factory=list)
+    missing_intervals: int = 0
+    overdue_since: Optional[datetime] = None
+    why: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class StatusResult(Result):
+    finalized: bool = True
+    models: dict[str, ModelStatus] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Changes:
+    added: list[str]
+    changed: list[str]
+    removed: list[str]
+    backfill: dict[str, Spans]
+    #: The models whose own tasks load what the plan does not.
+    deferred: list[str]
+
+
+@dataclass(frozen=True)
+class PlanResult(Result):
+    plan_id: Optional[str] = None
+    changes: Optional[Changes] = field(default=None, metadata=PRIVATE)
+
+
+@dataclass(frozen=True)
+class TestsResult(Result):
+    tests: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class LintResult(Result):
+    errors: Optional[list[str]] = None
+    warnings: Optional[list[str]] = None
+
+
+@dataclass(frozen=True)
+class AuditsResult(Result):
+    #: By model, and then by audit.
+    audits: Optional[dict[str, dict[str, AuditResult]]] = None
+
+
+@dataclass(frozen=True)
+class HealthResult(Result):
+    models: int = 0
+
+
+@dataclass(frozen=True)
+class GraphResult(Result):
+    #: In the form in which the cache keeps it.
+    graph: dict[str, Any] = field(default_factory=dict)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import json
 import logging
-import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
+from sqlmesh_dag_generator.protocol.steps import new_id
 from sqlmesh_dag_generator.version import __version__
 
 log = logging.getLogger(__name__)
@@ -24,10 +24,6 @@ SCHEMA_VERSION = 2
 MARKER = "sqlmesh_event "
 MAX_CONTEXT_BYTES = 8 * 1024
 MAX_CONTEXT_DEPTH = 8
-
-
-def new_id() -> str:
-    return os.urandom(16).hex()
 
 
 def to_line(event: Event) -> str:

@@ -19,7 +19,6 @@ log = logging.getLogger(__name__)
 #: A step's line comes when it ends. A statement that takes longer than this is shown sooner.
 _PATIENCE_SECONDS = 15
 _MAX_STATEMENTS = 50
-_MAX_SQL = 20_000
 
 _VERBS = {
     "create": "created",
@@ -88,7 +87,7 @@ class Story:
     def _statement(self, outcome: str, event: Event, detail: Mapping[str, Any]) -> None:
         key = event["statement_id"]
         if outcome == "started":
-            sql = self._sql[key] = _shortened(detail["sql"])
+            sql = self._sql[key] = _unmarked(detail["sql"])
             index = event["payload"].get("batch_index")
             where = self._about(event) + ("" if index is None else f"batch {index + 1} ")
             self._running[key] = time.monotonic(), where, sql
@@ -113,7 +112,7 @@ class Story:
             _show_audits([audit])
 
     def _blame(self, event: Event, what: str, sql: str) -> None:
-        self._evidence = self._evidence or (self._about(event) + what, _shortened(sql))
+        self._evidence = self._evidence or (self._about(event) + what, _unmarked(sql))
 
     def _step_started(self, event: Event) -> None:
         self._notes[_key(event)] = _Notes()
@@ -154,10 +153,9 @@ def _took(event: Event) -> str:
     return duration(event["payload"]["duration_ms"] / 1000)
 
 
-def _shortened(sql: str) -> str:
+def _unmarked(sql: str) -> str:
     # A marker inside the text would open or close a group.
-    text = sql.replace("::group::", ":: group ::").replace("::endgroup::", ":: endgroup ::")
-    return text if len(text) <= _MAX_SQL else f"{text[:_MAX_SQL]} … ({len(text):,} characters)"
+    return sql.replace("::group::", ":: group ::").replace("::endgroup::", ":: endgroup ::")
 
 
 def _group(title: str, statements: Iterable[str]) -> None:
@@ -178,7 +176,7 @@ def _show_audits(audits: list[Mapping[str, Any]]) -> None:
         rows = counted(audit.get("failing_rows", 0), "row")
         if audit["status"] == "warned":
             log.warning("  audit %s found %s; it does not block", audit["name"], rows)
-            _group("  the query that finds them", [_shortened(audit["sql"])])
+            _group("  the query that finds them", [_unmarked(audit["sql"])])
         elif audit["status"] == "failed":
             log.error("  audit %s failed on %s", audit["name"], rows)
         elif audit["status"] == "errored":

@@ -175,9 +175,7 @@ class Project:
 
 def warmed(generator):
     """Rebuilds the graph cache in this process, which has SQLMesh imported, to save seconds."""
-    from sqlmesh_dag_generator.cache.rebuild import rebuild
-
-    rebuild(generator._workspace.cache._job(failed_since=float("inf")))
+    generator._workspace.cache._job(failed_since=float("inf")).run()
     return generator
 
 

@@ -3,28 +3,36 @@
 import multiprocessing
 
 from sqlmesh_dag_generator import SQLMeshDAGGenerator
+from sqlmesh_dag_generator.protocol.messages import Open
 from sqlmesh_dag_generator.protocol.requests import Policy, RunModel, Window
+from sqlmesh_dag_generator.reporting.invocation import watch
+from sqlmesh_dag_generator.reporting.results import values_of
 from sqlmesh_dag_generator.reporting.story import Story
-from sqlmesh_dag_generator.reporting.watch import watch
+from sqlmesh_dag_generator.runners.asking import ask
+from sqlmesh_dag_generator.runners.thread import ThreadRunner
 
 # SQLMesh is imported once, in a process that has no threads and no connections to hand down.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["sqlmesh_dag_generator.engine.perform", __name__])
+_processes.set_forkserver_preload(["sqlmesh_dag_generator.engine.serving", __name__])
+
+
+def perform(project, request):
+    """What a task would return."""
+    return values_of(ask(ThreadRunner(), Open(project), request))
 
 
 def _perform(path, request, settings, results, barrier):
-    from sqlmesh_dag_generator.engine.perform import perform
-
     generator = SQLMeshDAGGenerator(path, **settings)
     barrier.wait()
     try:
         with (
-            watch(generator.config.observer, {}, Story()) as recorder,
-            recorder.invocation("run") as closing,
+            watch(generator.config.observer, {}, Story()) as invocation,
+            invocation.running("run") as closing,
         ):
-            result = perform(generator._workspace.project_for_work(), request, recorder)
+            opening = invocation.opening(generator._workspace.project_for_work(), {})
+            result = ask(ThreadRunner(), opening, request, invocation.take)
             closing["summary"] = result.summary
-        results.put(result.values)
+        results.put(values_of(result))
     except Exception as error:
         results.put({"status": "failed", "error": repr(error)})
 

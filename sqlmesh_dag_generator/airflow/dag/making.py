@@ -20,7 +20,8 @@ from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.graph.model import Model
 from sqlmesh_dag_generator.graph.project import absolute
-from sqlmesh_dag_generator.workspace import Workspace
+from sqlmesh_dag_generator.runners.choosing import require_sendable
+from sqlmesh_dag_generator.workspace import Workspace, project_of
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ def add_tasks(
     models: dict[str, Model],
     neighbours: Neighbours | None = None,
 ) -> dict[str, Any]:
+    require_sendable(config.execution, project_of(config))
     has_run_end = workspace.graph.has_run_end
     blueprint = Blueprint(workspace.inventory, config, models, dag.dag_id, has_run_end, neighbours)
     workspace.dags[dag.dag_id] = dag

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import shlex
-from collections.abc import Mapping
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
@@ -15,7 +14,16 @@ from sqlmesh_dag_generator.airflow.run.skipping import tasks_to_skip
 from sqlmesh_dag_generator.airflow.run.xcom import storable
 from sqlmesh_dag_generator.errors import PermanentError
 from sqlmesh_dag_generator.protocol.requests import FindGaps, FinishRun, Recover, StartRun
-from sqlmesh_dag_generator.protocol.results import GapReport, Result, skipped
+from sqlmesh_dag_generator.protocol.results import (
+    GapReport,
+    GapsResult,
+    Hole,
+    LoadResult,
+    Reason,
+    Result,
+    Status,
+)
+from sqlmesh_dag_generator.reporting.results import values_of
 from sqlmesh_dag_generator.words import counted, listed
 
 log = logging.getLogger(__name__)
@@ -43,7 +51,7 @@ class SQLMeshStartOperator(SQLMeshOperator):
         )
 
     def execute(self, context: Any) -> Any:
-        found = self.observed_work(context).values
+        found = values_of(self.observed_work(context))
         if self.pipeline.config.generation.mark_skipped and (
             idle := tasks_to_skip(self, context, found["idle"])
         ):
@@ -66,15 +74,15 @@ class SQLMeshGuardOperator(SQLMeshOperator):
         reports: list[GapReport] = []
         if models:
             window, policy = pipeline.window(this.context), pipeline.policy_of(self, this.context)
-            reports = this.perform(FindGaps(models, window, policy)).values["reports"]
+            reports = this.perform(FindGaps(models, window, policy)).reports
         nodes = pipeline.workspace.inventory.lineage.nodes
-        gaps: dict[str, list[Any]] = {}
+        gaps: dict[str, list[Hole]] = {}
         excess = []
         for report in reports:
             gap, name = report.gap, nodes[report.model].display_name
             gaps.setdefault(report.model, []).append(gap)
-            span = times.describe(times.read_spans([(gap["start"], gap["end"])]))
-            line = f"{name} lacks {span} ({counted(gap['intervals'], 'interval')})"
+            span = times.describe([(times.to_millis(gap.start), times.to_millis(gap.end))])
+            line = f"{name} lacks {span} ({counted(gap.intervals, 'interval')})"
             if report.outlook:
                 log.warning("%s. %s.", line, report.outlook)
             else:
@@ -87,22 +95,19 @@ class SQLMeshGuardOperator(SQLMeshOperator):
                 f"{listed(excess)}. The lines above say how to fill them."
             )
         if not gaps:
-            return Result(
-                "No model has a gap before this run's window.", {"status": "success", "gaps": {}}
-            )
+            return GapsResult("No model has a gap before this run's window.")
         summary = f"Gaps before this run's window: {counted(len(gaps), 'model')}."
-        return Result(summary, {"status": "gaps_found", "gaps": gaps})
+        return GapsResult(summary, Status.GAPS_FOUND, gaps=gaps)
 
-    def _how_to_fill(self, model: str, gap: Mapping[str, Any]) -> str:
+    def _how_to_fill(self, model: str, gap: Hole) -> str:
+        start, end = gap.start.isoformat(), gap.end.isoformat()
         settings = self.pipeline.config.sqlmesh
         command = [
             *("sqlmesh", *(["--gateway", settings.gateway] if settings.gateway else [])),
             *("run", *filter(None, [settings.environment]), "--select-model", f"{model}+"),
-            *("--start", gap["start"], "--end", gap["end"]),
+            *("--start", start, "--end", end),
         ]
-        conf = json.dumps(
-            {"models": [model], "start": gap["start"], "end": gap["end"]}, ensure_ascii=False
-        )
+        conf = json.dumps({"models": [model], "start": start, "end": end}, ensure_ascii=False)
         return (
             "To fill it, trigger this DAG by hand, which loads all that is missing; or trigger a "
             f"manual backfill task with {conf}; or run: {shlex.join(command)}"
@@ -119,7 +124,9 @@ class SQLMeshRecoveryOperator(SQLMeshOperator):
         # A run that an earlier release began has no such list.
         models = pipeline.still_true(this.context).get("recoverable", list(pipeline.model_tasks))
         if not models:
-            return skipped("no_gaps", "There is no gap within the recovery bound.", left=[])
+            return LoadResult.skipped(
+                Reason.NO_GAPS, "There is no gap within the recovery bound.", left=[]
+            )
         window, policy = pipeline.window(this.context), pipeline.policy_of(self, this.context)
         return this.perform(Recover(models, window, policy))
 

@@ -17,15 +17,17 @@ from sqlmesh_dag_generator.airflow.hooks.sqlmesh import SQLMeshHook, workspace_f
 from sqlmesh_dag_generator.airflow.metrics import report_metrics
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
 from sqlmesh_dag_generator.airflow.run.xcom import storable
-from sqlmesh_dag_generator.config import DAGGeneratorConfig
+from sqlmesh_dag_generator.config import DAGGeneratorConfig, ExecutionConfig
 from sqlmesh_dag_generator.config.section import is_callback, is_template
-from sqlmesh_dag_generator.engine.observe.recorder import Recorder
 from sqlmesh_dag_generator.errors import ConfigError, PermanentError, SQLMeshDagError
+from sqlmesh_dag_generator.graph.project import digest
 from sqlmesh_dag_generator.protocol.requests import Request
-from sqlmesh_dag_generator.protocol.results import Result
+from sqlmesh_dag_generator.protocol.results import R, Result
 from sqlmesh_dag_generator.reporting.events import View
+from sqlmesh_dag_generator.reporting.invocation import Invocation, watch
+from sqlmesh_dag_generator.reporting.results import values_of
 from sqlmesh_dag_generator.reporting.story import Story
-from sqlmesh_dag_generator.reporting.watch import watch
+from sqlmesh_dag_generator.runners.choosing import runner_for
 
 BaseOperator: Any = compat.BaseOperator
 
@@ -36,11 +38,15 @@ class Try:
 
     context: Any
     hook: SQLMeshHook
-    recorder: Recorder
+    invocation: Invocation
     story: Story
+    execution: ExecutionConfig
 
-    def perform(self, request: Request) -> Result:
-        return self.hook.run(request, self.recorder, self.story.show_slow_statements)
+    def perform(self, request: Request[R]) -> R:
+        instance = self.context["ti"]
+        task = digest([instance.dag_id, instance.run_id, instance.task_id, instance.map_index])
+        runner = runner_for(self.execution, owner=task[:32])
+        return self.hook.run(request, runner, self.invocation, self.story.show_slow_statements)
 
 
 class SQLMeshOperator(BaseOperator):
@@ -109,9 +115,10 @@ class SQLMeshOperator(BaseOperator):
         return [report_metrics]
 
     def execute(self, context: Any) -> Any:
-        return storable(self.observed_work(context).values, context)
+        return storable(values_of(self.observed_work(context)), context)
 
-    def observed_work(self, context: Any) -> Result:
+    def observed_work(self, context: Any) -> Any:
+        """Returns what `work` does."""
         with _without_traceback():
             subject, heading = self.heading()
             story = Story(subject)
@@ -119,13 +126,12 @@ class SQLMeshOperator(BaseOperator):
             self._hook.rendered(self._environment(), self._variables(context))
             settings = self.pipeline.config.observer
             with (
-                watch(settings, _integration(context), story, self.views()) as recorder,
-                self._announcing_retry(context, recorder),
-                recorder.invocation(self.command, heading=heading) as closing,
+                watch(settings, _integration(context), story, self.views()) as invocation,
+                self._announcing_retry(context, invocation),
+                invocation.running(self.command, heading) as closing,
             ):
-                if graph := self.pipeline.workspace.graph_if_read:
-                    recorder.aliases = graph.aliases
-                result = self.work(Try(context, self._hook, recorder, story))
+                execution = self.pipeline.config.execution
+                result = self.work(Try(context, self._hook, invocation, story, execution))
                 closing["summary"] = result.summary
             return result
 
@@ -154,7 +160,7 @@ class SQLMeshOperator(BaseOperator):
             self._hook.cancel()
 
     @contextmanager
-    def _announcing_retry(self, context: Any, recorder: Recorder) -> Iterator[None]:
+    def _announcing_retry(self, context: Any, invocation: Invocation) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -165,7 +171,7 @@ class SQLMeshOperator(BaseOperator):
                 and instance.try_number <= instance.max_tries
             ):
                 delay = compat.retry_delay(self, context)
-                recorder.retry_scheduled(instance.try_number + 1, delay.total_seconds())
+                invocation.retry_scheduled(instance.try_number + 1, delay.total_seconds())
             raise
 
 

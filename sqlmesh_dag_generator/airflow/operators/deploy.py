@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,6 +53,7 @@ class SQLMeshPlanOperator(SQLMeshOperator):
                 force=settings.force_deploy or conf.flag("force_deploy", False),
                 definitions=workspace.definitions if current else None,
                 extras_hash=workspace.graph.extras_hash,
+                opened_files=workspace.graph.opened_files,
             )
         )
 
@@ -64,14 +64,11 @@ class SQLMeshPlanOperator(SQLMeshOperator):
         return conf.flag(key, own) or (own and not all(getattr(plan, key) for plan in plans))
 
     def _graph_is_current(self) -> bool:
-        """A parse may have made do with an old graph, and a frozen one may be of any age."""
-        workspace, settings = self.pipeline.workspace, self.pipeline.config.generation
-        if self.pipeline.config.airflow.task_env_vars:
-            # The graph was read without them.
+        workspace, config = self.pipeline.workspace, self.pipeline.config
+        # The graph was read without a task's variables, and from other files than a pod's.
+        if config.airflow.task_env_vars or config.execution.pod or not workspace.cache.can_read:
             return False
-        age = time.time() - workspace.graph.loaded_at
-        young = settings.graph_cache == "frozen" or age <= 60 * settings.graph_cache_max_age_minutes
-        return young and workspace.graph.key == workspace.cache.key()
+        return workspace.cache.is_current(workspace.graph)
 
 
 class SQLMeshUnitTestOperator(SQLMeshOperator):

@@ -21,7 +21,7 @@ from sqlmesh_dag_generator.protocol.requests import (
     RunAudits,
     Window,
 )
-from sqlmesh_dag_generator.protocol.results import Result, skipped
+from sqlmesh_dag_generator.protocol.results import LoadResult, Reason, Result
 
 
 class _OnRequest(SQLMeshOperator):
@@ -77,13 +77,13 @@ class _Loading(_OnRequest):
         self._assets = {name: compat.make_dataset(uri) for name, uri in uris.items()}
         self.outlets = [*self.outlets, *self._assets.values()]
 
-    def announced(self, result: Result, context: Any) -> Result:
-        loaded = result.values.get("models", {})
+    def announced(self, result: LoadResult, context: Any) -> Result:
+        loaded = result.models or {}
         if self.has_triggers:
             new_data = storable({"models": sorted(loaded)}, context, NEW_DATA)
             context["ti"].xcom_push(key=NEW_DATA, value=new_data)
         for name in self._assets.keys() & loaded.keys():
-            extra = {"model": name, "intervals": loaded[name]}
+            extra = {"model": name, "intervals": times.iso_spans(loaded[name])}
             compat.describe_event(context, self._assets[name], extra)
         # Airflow emits for whatever outlets the task has when it succeeds.
         silent = {id(asset) for name, asset in self._assets.items() if name not in loaded}
@@ -180,8 +180,9 @@ class SQLMeshJanitorOperator(SQLMeshOperator):
             return this.perform(CleanUp(environment, self.ignore_ttl))
         tick = self.pipeline.tick(this.context)
         if tick.start and tick.start // times.DAY == tick.end // times.DAY:
-            return skipped(
-                "not_due", "Nothing cleaned up: that is left to the run that crosses midnight UTC."
+            return Result.skipped(
+                Reason.NOT_DUE,
+                "Nothing cleaned up: that is left to the run that crosses midnight UTC.",
             )
         return this.perform(CleanUp(self.environment, self.ignore_ttl))
 

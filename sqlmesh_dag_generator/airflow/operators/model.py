@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +12,13 @@ from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.lineage import Findings, operator_lineage
 from sqlmesh_dag_generator.airflow.metrics import report_lateness
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
-from sqlmesh_dag_generator.engine.observe.recorder import resource_id
 from sqlmesh_dag_generator.errors import RunError
 from sqlmesh_dag_generator.graph.model import Model
 from sqlmesh_dag_generator.protocol.requests import RunModel
-from sqlmesh_dag_generator.protocol.results import ModelResult, Result, model_skipped
+from sqlmesh_dag_generator.protocol.results import ModelResult, Reason
+from sqlmesh_dag_generator.protocol.steps import resource_id
 from sqlmesh_dag_generator.reporting.events import View
+from sqlmesh_dag_generator.reporting.results import values_of
 from sqlmesh_dag_generator.words import duration, listed
 
 #: The XCom key under which a model's task tells triggers of its new intervals.
@@ -73,18 +75,20 @@ class SQLMeshModelOperator(SQLMeshOperator):
     def execute(self, context: Any) -> Any:
         result = self.observed_work(context)
         wanted = self.pipeline.config.generation.return_value and compat.can_push_xcom(context)
-        return result.values if wanted else None
+        return values_of(result) if wanted else None
 
-    def work(self, this: Try) -> Result:
+    def work(self, this: Try) -> ModelResult:
         model = self._model
         try:
             result = self._load(this)
         except BaseException as error:
-            this.recorder.conclude(model.display_name, model.kind, error=error)
+            this.invocation.conclude(model.display_name, model.kind, error=error)
             raise
         finally:
-            self._warehouses = this.recorder.warehouses
-        this.recorder.conclude(model.display_name, model.kind, result.values.get("reason"))
+            self._warehouses = this.invocation.warehouses
+        this.invocation.conclude(
+            model.display_name, model.kind, result.reason and result.reason.value
+        )
         report_lateness(model.display_name, result.overdue_seconds)
         self._refuse_lateness(result)
         if self._asset or self.has_triggers:
@@ -98,25 +102,18 @@ class SQLMeshModelOperator(SQLMeshOperator):
         )
         if model.name in trusted.get("idle", ()):
             why = f"it has all that its cron ({model.cron}) made due by this run"
-            return model_skipped(
-                model.name,
-                model.cron,
-                "not_due",
-                f"Nothing loaded into {model.display_name}: {why}.",
-            )
+            summary = f"Nothing loaded into {model.display_name}: {why}."
+            return ModelResult.skipped(Reason.NOT_DUE, summary, model=model.name, cron=model.cron)
         window, policy = pipeline.window(this.context), pipeline.policy_of(self, this.context)
         result = this.perform(RunModel([model.name], window, policy))
-        assert isinstance(result, ModelResult)
-        if result.values.get("reason") == "not_deployed":
-            result.values["cron"] = model.cron
-        return result
+        return replace(result, cron=model.cron) if result.reason is Reason.NOT_DEPLOYED else result
 
     def _refuse_lateness(self, result: ModelResult) -> None:
         limit = self.fail_if_late_minutes
         limit = self.pipeline.config.generation.fail_if_late_minutes if limit is None else limit
         if limit is None:
             return
-        if result.values.get("reason") == "not_deployed":
+        if result.reason is Reason.NOT_DEPLOYED:
             raise RunError(f"{result.summary} With fail_if_late_minutes set, that is a failure.")
         if result.missing and result.overdue_seconds > 60 * limit:
             raise RunError(
@@ -132,7 +129,7 @@ class SQLMeshModelOperator(SQLMeshOperator):
         new = [
             *times.subtract(was_missing, result.missing),
             *times.read_spans(self.pipeline.backfilled_by_plan(context).get(name, ())),
-            *times.read_spans(result.values.get("intervals", ())),
+            *(result.intervals or ()),
         ]
         if new and self.has_triggers:
             context["ti"].xcom_push(key=NEW_DATA, value=times.iso_spans(new))

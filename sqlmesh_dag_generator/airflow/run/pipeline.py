@@ -14,6 +14,7 @@ from sqlmesh_dag_generator.airflow.run.gates import gated_models
 from sqlmesh_dag_generator.airflow.run.xcom import stored_by
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.protocol.requests import Bound, Policy, Window
+from sqlmesh_dag_generator.protocol.results import Status
 from sqlmesh_dag_generator.ticks import Ticks
 from sqlmesh_dag_generator.workspace import Workspace
 
@@ -88,4 +89,4 @@ class Pipeline:
 
     def backfilled_by_plan(self, context: Any) -> Mapping[str, Any]:
         plan = stored_by(self.plan_task, context)
-        return plan["backfill"] if plan.get("status") == "applied" else {}
+        return plan["backfill"] if plan.get("status") == Status.APPLIED else {}

@@ -8,7 +8,7 @@ from typing import Any
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
 from sqlmesh_dag_generator.protocol.requests import CheckCoverage
-from sqlmesh_dag_generator.protocol.results import Result
+from sqlmesh_dag_generator.protocol.results import CoverageResult
 
 BaseSensorOperator: Any = compat.BaseSensorOperator
 
@@ -31,14 +31,14 @@ class SQLMeshModelSensor(BaseSensorOperator, SQLMeshOperator):
         self.needed_by = needed_by
 
     def poke(self, context: Any) -> bool:
-        return self.observed_work(context).values["covered"]
+        return self.observed_work(context).covered
 
-    def work(self, this: Try) -> Result:
+    def work(self, this: Try) -> CoverageResult:
         pipeline, selector = self.pipeline, self.pipeline.workspace.inventory.selector
         name, readers = selector.one(self.model).name, selector.find(self.needed_by)
         if readers and readers <= {*pipeline.still_true(this.context).get("idle", ())}:
-            return Result(
-                "No model that reads it is due, so there is nothing to wait for.", {"covered": True}
+            return CoverageResult(
+                "No model that reads it is due, so there is nothing to wait for.", covered=True
             )
         return this.perform(
             CheckCoverage([name], pipeline.window(this.context), pipeline.policy, sorted(readers))

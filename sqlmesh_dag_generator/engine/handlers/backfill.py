@@ -13,11 +13,11 @@ from sqlmesh_dag_generator.engine.intervals.statements import between_statements
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ConfigError, RunError
 from sqlmesh_dag_generator.protocol.requests import Backfill
-from sqlmesh_dag_generator.protocol.results import Result, skipped
+from sqlmesh_dag_generator.protocol.results import LoadResult, Reason
 from sqlmesh_dag_generator.words import counted, listed, unquoted
 
 
-def backfill(session: Session, request: Backfill) -> Result:
+def backfill(session: Session, request: Backfill) -> LoadResult:
     loader = Loader(session, request)
     deployment = loader.deployment
     if absent := [name for name in request.models if name not in deployment]:
@@ -26,8 +26,8 @@ def backfill(session: Session, request: Backfill) -> Result:
         )
     snapshots = deployment.read(request.models)
     if not any(loader.allowance.wanted(snapshot) for snapshot in snapshots):
-        return skipped(
-            "up_to_date",
+        return LoadResult.skipped(
+            Reason.UP_TO_DATE,
             "Nothing loaded: these models already have every whole interval of that window. To "
             "load it again, restate it: create_restate_task, or `sqlmesh plan --restate-model`.",
         )
@@ -40,6 +40,4 @@ def backfill(session: Session, request: Backfill) -> Result:
         problems = [*dict.fromkeys(failures.values()), *waiting]
         raise RunError("The backfill is not complete.\n" + "\n".join(problems))
     loaded = loaded_by_model(loads)
-    return Result(
-        f"Backfilled {counted(len(loaded), 'model')}.", {"status": "success", "models": loaded}
-    )
+    return LoadResult(f"Backfilled {counted(len(loaded), 'model')}.", models=loaded)

@@ -7,15 +7,15 @@ from sqlmesh_dag_generator.engine.intervals.allowance import Allowance
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.requests import CheckCoverage
-from sqlmesh_dag_generator.protocol.results import Result
+from sqlmesh_dag_generator.protocol.results import CoverageResult
 from sqlmesh_dag_generator.words import unquoted
 
 
-def check_coverage(session: Session, request: CheckCoverage) -> Result:
+def check_coverage(session: Session, request: CheckCoverage) -> CoverageResult:
     [name] = request.models
     deployment = Deployment(session)
     if name not in deployment or not deployment.environment.finalized_ts:
-        return Result(f"Waiting: {unquoted(name)} is not deployed yet.", {"covered": False})
+        return CoverageResult(f"Waiting: {unquoted(name)} is not deployed yet.")
     allowance = Allowance(session, deployment, request.window, request.policy)
     [parent] = deployment.read([name])
     lacking = []
@@ -29,5 +29,5 @@ def check_coverage(session: Session, request: CheckCoverage) -> Result:
         lacking = sorted({*allowance.calendar.gaps(parent)} & {*allowance.wanted(parent)})
     if lacking:
         time = times.describe((start, min(end, request.window.end)) for start, end in lacking)
-        return Result(f"Waiting: {display_name(parent)} lacks {time}.", {"covered": False})
-    return Result(f"{display_name(parent)} has what this run needs.", {"covered": True})
+        return CoverageResult(f"Waiting: {display_name(parent)} lacks {time}.")
+    return CoverageResult(f"{display_name(parent)} has what this run needs.", covered=True)

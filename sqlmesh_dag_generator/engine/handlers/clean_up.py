@@ -10,7 +10,7 @@ from sqlglot import exp
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.protocol.requests import CleanUp
-from sqlmesh_dag_generator.protocol.results import Result, skipped
+from sqlmesh_dag_generator.protocol.results import Reason, Result
 
 
 def clean_up(session: Session, request: CleanUp) -> Result:
@@ -22,7 +22,7 @@ def clean_up(session: Session, request: CleanUp) -> Result:
             "environment unset to clean up all that has expired."
         )
     if not session.state:
-        return skipped("not_deployed", "Nothing to clean up: no plan was ever applied.")
+        return Result.skipped(Reason.NOT_DEPLOYED, "Nothing to clean up: no plan was ever applied.")
     _ = session.evaluator
     if not only:
         _spare(session)
@@ -34,7 +34,7 @@ def clean_up(session: Session, request: CleanUp) -> Result:
         if only
         else "all that had expired"
     )
-    return Result(f"Cleaned up {what}.", {"status": "success"})
+    return Result(f"Cleaned up {what}.")
 
 
 def _spare(session: Session) -> None:

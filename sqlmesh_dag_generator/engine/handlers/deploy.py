@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from sqlmesh.core.plan import Plan
@@ -10,16 +11,16 @@ from sqlmesh.core.snapshot import SnapshotChangeCategory
 
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.handlers.read_graph import extras_hash
-from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, NotDeployed
+from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.plans.allowance import PlanAllowance
 from sqlmesh_dag_generator.engine.plans.applying import apply, explained, live_allowance, only_plan
 from sqlmesh_dag_generator.engine.plans.checkout import Checkout
 from sqlmesh_dag_generator.engine.plans.holding import reason_to_hold
 from sqlmesh_dag_generator.engine.plans.log import changes_of, log_plan
 from sqlmesh_dag_generator.engine.session.context import Session
-from sqlmesh_dag_generator.errors import ProjectError, RunError
+from sqlmesh_dag_generator.errors import NotDeployed, ProjectError, RunError
 from sqlmesh_dag_generator.protocol.requests import Deploy
-from sqlmesh_dag_generator.protocol.results import Result, skipped
+from sqlmesh_dag_generator.protocol.results import PlanResult, Reason, Status
 from sqlmesh_dag_generator.words import listed, unquoted
 
 log = logging.getLogger(__name__)
@@ -27,9 +28,11 @@ log = logging.getLogger(__name__)
 _MAX_PLANS = 4
 
 
-def deploy(session: Session, request: Deploy) -> Result:
+def deploy(session: Session, request: Deploy) -> PlanResult:
     environment = session.environment
-    unchanged = skipped("no_changes", f"Nothing to deploy: {environment} matches the project.")
+    unchanged = PlanResult.skipped(
+        Reason.NO_CHANGES, f"Nothing to deploy: {environment} matches the project."
+    )
     with only_plan(session):
         if not request.backfill_all and _state_matches(session, request):
             return unchanged
@@ -42,7 +45,7 @@ def deploy(session: Session, request: Deploy) -> Result:
         changes = changes_of(plan, allowance)
         if not request.plan_only and (held := reason_to_hold(session, request, plan, allowance)):
             log.warning("%s", held[1])
-            return skipped(held[0], f"Nothing was deployed. {held[1]}", **changes)
+            return PlanResult.skipped(held[0], f"Nothing was deployed. {held[1]}", changes=changes)
         if plan.uncategorized:
             raise ProjectError(
                 "SQLMesh cannot tell whether these changes break the models downstream: "
@@ -52,22 +55,22 @@ def deploy(session: Session, request: Deploy) -> Result:
             )
         log_plan(plan, changes, request.log_details)
         if request.plan_only:
-            return Result(
-                "plan_only is set, so nothing was applied.", {"status": "plan_only", **changes}
+            return PlanResult(
+                "plan_only is set, so nothing was applied.", Status.PLAN_ONLY, changes=changes
             )
         if request.skip_backfill and plan.requires_backfill:
             summary = "The plan needs a backfill and skip_backfill is set, so nothing was applied."
-            return skipped("backfill_skipped", summary, **changes)
-        changes["backfill"] = apply(session, plan, allowance)
+            return PlanResult.skipped(Reason.BACKFILL_SKIPPED, summary, changes=changes)
+        changes = replace(changes, backfill=apply(session, plan, allowance))
         _note_time_of_deploy(session, plan)
-    return Result(
-        f"Deployed to {environment}.", {"status": "applied", "plan_id": plan.plan_id, **changes}
+    return PlanResult(
+        f"Deployed to {environment}.", Status.APPLIED, plan_id=plan.plan_id, changes=changes
     )
 
 
 def _plan_of_still_files(session: Session, request: Deploy) -> Plan:
     """A folder that is half way through a sync looks just like one from which models are gone."""
-    checkout = Checkout(session.project)
+    checkout = Checkout(session.project, request.opened_files)
     for _ in range(_MAX_PLANS):
         planned = checkout.content()
         plan = _build(session, request)

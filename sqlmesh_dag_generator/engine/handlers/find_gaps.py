@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from sqlmesh.core.snapshot import Snapshot
 
 from sqlmesh_dag_generator import times
@@ -11,19 +9,16 @@ from sqlmesh_dag_generator.engine.intervals.allowance import Allowance, Fate, Ga
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.requests import FindGaps
-from sqlmesh_dag_generator.protocol.results import GapReport, Result
+from sqlmesh_dag_generator.protocol.results import GapReport, GapsResult, Hole
 from sqlmesh_dag_generator.words import counted
 
 
-def describe_gap(gap: Gap) -> dict[str, Any]:
-    return {
-        "start": times.iso(gap.span[0]),
-        "end": times.iso(gap.span[1]),
-        "intervals": gap.intervals,
-    }
+def describe_gap(gap: Gap) -> Hole:
+    start, end = map(times.to_datetime, gap.span)
+    return Hole(start, end, gap.intervals)
 
 
-def find_gaps(session: Session, request: FindGaps) -> Result:
+def find_gaps(session: Session, request: FindGaps) -> GapsResult:
     deployment = Deployment.settled(session, request.policy.plan_wait_seconds)
     allowance = Allowance(session, deployment, request.window, request.policy)
     reports = [
@@ -36,7 +31,7 @@ def find_gaps(session: Session, request: FindGaps) -> Result:
         for snapshot in deployment.read(name for name in request.models if name in deployment)
         for gap in allowance.older_gaps(snapshot)
     ]
-    return Result(f"{counted(len(reports), 'gap')}.", {"reports": reports})
+    return GapsResult(f"{counted(len(reports), 'gap')}.", reports=reports)
 
 
 def _outlook(allowance: Allowance, snapshot: Snapshot, gap: Gap) -> str | None:

@@ -9,11 +9,11 @@ from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.intervals.statements import execute_statements
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.requests import FinishRun
-from sqlmesh_dag_generator.protocol.results import Result
+from sqlmesh_dag_generator.protocol.results import FinishResult
 from sqlmesh_dag_generator.words import listed
 
 
-def finish_run(session: Session, request: FinishRun) -> Result:
+def finish_run(session: Session, request: FinishRun) -> FinishResult:
     notify = session.context.notification_target_manager.notify
     try:
         if request.had_work:
@@ -29,4 +29,4 @@ def finish_run(session: Session, request: FinishRun) -> Result:
         notify(NotificationEvent.RUN_END, environment=session.environment)
     else:
         summary = "No model was due, so there is nothing to finish."
-    return Result(summary, {"status": "success", "failed_tasks": list(request.failed_tasks)})
+    return FinishResult(summary, failed_tasks=list(request.failed_tasks))

@@ -7,17 +7,17 @@ import logging
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ConfigError, ProjectError
 from sqlmesh_dag_generator.protocol.requests import Lint
-from sqlmesh_dag_generator.protocol.results import Result, skipped
+from sqlmesh_dag_generator.protocol.results import LintResult, Reason, Status
 from sqlmesh_dag_generator.words import counted, listed, unquoted
 
 log = logging.getLogger(__name__)
 
 
-def lint(session: Session, request: Lint) -> Result:
+def lint(session: Session, request: Lint) -> LintResult:
     context = session.load()
     if not any(config.linter.enabled for config in context.configs.values()):
-        return skipped(
-            "linter_disabled", "Nothing was checked: the project's linter is not enabled."
+        return LintResult.skipped(
+            Reason.LINTER_DISABLED, "Nothing was checked: the project's linter is not enabled."
         )
     models = [context.models[name] for name in request.models if name in context.models]
     if request.models and not models:
@@ -30,7 +30,9 @@ def lint(session: Session, request: Lint) -> Result:
         raise ProjectError("The linter found errors:\n" + "\n".join(errors))
     for error in errors:
         log.error("%s", error)
-    return Result(
+    return LintResult(
         f"Linted: {counted(len(errors), 'error')} and {counted(len(warnings), 'warning')}.",
-        {"status": "warned" if errors else "success", "errors": errors, "warnings": warnings},
+        Status.WARNED if errors else Status.SUCCESS,
+        errors=errors,
+        warnings=warnings,
     )

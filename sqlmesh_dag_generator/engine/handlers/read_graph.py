@@ -1,4 +1,4 @@
-"""Loads a project's files, with no connection, into a graph."""
+"""Reads a project's files, with no connection, into a graph."""
 
 from __future__ import annotations
 
@@ -9,23 +9,27 @@ from types import SimpleNamespace
 from typing import Any
 
 from sqlglot import exp
+from sqlmesh.core import constants
 from sqlmesh.core.context import Context
 from sqlmesh.core.context_diff import _build_requirements
 from sqlmesh.core.engine_adapter.mixins import LogicalMergeMixin
 from sqlmesh.core.notification_target import NotificationEvent
 
+from sqlmesh_dag_generator.engine.opened_files import OpenedFiles
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.engine.session.drivers import keep_offline
 from sqlmesh_dag_generator.engine.session.locks import duckdb_files
 from sqlmesh_dag_generator.errors import ProjectError
 from sqlmesh_dag_generator.graph.model import IntervalUnit, Model, ModelGraph
 from sqlmesh_dag_generator.graph.project import digest
-from sqlmesh_dag_generator.words import unquoted
+from sqlmesh_dag_generator.protocol.requests import ReadGraph
+from sqlmesh_dag_generator.protocol.results import GraphResult
+from sqlmesh_dag_generator.words import counted, unquoted
 
 _RUN_ENDS = (NotificationEvent.RUN_END, NotificationEvent.RUN_FAILURE)
 
 
-def load_graph(session: Session, key: str) -> ModelGraph:
+def read_graph(session: Session, request: ReadGraph, files: OpenedFiles) -> GraphResult:
     context = session.context
     # With project names, SQLMesh would read the other projects' models from state.
     context._projects = set()
@@ -45,9 +49,14 @@ def load_graph(session: Session, key: str) -> ModelGraph:
         *(t for u in context.users for t in u.notification_targets),
     ]
     state = session.state_connection
-    return ModelGraph(
-        models={n.fqn: _describe(n, context, types) for n in sorted(nodes, key=lambda n: n.fqn)},
-        key=key,
+    models = {n.fqn: _describe(n, context, types) for n in sorted(nodes, key=lambda n: n.fqn)}
+    caches = [path / (c.cache_dir or constants.CACHE) for path, c in context.configs.items()]
+    opened = files.hashes([folder.expanduser() for folder in caches])
+    graph = ModelGraph(
+        models=models,
+        key=request.key,
+        opened_files=list(opened),
+        opened_hash=digest(opened),
         loaded_at=time.time(),
         gateway=context.selected_gateway,
         catalog=context.default_catalog,
@@ -60,6 +69,7 @@ def load_graph(session: Session, key: str) -> ModelGraph:
             _requirements(context), statements, context.config.gateway_managed_virtual_layer
         ),
     )
+    return GraphResult(f"Read {counted(len(models), 'model')}.", graph=graph.to_json())
 
 
 def extras_hash(requirements: Mapping[str, str], statements: Iterable[Any], managed: bool) -> str:

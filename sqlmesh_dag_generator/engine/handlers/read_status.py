@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from sqlmesh.core.snapshot import Snapshot
 
 from sqlmesh_dag_generator import times
@@ -11,38 +9,29 @@ from sqlmesh_dag_generator.engine.intervals.calendar import Calendar
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.requests import ReadStatus
-from sqlmesh_dag_generator.protocol.results import Result
+from sqlmesh_dag_generator.protocol.results import ModelStatus, Standing, StatusResult
 from sqlmesh_dag_generator.words import counted, listed
 
 
-def read_status(session: Session, request: ReadStatus) -> Result:
+def read_status(session: Session, request: ReadStatus) -> StatusResult:
     deployment = Deployment(session)
     deployed = [name for name in request.models if name in deployment]
     deployment.read({*deployed, *(p for name in deployed for p in deployment.inputs(name))})
     calendar = Calendar(deployment, request.window)
-    models = {
-        name: {
-            "drift": deployment.drift(name, request.definitions),
-            **(_status(calendar, deployment[name]) if name in deployment else _NOT_DEPLOYED),
-        }
-        for name in request.models
-    }
-    values = {"finalized": bool(deployment.environment.finalized_ts), "models": models}
-    return Result(f"The status of {counted(len(models), 'model')}.", values)
+    models = {}
+    for name in request.models:
+        drift = deployment.drift(name, request.definitions)
+        models[name] = (
+            _status(calendar, deployment[name], drift)
+            if name in deployment
+            else ModelStatus(drift, Standing.NOT_DEPLOYED, why="apply a plan to deploy it")
+        )
+    finalized = bool(deployment.environment.finalized_ts)
+    summary = f"The status of {counted(len(models), 'model')}."
+    return StatusResult(summary, finalized=finalized, models=models)
 
 
-_NOT_DEPLOYED: dict[str, Any] = {
-    "status": "not_deployed",
-    "start": None,
-    "loaded_through": None,
-    "gaps": [],
-    "missing_intervals": 0,
-    "overdue_since": None,
-    "why": "apply a plan to deploy it",
-}
-
-
-def _status(calendar: Calendar, snapshot: Snapshot) -> dict[str, Any]:
+def _status(calendar: Calendar, snapshot: Snapshot, drift: str | None) -> ModelStatus:
     recorded, gaps = calendar.recorded(snapshot), calendar.gaps(snapshot)
     inputs = calendar.deployment.read(calendar.deployment.inputs(snapshot.name)) if gaps else []
     missing = times.merge(gaps)
@@ -57,12 +46,14 @@ def _status(calendar: Calendar, snapshot: Snapshot) -> dict[str, Any]:
         why = f"its signal {listed(n for n, _ in snapshot.model.signals)} may not be ready"
     else:
         why = "its parents have the data, so its own task failed or has not run"
-    return {
-        "status": "behind" if gaps else "up_to_date",
-        "start": times.iso(min([calendar.first_moment(snapshot), *(s for s, _ in recorded[:1])])),
-        "loaded_through": times.iso(recorded[-1][1]) if recorded else None,
-        "gaps": times.iso_spans(gaps),
-        "missing_intervals": len(gaps),
-        "overdue_since": times.iso(calendar.due_at(snapshot, gaps[0])) if gaps else None,
-        "why": why,
-    }
+    start = min([calendar.first_moment(snapshot), *(s for s, _ in recorded[:1])])
+    return ModelStatus(
+        drift,
+        Standing.BEHIND if gaps else Standing.UP_TO_DATE,
+        start=times.to_datetime(start),
+        loaded_through=times.to_datetime(recorded[-1][1]) if recorded else None,
+        gaps=missing,
+        missing_intervals=len(gaps),
+        overdue_since=times.to_datetime(calendar.due_at(snapshot, gaps[0])) if gaps else None,
+        why=why,
+    )

@@ -12,13 +12,13 @@ from sqlmesh_dag_generator.engine.intervals.outcomes import (
 )
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.requests import Recover
-from sqlmesh_dag_generator.protocol.results import Result, skipped
+from sqlmesh_dag_generator.protocol.results import LoadResult, Reason
 from sqlmesh_dag_generator.words import counted, listed, unquoted
 
 log = logging.getLogger(__name__)
 
 
-def recover(session: Session, request: Recover) -> Result:
+def recover(session: Session, request: Recover) -> LoadResult:
     """A model that fails here is left to its own task, which tries the same gap and turns red.
 
     Were this task to fail instead, one broken model would stop every other on the next tick.
@@ -41,5 +41,7 @@ def recover(session: Session, request: Recover) -> Result:
     if left:
         summary += f" Left to their own tasks: {listed(map(unquoted, left))}."
     if not loaded:
-        return skipped("left_to_model_tasks" if left else "no_gaps", summary, left=left)
-    return Result(summary, {"status": "success", "models": loaded, "left": left})
+        return LoadResult.skipped(
+            Reason.LEFT_TO_MODEL_TASKS if left else Reason.NO_GAPS, summary, left=left
+        )
+    return LoadResult(summary, models=loaded, left=left)

@@ -15,13 +15,13 @@ from sqlmesh_dag_generator.engine.plans.log import changes_of, log_plan
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ProjectError
 from sqlmesh_dag_generator.protocol.requests import Restate
-from sqlmesh_dag_generator.protocol.results import Result
+from sqlmesh_dag_generator.protocol.results import LoadResult
 from sqlmesh_dag_generator.words import counted, listed, unquoted
 
 log = logging.getLogger(__name__)
 
 
-def restate(session: Session, request: Restate) -> Result:
+def restate(session: Session, request: Restate) -> LoadResult:
     with only_plan(session):
         deployment = Deployment.settled(session, wait_seconds=0)
         if absent := [name for name in request.models if name not in deployment]:
@@ -45,14 +45,14 @@ def restate(session: Session, request: Restate) -> Result:
             )
         allowance = PlanAllowance(plan)
         changes = changes_of(plan, allowance)
-        _require(deployment, request, changes["backfill"], "Nothing was restated.")
+        _require(deployment, request, changes.backfill, "Nothing was restated.")
         log_plan(plan, changes, details=True)
         loaded = apply(session, plan, allowance)
         summary = f"Restated {counted(len(loaded), 'model')}: {listed(map(unquoted, loaded))}."
         _require(deployment, request, loaded, summary if loaded else "Nothing was restated.")
     for snapshot in _left_out(deployment, request.models, loaded):
         log.warning("%s", _why_not(snapshot, request))
-    return Result(summary, {"status": "success", "models": loaded})
+    return LoadResult(summary, models=loaded)
 
 
 def _require(deployment: Deployment, request: Restate, running: Collection[str], done: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
 
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.intervals.calendar import Calendar
@@ -12,16 +11,22 @@ from sqlmesh_dag_generator.engine.intervals.tables import audit
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import PermanentError
 from sqlmesh_dag_generator.protocol.requests import RunAudits
-from sqlmesh_dag_generator.protocol.results import Result, skipped
+from sqlmesh_dag_generator.protocol.results import (
+    AuditResult,
+    AuditsResult,
+    AuditStatus,
+    Reason,
+    Status,
+)
 from sqlmesh_dag_generator.words import counted, listed
 
 log = logging.getLogger(__name__)
 
 
-def run_audits(session: Session, request: RunAudits) -> Result:
+def run_audits(session: Session, request: RunAudits) -> AuditsResult:
     deployment = Deployment.settled(session, request.policy.plan_wait_seconds)
     calendar = Calendar(deployment, request.window)
-    audits: dict[str, dict[str, Any]] = {}
+    audits: dict[str, dict[str, AuditResult]] = {}
     blocking: list[str] = []
     others: list[str] = []
     for snapshot in deployment.read(name for name in request.models if name in deployment):
@@ -38,24 +43,23 @@ def run_audits(session: Session, request: RunAudits) -> Result:
         )
         for result in audit(session, deployment, snapshot, (start, request.window.end)):
             name, rows = result.audit.name, int(result.count or 0)
-            entry = audits.setdefault(snapshot.name, {}).setdefault(
-                name, {"status": "passed", "failing_rows": 0}
-            )
+            own = audits.setdefault(snapshot.name, {})
+            before = own.setdefault(name, AuditResult(AuditStatus.PASSED, 0))
             if rows:
-                entry.update(
-                    status="failed" if result.blocking else "warned",
-                    failing_rows=entry["failing_rows"] + rows,
-                )
+                status = AuditStatus.FAILED if result.blocking else AuditStatus.WARNED
+                own[name] = AuditResult(status, before.failing_rows + rows)
                 finding = f"{name} on {display_name(snapshot)} ({counted(rows, 'row')})"
                 (blocking if result.blocking else others).append(finding)
     if blocking and request.blocking:
         raise PermanentError(f"Audits failed: {listed(blocking)}. Mend the data, then restate it.")
     if not audits:
-        return skipped("no_audits", "Nothing was audited: no deployed model here has an audit.")
+        return AuditsResult.skipped(
+            Reason.NO_AUDITS, "Nothing was audited: no deployed model here has an audit."
+        )
     found = [*blocking, *others]
     summary = (
         f"Audits that found rows: {listed(found)}."
         if found
         else f"The audits of {counted(len(audits), 'model')} passed."
     )
-    return Result(summary, {"status": "warned" if found else "success", "audits": audits})
+    return AuditsResult(summary, Status.WARNED if found else Status.SUCCESS, audits=audits)

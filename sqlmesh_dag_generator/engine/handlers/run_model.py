@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.intervals.deployment import display_name
@@ -13,7 +14,7 @@ from sqlmesh_dag_generator.engine.intervals.outcomes import (
 )
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.requests import RunModel
-from sqlmesh_dag_generator.protocol.results import ModelResult, model_skipped
+from sqlmesh_dag_generator.protocol.results import ModelResult, Reason
 from sqlmesh_dag_generator.words import counted, duration, listed, unquoted
 
 
@@ -24,46 +25,46 @@ def run_model(session: Session, request: RunModel) -> ModelResult:
     with as_a_run(session, request):
         load = loader.load(name)
     if not load:
-        return model_skipped(
-            name,
-            None,
-            "not_deployed",
+        return ModelResult.skipped(
+            Reason.NOT_DEPLOYED,
             f"Nothing loaded: {unquoted(name)} is in the project's files but not in "
             f"{session.environment}. Deploy it with `sqlmesh plan` or the plan task.",
+            model=name,
         )
     snapshot, calendar = load.snapshot, loader.allowance.calendar
     if load.tally.intervals:
         result = _success(load, time.monotonic() - began)
     else:
-        reason, why = why_not_all(load) or ("up_to_date", "it has all that is due in this run")
+        reason, why = why_not_all(load) or (Reason.UP_TO_DATE, "it has all that is due in this run")
         summary = f"Nothing loaded into {display_name(snapshot)}: {why}."
-        result = model_skipped(name, snapshot.node.cron, reason, summary)
-    if gaps := calendar.gaps(snapshot):
-        result.missing = times.merge(gaps)
-        result.overdue_seconds = (times.now() - calendar.due_at(snapshot, gaps[0])) / 1000
-        if older := [gap for gap in gaps if not times.overlaps(gap, load.verdict.wanted)]:
-            result.summary += f" An older gap is left alone: {times.describe(older)}."
-    return result
+        result = ModelResult.skipped(reason, summary, model=name, cron=snapshot.node.cron)
+    if not (gaps := calendar.gaps(snapshot)):
+        return result
+    older = [gap for gap in gaps if not times.overlaps(gap, load.verdict.wanted)]
+    left = f" An older gap is left alone: {times.describe(older)}." if older else ""
+    overdue = (times.now() - calendar.due_at(snapshot, gaps[0])) / 1000
+    return replace(
+        result, summary=result.summary + left, missing=times.merge(gaps), overdue_seconds=overdue
+    )
 
 
 def _success(load: Load, seconds: float) -> ModelResult:
     tally, audits = load.tally, load.tally.audit_summary()
-    values = {
-        "status": "success",
-        "model": load.snapshot.name,
-        "intervals": times.iso_spans(tally.intervals),
-        "audits": audits,
-        "duration_ms": round(seconds * 1000),
-        **({"rows": sum(tally.rows)} if tally.rows else {}),
-    }
     verb = "Loaded" if load.snapshot.is_model and not load.snapshot.is_symbolic else "Audited"
     rows = f", {counted(sum(tally.rows), 'row')}" if tally.rows else ""
     summary = (
         f"{verb} {display_name(load.snapshot)}: {times.describe(tally.intervals)}{rows}, "
         f"in {duration(seconds)}."
     )
-    if warned := [name for name, audit in audits.items() if audit["failing_rows"]]:
+    if warned := [name for name, audit in audits.items() if audit.failing_rows]:
         summary += f" Audits that warn: {listed(warned)}."
     if rest := why_not_all(load):
         summary += f" The rest must wait: {rest[1]}."
-    return ModelResult(summary, values)
+    return ModelResult(
+        summary,
+        model=load.snapshot.name,
+        intervals=times.merge(tally.intervals),
+        audits=audits,
+        duration_ms=round(seconds * 1000),
+        rows=sum(tally.rows) if tally.rows else None,
+    )

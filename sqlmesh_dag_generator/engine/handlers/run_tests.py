@@ -7,11 +7,11 @@ import io
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ConfigError, ProjectError
 from sqlmesh_dag_generator.protocol.requests import RunTests
-from sqlmesh_dag_generator.protocol.results import Result, skipped
+from sqlmesh_dag_generator.protocol.results import Reason, TestsResult
 from sqlmesh_dag_generator.words import counted, listed
 
 
-def run_tests(session: Session, request: RunTests) -> Result:
+def run_tests(session: Session, request: RunTests) -> TestsResult:
     result = session.load().test(
         match_patterns=list(request.patterns) or None, stream=io.StringIO()
     )
@@ -22,8 +22,5 @@ def run_tests(session: Session, request: RunTests) -> Result:
             f"No unit test matches {listed(request.patterns)}. Correct match_patterns."
         )
     if not result.testsRun:
-        return skipped("no_tests", "The project has no unit tests.")
-    return Result(
-        f"{counted(result.testsRun, 'unit test')} passed.",
-        {"status": "success", "tests": result.testsRun},
-    )
+        return TestsResult.skipped(Reason.NO_TESTS, "The project has no unit tests.")
+    return TestsResult(f"{counted(result.testsRun, 'unit test')} passed.", tests=result.testsRun)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
 
 from sqlmesh.core.macros import RuntimeStage
 from sqlmesh.core.notification_target import NotificationEvent
@@ -17,13 +16,13 @@ from sqlmesh_dag_generator.engine.intervals.statements import execute_statements
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ProjectError
 from sqlmesh_dag_generator.protocol.requests import StartRun
-from sqlmesh_dag_generator.protocol.results import Result
+from sqlmesh_dag_generator.protocol.results import StartResult
 from sqlmesh_dag_generator.words import counted, listed, unquoted
 
 log = logging.getLogger(__name__)
 
 
-def start_run(session: Session, request: StartRun) -> Result:
+def start_run(session: Session, request: StartRun) -> StartResult:
     deployment = Deployment.settled(session, request.policy.plan_wait_seconds)
     drift = _drift(deployment, request)
     session.context.notification_target_manager.notify(
@@ -40,22 +39,21 @@ def start_run(session: Session, request: StartRun) -> Result:
     if due:
         execute_statements(session, deployment, RuntimeStage.BEFORE_ALL)
     busy = {*due, *(snapshot.name for snapshot in behind)}
-    values: dict[str, Any] = {
-        "status": "success",
-        "boundary": times.iso(request.window.end),
-        "due": {name: times.iso_spans(intervals) for name, intervals in due.items()},
-        "idle": [snapshot.name for snapshot in snapshots if snapshot.name not in busy],
-        "gaps": {name: [describe_gap(gap) for gap in gaps] for name, gaps in older.items()},
-        "recoverable": [n for n, gaps in older.items() if Fate.RECOVERED in (g.fate for g in gaps)],
-        "drift": drift,
-    }
     summary = (
         f"Up to {times.describe_moment(request.window.end)} UTC, "
         f"{len(due):,} of {counted(len(request.models), 'model')} "
         f"{'is' if len(due) == 1 else 'are'} due"
     )
     names = [unquoted(deployment[name].node.name) for name in due]
-    return Result(f"{summary}: {listed(names)}." if due else f"{summary}.", values)
+    return StartResult(
+        f"{summary}: {listed(names)}." if due else f"{summary}.",
+        boundary=times.to_datetime(request.window.end),
+        due={name: times.merge(intervals) for name, intervals in due.items()},
+        idle=[snapshot.name for snapshot in snapshots if snapshot.name not in busy],
+        gaps={name: [describe_gap(gap) for gap in gaps] for name, gaps in older.items()},
+        recoverable=[n for n, gaps in older.items() if Fate.RECOVERED in (g.fate for g in gaps)],
+        drift=drift,
+    )
 
 
 def _drift(deployment: Deployment, request: StartRun) -> dict[str, str]:

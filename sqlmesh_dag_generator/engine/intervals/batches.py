@@ -18,6 +18,7 @@ from sqlmesh_dag_generator.engine.intervals.reloads import Reloads
 from sqlmesh_dag_generator.engine.observe.console import explain_failures
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import RunError
+from sqlmesh_dag_generator.protocol.results import AuditResult, AuditStatus
 from sqlmesh_dag_generator.times import Span
 
 
@@ -30,12 +31,12 @@ class Tally:
     #: Each audit's name and failing rows, once per batch.
     audits: list[tuple[str, int]] = field(default_factory=list)
 
-    def audit_summary(self) -> dict[str, dict[str, Any]]:
+    def audit_summary(self) -> dict[str, AuditResult]:
         totals: dict[str, int] = {}
         for name, rows in self.audits:
             totals[name] = totals.get(name, 0) + rows
         return {
-            name: {"status": "warned" if rows else "passed", "failing_rows": rows}
+            name: AuditResult(AuditStatus.WARNED if rows else AuditStatus.PASSED, rows)
             for name, rows in totals.items()
         }
 

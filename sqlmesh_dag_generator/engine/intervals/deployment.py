@@ -15,7 +15,7 @@ from sqlmesh.core.state_sync.db.utils import fetchall
 from sqlmesh_dag_generator.collector import collector_paused
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.engine.session.locks import duckdb_files
-from sqlmesh_dag_generator.errors import ProjectError, RunError
+from sqlmesh_dag_generator.errors import NotDeployed, RunError
 from sqlmesh_dag_generator.graph.model import inverted, reach
 from sqlmesh_dag_generator.protocol.requests import Definitions
 from sqlmesh_dag_generator.words import unquoted
@@ -32,21 +32,20 @@ def is_reverted(snapshot: Snapshot) -> bool:
     return (snapshot.node.stamp or "").startswith("revert to ")
 
 
-class NotDeployed(ProjectError):
-    def __init__(self, session: Session) -> None:
-        store = session.state_connection
-        in_memory = store.type_ == "duckdb" and not duckdb_files(store)
-        expired = "" if session.environment == "prod" else ", or it expired and was removed"
-        super().__init__(
-            f'The environment "{session.environment}" was never deployed{expired}. '
-            + (
-                "Its state is in an in-memory DuckDB, which no task can share with the next: "
-                "give the connection a `database` file."
-                if in_memory
-                else f"Run `sqlmesh plan {session.environment}` in {session.project.root}, or "
-                "let the DAG deploy it with auto_replan_on_change: true."
-            )
+def _not_deployed(session: Session) -> NotDeployed:
+    store = session.state_connection
+    in_memory = store.type_ == "duckdb" and not duckdb_files(store)
+    expired = "" if session.environment == "prod" else ", or it expired and was removed"
+    return NotDeployed(
+        f'The environment "{session.environment}" was never deployed{expired}. '
+        + (
+            "Its state is in an in-memory DuckDB, which no task can share with the next: "
+            "give the connection a `database` file."
+            if in_memory
+            else f"Run `sqlmesh plan {session.environment}` in {session.project.root}, or "
+            "let the DAG deploy it with auto_replan_on_change: true."
         )
+    )
 
 
 class Deployment(Mapping[str, Snapshot]):
@@ -56,7 +55,7 @@ class Deployment(Mapping[str, Snapshot]):
         self._session = session
         environment = session.state and session.state.get_environment(session.environment)
         if not environment:
-            raise NotDeployed(session)
+            raise _not_deployed(session)
         self.environment = environment
         # Left as dicts: making SQLMesh's objects of them costs seconds in a large project.
         self.entries: dict[str, dict[str, Any]] = {

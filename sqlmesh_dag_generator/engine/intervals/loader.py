@@ -6,6 +6,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from sqlmesh.core.snapshot import Snapshot
 
@@ -31,7 +32,7 @@ class Load:
 
 
 class Loader:
-    def __init__(self, session: Session, request: IntervalRequest) -> None:
+    def __init__(self, session: Session, request: IntervalRequest[Any]) -> None:
         self._session = session
         self._window = request.window
         self._policy = request.policy

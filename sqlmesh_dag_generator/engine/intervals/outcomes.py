@@ -10,26 +10,26 @@ from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.intervals.deployment import display_name
 from sqlmesh_dag_generator.engine.intervals.loader import Load, Loader
 from sqlmesh_dag_generator.engine.session.context import Session
-from sqlmesh_dag_generator.engine.session.stop import Stopped
-from sqlmesh_dag_generator.errors import RunError
+from sqlmesh_dag_generator.errors import RunError, Stopped
 from sqlmesh_dag_generator.protocol.requests import IntervalRequest
+from sqlmesh_dag_generator.protocol.results import Reason, Spans
 from sqlmesh_dag_generator.words import listed
 
 log = logging.getLogger(__name__)
 
 
-def as_a_run(session: Session, request: IntervalRequest) -> Any:
+def as_a_run(session: Session, request: IntervalRequest[Any]) -> Any:
     return session.recorder.run(session.environment, request.window.start, request.window.end)
 
 
-def why_not_all(load: Load) -> tuple[str, str] | None:
+def why_not_all(load: Load) -> tuple[Reason, str] | None:
     """The reason, and its explanation, why something that was wanted is not loaded."""
     verdict = load.verdict
     done = times.merge([*load.tally.intervals, *verdict.held])
     if unready := [interval for interval in verdict.wanted if not times.covered(interval, done)]:
         signals = listed(name for name, _ in load.snapshot.model.signals)
         return (
-            "waiting_on_signal",
+            Reason.WAITING_ON_SIGNAL,
             f"its signal {signals} is not ready for {times.describe(unready)}",
         )
     if verdict.rejected:
@@ -37,7 +37,7 @@ def why_not_all(load: Load) -> tuple[str, str] | None:
             f"{parent} holds rows that fail a blocking audit, in {times.describe(spans)}"
             for parent, spans in verdict.rejected.items()
         ]
-        return "waiting_on_upstream", listed(rejected, 3)
+        return Reason.WAITING_ON_UPSTREAM, listed(rejected, 3)
     if verdict.held:
         lacks = [
             f"{parent} has nothing after {times.describe_moment(spans[0][0])}"
@@ -45,13 +45,13 @@ def why_not_all(load: Load) -> tuple[str, str] | None:
             else f"{parent} lacks {times.describe(spans)}"
             for parent, spans in verdict.lacking.items()
         ]
-        return "waiting_on_upstream", listed(lacks, 3)
+        return Reason.WAITING_ON_UPSTREAM, listed(lacks, 3)
     return None
 
 
 def load_each(
     session: Session,
-    request: IntervalRequest,
+    request: IntervalRequest[Any],
     loader: Loader,
     names: list[str],
     older_gaps_only: bool = False,
@@ -74,9 +74,9 @@ def load_each(
     return loads, failures
 
 
-def loaded_by_model(loads: list[Load]) -> dict[str, Any]:
+def loaded_by_model(loads: list[Load]) -> dict[str, Spans]:
     return {
-        load.snapshot.name: times.iso_spans(load.tally.intervals)
+        load.snapshot.name: times.merge(load.tally.intervals)
         for load in loads
         if load.tally.intervals
     }

@@ -18,6 +18,7 @@ from sqlmesh.utils.errors import (
 
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.observe.recorder import Recorder
+from sqlmesh_dag_generator.protocol.messages import Printed
 from sqlmesh_dag_generator.words import counted, unquoted
 
 log = logging.getLogger(__name__)
@@ -111,7 +112,7 @@ class _Pipe(io.StringIO):
 def console_for(recorder: Recorder, hide_secrets: Callable[[str], str]) -> TaskConsole:
     if not recorder.keeps_output:
         return TaskConsole(recorder)
-    pipe = _Pipe(lambda text: recorder.keeps_output(hide_secrets(text)))
+    pipe = _Pipe(lambda text: recorder.send(Printed(hide_secrets(text))))
     terminal = RichConsole(file=pipe, width=400, force_terminal=False, color_system=None)
     return _PrintingTaskConsole(recorder, console=terminal)
 

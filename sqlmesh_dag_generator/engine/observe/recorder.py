@@ -13,10 +13,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.reporting.events import Stream, new_id
+from sqlmesh_dag_generator.protocol.messages import Happened, Open, Send
+from sqlmesh_dag_generator.protocol.steps import ending, new_id, resource_id
 from sqlmesh_dag_generator.words import unquoted
 
 _CORRELATION = re.compile(r"^/\* SQLMESH_\w+: \w+ \*/ ")
+_MAX_SQL = 20_000
 
 
 @dataclass
@@ -56,62 +58,33 @@ class _Thread(threading.local):
     batch: tuple[_Step, BaseException | None] | None = None
 
 
-def resource_id(display_name: str) -> str:
-    return f"model:{display_name}"
-
-
 class Recorder:
-    def __init__(self, stream: Stream | None = None, keeps_output: Any = None) -> None:
-        self._stream = stream or Stream([], {})
-        #: Takes the console's text, if the user asked for it.
-        self.keeps_output = keeps_output
-        self.invocation_id = self._stream.invocation_id
-        #: Each gateway's warehouse type and address, the chosen one first, once they are known.
-        self.warehouses: dict[str, dict[str, Any]] = {}
-        #: For models that share their written name: what to call each, by quoted name.
-        self.aliases: dict[str, str] = {}
+    def __init__(self, opening: Open, send: Send = lambda message: None) -> None:
+        self.send = send
+        self.keeps_output = opening.keeps_output
+        self.invocation_id = opening.invocation_id or new_id()
+        self._aliases = opening.aliases
         self._thread = _Thread()
         self._lock = threading.RLock()
         self._open: dict[int, tuple[_Step | None, _Step | None]] = {}
         self._attempts: dict[str, _Attempt] = {}
-        self._concluded: set[str] = set()
-
-    # What operators and the engine report.
-
-    @contextmanager
-    def invocation(self, command: str, **detail: Any) -> Iterator[dict[str, Any]]:
-        """Yields a dict; what the task puts in it reaches the views with the terminal event."""
-        with self._scope("invocation", {}, {"command": command}, detail) as closing:
-            yield closing
 
     @contextmanager
     def run(self, environment: str, start: int | None, end: int | None) -> Iterator[None]:
         window = {"start": start and times.iso(start), "end": end and times.iso(end)}
-        payload = {"environment": environment, "window": window}
-        with self._scope("run", {"run_id": new_id()}, payload, {}):
-            try:
-                yield
-            except BaseException as error:
-                self._end_attempts(error)
-                raise
-            self._end_attempts(None)
-
-    def conclude(
-        self, name: str, kind: str, reason: str | None = None, error: BaseException | None = None
-    ) -> None:
-        """Gives a task's own model a terminal event, if its batches have not already."""
-        if name in self._concluded:
-            return
-        scopes = {"resource_id": resource_id(name), "resource_attempt_id": new_id()}
-        if reason:
-            payload = {"kind": kind, "reason": reason, "duration_ms": 0}
-            self._stream.publish("resource_attempt_skipped", scopes, payload)
-        else:
-            self._end(self._begin("resource_attempt", scopes, {"kind": kind}), error)
-
-    def retry_scheduled(self, try_number: int, delay_seconds: float) -> None:
-        payload = {"try_number": try_number, "delay_ms": round(delay_seconds * 1000)}
-        self._stream.publish("retry_scheduled", {}, payload)
+        step = self._begin(
+            "run", {"run_id": new_id()}, {"environment": environment, "window": window}
+        )
+        token, failure = _enclosing.set(step), None
+        try:
+            yield
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            self._end_attempts(failure)
+            self._end(step, failure)
+            _enclosing.reset(token)
 
     # What SQLMesh's console and its SQL log report.
 
@@ -151,7 +124,7 @@ class Recorder:
                 "sql_digest": hashlib.sha256(sql.encode(errors="replace")).hexdigest(),
             }
             scopes = {"statement_id": new_id()}
-            self._thread.statement = self._begin("statement", scopes, payload, sql=sql)
+            self._thread.statement = self._begin("statement", scopes, payload, _shortened(sql))
 
     # The observer.
 
@@ -218,7 +191,9 @@ class Recorder:
         elif error:
             payload["error_type"] = type(error).__name__
         step = self._step("audit", {}, payload)
-        self._stream.publish("audit_completed", step.scopes, step.payload, sql=query)
+        self.send(
+            Happened("audit_completed", step.scopes, step.payload, query and _shortened(query))
+        )
 
     # Starting and ending.
 
@@ -231,42 +206,18 @@ class Recorder:
         return _Step(kind, scopes, payload, payload.get("batch_index"))
 
     def _begin(
-        self, kind: str, scopes: dict[str, str], payload: dict[str, Any], **detail: Any
+        self, kind: str, scopes: dict[str, str], payload: dict[str, Any], sql: str | None = None
     ) -> _Step:
         step = self._step(kind, scopes, payload)
-        self._stream.publish(f"{kind}_started", step.scopes, step.payload, **detail)
+        self.send(Happened(f"{kind}_started", step.scopes, step.payload, sql))
         return step
 
     def _end(
-        self,
-        step: _Step,
-        error: BaseException | None,
-        more: Mapping[str, Any] | None = None,
-        **detail: Any,
+        self, step: _Step, error: BaseException | None, more: Mapping[str, Any] | None = None
     ) -> None:
-        elapsed = round((time.perf_counter() - step.began) * 1000, 3)
-        payload = {**step.payload, **(more or {}), "duration_ms": elapsed}
-        if error:
-            payload["error_type"] = type(error).__name__
-        outcome = "failed" if error else "completed"
-        self._stream.publish(f"{step.kind}_{outcome}", step.scopes, payload, error=error, **detail)
-
-    @contextmanager
-    def _scope(
-        self, kind: str, scopes: dict[str, str], payload: dict[str, Any], detail: dict[str, Any]
-    ) -> Iterator[dict[str, Any]]:
-        step = self._begin(kind, scopes, payload, **detail)
-        token = _enclosing.set(step)
-        closing: dict[str, Any] = {}
-        try:
-            yield closing
-        except BaseException as error:
-            self._end(step, error, **closing)
-            raise
-        else:
-            self._end(step, None, **closing)
-        finally:
-            _enclosing.reset(token)
+        outcome, end = ending(step.began, error)
+        payload = {**step.payload, **(more or {}), **end}
+        self.send(Happened(f"{step.kind}_{outcome}", step.scopes, payload))
 
     def _end_attempts(self, error: BaseException | None) -> None:
         """Ends the models whose last batches never ran."""
@@ -277,14 +228,17 @@ class Recorder:
 
     def _end_attempt(self, attempt: _Attempt, error: BaseException | None) -> None:
         if attempt.step:
-            self._concluded.add(attempt.name)
             rows = {} if attempt.rows is None else {"rows": attempt.rows}
             self._end(attempt.step, attempt.error or error, rows)
 
     def _name(self, snapshot: Any) -> str:
         written = snapshot.node.name if hasattr(snapshot, "node") else snapshot.name
-        return self.aliases.get(snapshot.name) or unquoted(written)
+        return self._aliases.get(snapshot.name) or unquoted(written)
 
 
 def _target(facts: Mapping[str, Any]) -> dict[str, str]:
     return {"target": str(facts["target"])} if facts.get("target") else {}
+
+
+def _shortened(sql: str) -> str:
+    return sql if len(sql) <= _MAX_SQL else f"{sql[:_MAX_SQL]} … ({len(sql):,} characters)"

@@ -7,10 +7,10 @@ import importlib.util
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, Literal, Optional
 
 from sqlmesh_dag_generator.engine.observe import bridge, bridge_points, query_ids
+from sqlmesh_dag_generator.observing import users_observer
 
 log = logging.getLogger(__name__)
 
@@ -25,21 +25,17 @@ else:
     _contract = bridge
 _scope = _contract.observer_scope
 
-# SQLMesh has no way to ask which observer is set, and a task must not silence the user's.
-_users: ContextVar[tuple[Observer | None] | None] = ContextVar(
-    "sqlmesh_users_observer", default=None
-)
-
 
 @contextmanager
 def observer_scope(observer: Observer | None) -> Iterator[None]:
     """Calls `observer` around each piece of SQLMesh's work in the block. None turns that off."""
-    token = _users.set((observer,))
+    # SQLMesh has no way to ask which observer is set, and a task must not silence the user's.
+    token = users_observer.set((observer,))
     try:
         with _scope(observer):
             yield
     finally:
-        _users.reset(token)
+        users_observer.reset(token)
 
 
 def update_execution(**facts: Any) -> None:
@@ -53,7 +49,7 @@ query_ids.install(update_execution)
 @contextmanager
 def observed_by(ours: Observer, users_console: Any) -> Iterator[None]:
     """Sets a task's observer beside the one from the user's scope or console."""
-    [theirs] = _users.get() or (bridge.ask(users_console),)
+    [theirs] = users_observer.get() or (bridge.ask(users_console),)
     observers = [ours] if theirs is None else [ours, theirs]
     warned: set[int] = set()
 

@@ -14,12 +14,13 @@ from sqlmesh.utils.errors import ConflictingPlanError, LinterError, PlanError, S
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.intervals.allowance import Allowance
 from sqlmesh_dag_generator.engine.intervals.batches import Tally, TallyingScheduler
-from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, NotDeployed
+from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.intervals.reloads import Reloads, make_due_again
 from sqlmesh_dag_generator.engine.plans.allowance import PlanAllowance
 from sqlmesh_dag_generator.engine.session.context import Session
-from sqlmesh_dag_generator.errors import ProjectError, RunError
+from sqlmesh_dag_generator.errors import NotDeployed, ProjectError, RunError
 from sqlmesh_dag_generator.protocol.requests import Policy, Window
+from sqlmesh_dag_generator.protocol.results import Spans
 from sqlmesh_dag_generator.words import unquoted
 
 
@@ -65,7 +66,7 @@ class _PlanScheduler(TallyingScheduler):
         return results
 
 
-def apply(session: Session, plan: Plan, allowance: PlanAllowance) -> dict[str, list[list[str]]]:
+def apply(session: Session, plan: Plan, allowance: PlanAllowance) -> dict[str, Spans]:
     """Returns the intervals that were really loaded, by model."""
     context = session.context
     tallies: dict[str, Tally] = defaultdict(Tally)
@@ -91,7 +92,7 @@ def apply(session: Session, plan: Plan, allowance: PlanAllowance) -> dict[str, l
         except SQLMeshError as error:
             session.stop.raise_if_requested()
             raise RunError("\n".join([str(error), *session.console.findings])) from None
-    return {name: times.iso_spans(tallies[name].intervals) for name in sorted(tallies)}
+    return {name: times.merge(tallies[name].intervals) for name in sorted(tallies)}
 
 
 def _live_tables(plan: Plan) -> list[Snapshot]:

@@ -5,13 +5,18 @@ from __future__ import annotations
 import logging
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from sqlmesh_dag_generator.errors import RunError
-from sqlmesh_dag_generator.graph.fingerprint import content_hash, project_files, project_folders
-from sqlmesh_dag_generator.graph.project import Project
+from sqlmesh_dag_generator.graph.fingerprint import (
+    content_hash,
+    opened_hash,
+    project_files,
+    project_folders,
+)
+from sqlmesh_dag_generator.protocol.project import Project
 
 log = logging.getLogger(__name__)
 
@@ -23,16 +28,24 @@ _MODEL_PLACES = ("models", "audits", "external_models")
 
 
 class Checkout:
-    def __init__(self, project: Project) -> None:
-        self._roots = project.paths
+    def __init__(self, project: Project, opened_files: Sequence[str]) -> None:
+        self._roots, self._opened = project.paths, opened_files
 
     def content(self) -> str:
-        return content_hash(self._roots)
+        return content_hash(self._roots) + opened_hash(self._roots[0], self._opened)
 
     def changed_at(self) -> int | None:
         """The last commit or, for files that differ from it, the last change. None if unknown."""
-        moments = [_committed_at(root) or _last_change(root, "st_mtime") for root in self._roots]
+        moments = [_committed_at(root) or self._modified_at(root) for root in self._roots]
+        # Outside the project only a commit counts, since a mounted secret is always new.
+        outside = (Path(self._roots[0], name) for name in self._opened if name.startswith(".."))
+        moments += filter(None, (_committed_at(str(file.parent), file.name) for file in outside))
         return round(1000 * max(moments)) if min(moments) > _EARLIEST_REAL_TIME else None
+
+    def _modified_at(self, root: str) -> float:
+        inside = (Path(root, name) for name in self._opened if not name.startswith(".."))
+        opened = (file.stat().st_mtime for file in inside if file.exists())
+        return max([_last_change(root, "st_mtime"), *opened])
 
     def empty_model_files(self) -> list[str]:
         files = [(Path(f), root) for root in self._roots for f in project_files(root)]
@@ -81,10 +94,10 @@ def _last_change(root: str, clock: str) -> float:
     return max(moments)
 
 
-def _committed_at(root: str) -> float | None:
+def _committed_at(root: str, name: str = ".") -> float | None:
     def git(*arguments: str) -> str:
         # git-sync writes as another user. Its folder is trusted anyway: its config.py is run.
-        command = ["git", "--no-optional-locks", "-c", "safe.directory=*", *arguments, "--", "."]
+        command = ["git", "--no-optional-locks", "-c", "safe.directory=*", *arguments, "--", name]
         return subprocess.run(
             command, cwd=root, check=True, capture_output=True, text=True, timeout=60
         ).stdout
@@ -95,7 +108,8 @@ def _committed_at(root: str) -> float | None:
         untracked = git("ls-files", "-z", "--others", "--exclude-standard").split("\0")
     except (OSError, subprocess.SubprocessError):
         return None
-    if not seconds or edited or {f"{root}/{name}" for name in untracked} & {*project_files(root)}:
+    new = {f"{root}/{file}" for file in untracked if file}
+    if not seconds or edited or (new and not new.isdisjoint(project_files(root))):
         return None
     # The end of that second, since git does not say when within it.
     return int(seconds) + 0.999

@@ -11,6 +11,7 @@ from sqlmesh_dag_generator.engine.plans.allowance import PlanAllowance
 from sqlmesh_dag_generator.engine.plans.checkout import Checkout
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.requests import Deploy
+from sqlmesh_dag_generator.protocol.results import Reason
 from sqlmesh_dag_generator.words import listed, unquoted
 
 _FORCE = 'To deploy them anyway, trigger the DAG with {"force_deploy": true}.'
@@ -18,11 +19,12 @@ _FORCE = 'To deploy them anyway, trigger the DAG with {"force_deploy": true}.'
 
 def reason_to_hold(
     session: Session, request: Deploy, plan: Plan, allowance: PlanAllowance
-) -> tuple[str, str] | None:
+) -> tuple[Reason, str] | None:
     """The reason as the task returns it, and in words."""
-    checkout, removed = Checkout(session.project), plan.context_diff.removed_snapshots
+    checkout = Checkout(session.project, request.opened_files)
+    removed = plan.context_diff.removed_snapshots
     if removed and (empty := checkout.empty_model_files()):
-        return "empty_file", (
+        return Reason.EMPTY_FILE, (
             f"The plan would remove {listed(sorted(unquoted(s.name) for s in removed))}, and "
             f"these files are empty: {listed(empty)}. Restore them, or delete them."
         )
@@ -31,13 +33,13 @@ def reason_to_hold(
     displaced = _displaced_by_going_back(session, plan) if request.in_run else {}
     age = checkout.changed_at() if displaced else None
     if age and (newer := sorted(name for name, created in displaced.items() if age < created)):
-        return "newer_deployment", (
+        return Reason.NEWER_DEPLOYMENT, (
             f"The files in {session.project.root} date from {times.describe_moment(age)} UTC, "
             f"and would undo what was deployed later: {listed(map(unquoted, newer))}. {_FORCE}"
         )
     if spoilt := allowance.spoilt:
         readers, holders = (listed(sorted({*map(unquoted, n)})) for n in (spoilt, spoilt.values()))
-        return "waiting_on_upstream", (
+        return Reason.WAITING_ON_UPSTREAM, (
             f"The files would rebuild {readers} from rows that fail a blocking audit of {holders}. "
             f"The first plan after those are mended deploys them. {_FORCE}"
         )
@@ -46,7 +48,7 @@ def reason_to_hold(
     if empty := sorted(
         table for table, reader in sources if is_empty(session, table, gateways[reader])
     ):
-        return "waiting_on_upstream", (
+        return Reason.WAITING_ON_UPSTREAM, (
             f"The files would rebuild deployed models from {listed(map(unquoted, empty))}, which "
             f"has no rows yet. The first plan after its ingest deploys them. {_FORCE}"
         )

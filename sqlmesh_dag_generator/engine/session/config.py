@@ -14,7 +14,7 @@ from sqlmesh.utils.errors import ConfigError
 
 from sqlmesh_dag_generator.engine.session.drivers import pass_to_driver
 from sqlmesh_dag_generator.errors import ProjectConfigError, ProjectError
-from sqlmesh_dag_generator.graph.project import Connection, Project
+from sqlmesh_dag_generator.protocol.project import Connection, Project
 from sqlmesh_dag_generator.words import did_you_mean
 
 
@@ -67,12 +67,12 @@ def _adjusted(config: Config, project: Project) -> Config:
 
 def _connection(values: Connection, purpose: str) -> ConnectionConfig:
     try:
-        config = parse_connection_config(dict(values))
+        config = parse_connection_config(dict(values.settings))
     except (ValidationError, ConfigError) as error:
         name = f' "{values.name}"' if values.name else ""
         why = _without_values(error) if isinstance(error, ValidationError) else str(error)
         raise ProjectConfigError(
-            f"The {purpose} connection{name} does not fit SQLMesh's {values.get('type')} "
+            f"The {purpose} connection{name} does not fit SQLMesh's {values.settings.get('type')} "
             f"settings: {why.rstrip('.')}. Correct it where it is defined."
         ) from None
     if values.driver:

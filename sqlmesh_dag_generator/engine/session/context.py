@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from sqlmesh.core import constants
@@ -26,8 +24,16 @@ from sqlmesh_dag_generator.engine.observe.recorder import Recorder
 from sqlmesh_dag_generator.engine.session.config import read_configs
 from sqlmesh_dag_generator.engine.session.locks import ADVISORY, Locks, duckdb_files
 from sqlmesh_dag_generator.engine.session.stop import Stop
+from sqlmesh_dag_generator.engine.session.surroundings import inside
 from sqlmesh_dag_generator.errors import ProjectError, RunError
-from sqlmesh_dag_generator.graph.project import Project, writable
+from sqlmesh_dag_generator.graph.project import (
+    private_folder,
+    require_files,
+    warn_of_other_gateway,
+    writable,
+)
+from sqlmesh_dag_generator.protocol.messages import Connected
+from sqlmesh_dag_generator.protocol.project import Project
 
 #: The servers' own words for what no retry mends. Any other failure to connect may be an outage.
 _REFUSED = re.compile(
@@ -53,21 +59,6 @@ class _WholeNames(NativeSelector):
         return super().expand_model_selections(model_selections, models)
 
 
-@contextmanager
-def _inside(project: Project) -> Iterator[None]:
-    """As `sqlmesh` is run: projects lean on the working directory, and .env sets variables."""
-    folder, variables = Path.cwd(), dict(os.environ)
-    os.chdir(project.root)
-    os.environ.update(project.env_vars)
-    try:
-        yield
-    finally:
-        os.chdir(folder)
-        for name in os.environ.keys() - variables.keys():
-            del os.environ[name]
-        os.environ.update(variables)
-
-
 class Session:
     """The project's files are loaded only on `load`. Deployed models run without them."""
 
@@ -83,9 +74,9 @@ class Session:
         self._exit = ExitStack()
 
     def __enter__(self) -> Session:
-        self.project.require_files()
+        require_files(self.project)
         with collector_paused(), ExitStack() as stack:
-            stack.enter_context(_inside(self.project))
+            stack.enter_context(inside(self.project))
             stack.callback(set_console, get_console())
             self._secrets.add(self.project.credentials)
             configs = read_configs(self.project)
@@ -93,7 +84,7 @@ class Session:
                 self._secrets.add([gateway.dict() for gateway in config.gateways.values()])
                 self._secrets.add(config.default_connection and config.default_connection.dict())
                 if not writable(path / (config.cache_dir or constants.CACHE)):
-                    config.cache_dir = str(self.project.private_folder() / "sqlmesh")
+                    config.cache_dir = str(private_folder(self.project.paths) / "sqlmesh")
 
             #: The console that the project's config, or the process, had set.
             self.users_console = get_console()
@@ -102,7 +93,7 @@ class Session:
             self.context = Context(
                 config=configs, gateway=self.project.gateway, load=False, selector=_WholeNames
             )
-            self.project.warn_of_other_gateway(self.context.selected_gateway)
+            warn_of_other_gateway(self.project, self.context.selected_gateway)
             namespace = self.context.config.get_state_schema(self.project.gateway) or ""
             self.locks = Locks(self.state_connection, namespace, self.stop)
             stack.callback(self.locks.close)
@@ -157,10 +148,12 @@ class Session:
         self.take_turn()
         connection = self.context.connection_config
         self._reach(self.context.engine_adapter, connection, "warehouse")
+        warehouses = {}
         for gateway, adapter in self.context.engine_adapters.items():
             self.stop.guard(adapter, before_commit=self.locks.confirm)
             own = self.gateways()[gateway]
-            self.recorder.warehouses[gateway] = {"type": own.type_, **_address(own)}
+            warehouses[gateway] = {"type": own.type_, **_address(own)}
+        self.recorder.send(Connected(warehouses))
         # As `sqlmesh run` marks its queries, so that the warehouse's history leads to this task.
         run = CorrelationId(JobType.RUN, self.recorder.invocation_id)
         return self.context.snapshot_evaluator.set_correlation_id(run)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import logging
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from sqlmesh.core.config.connection import ConnectionConfig, DuckDBConnectionConfig
 
-from sqlmesh_dag_generator.engine.session.stop import Stop, Stopped
+from sqlmesh_dag_generator.engine.session.stop import Stop
+from sqlmesh_dag_generator.errors import Stopped
 
 log = logging.getLogger(__name__)
 
@@ -68,9 +71,11 @@ class Locks:
     def lock_files(self, connections: Iterable[ConnectionConfig]) -> None:
         """Held until `close`, since DuckDB admits one writing process for as long as it is open."""
         for path in sorted({p for c in connections for p in duckdb_files(c)} - self._files):
-            lock = FileLock(f"{path}.lock", thread_local=False)
-            self._wait_for(path.name, lambda lock=lock: _try_file(lock))  # type: ignore[misc]
-            self._held.callback(lock.release)
+            lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT, 0o666)
+            self._held.callback(os.close, lock)
+            self._wait_for(path.name, partial(_try_file, lock))
+            # A process that a model has forked would keep the lock past the close.
+            self._held.callback(fcntl.flock, lock, fcntl.LOCK_UN)
             self._files.add(path)
 
     @contextmanager
@@ -155,9 +160,9 @@ class Locks:
             self._stop.sleep(min(0.05 * tries, 0.5))
 
 
-def _try_file(lock: Any) -> bool:
+def _try_file(lock: int) -> bool:
     try:
-        lock.acquire(timeout=0)
-    except Timeout:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
         return False
     return True

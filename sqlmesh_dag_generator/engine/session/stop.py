@@ -8,19 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 from sqlmesh_dag_generator.engine.session.cancelling import cancel
-from sqlmesh_dag_generator.errors import RunError
+from sqlmesh_dag_generator.errors import Stopped
 
 log = logging.getLogger(__name__)
-
-
-class Stopped(RunError):
-    """The work was ended from outside, so no model is to blame."""
 
 
 class Stop:
     def __init__(self) -> None:
         self._event = threading.Event()
-        self._why = "The task was stopped before its work was done."
+        self.why = str(Stopped())
         self._cursors: dict[tuple[int, int], tuple[str, Any, Any]] = {}
         self._cancelling = threading.Lock()
 
@@ -30,12 +26,12 @@ class Stop:
 
     def request(self, why: str | None = None) -> None:
         if why and not self.requested:
-            self._why = why
+            self.why = why
         self._event.set()
 
     def raise_if_requested(self) -> None:
         if self.requested:
-            raise Stopped(self._why)
+            raise Stopped(self.why)
 
     def sleep(self, seconds: float) -> None:
         self._event.wait(seconds)

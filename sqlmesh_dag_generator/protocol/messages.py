@@ -1,0 +1,89 @@
+"""The messages around a request and its result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Optional
+
+from sqlmesh_dag_generator.protocol.project import Project
+
+
+@dataclass(frozen=True)
+class Message:
+    pass
+
+
+Send = Callable[[Message], None]
+
+
+# To the engine.
+
+
+@dataclass(frozen=True)
+class Open(Message):
+    """Which project the request is about, and what to report of the work."""
+
+    project: Project
+    invocation_id: str = ""
+    #: For models that share their written name: what to call each, by quoted name.
+    aliases: dict[str, str] = field(default_factory=dict)
+    keeps_output: bool = False
+    #: By logger, for an engine that has a logging of its own.
+    log_levels: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Cancel(Message):
+    pass
+
+
+# From the engine.
+
+
+@dataclass(frozen=True)
+class Happened(Message):
+    """A lifecycle event, still without its envelope."""
+
+    event_type: str
+    scopes: dict[str, str]
+    payload: dict[str, Any]
+    #: For the task's log. It never becomes part of an event.
+    sql: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class Logged(Message):
+    logger: str
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Printed(Message):
+    """SQLMesh's console text, if `Open` asked for it."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Connected(Message):
+    #: Each gateway's warehouse type and address, the chosen one first.
+    warehouses: dict[str, dict[str, Any]]
+
+
+class Fault(str, Enum):
+    """Each value names the error that the task raises."""
+
+    CONFIG = "ConfigError"
+    NOT_DEPLOYED = "NotDeployed"
+    PERMANENT = "PermanentError"
+    PROJECT = "ProjectError"
+    PROJECT_CONFIG = "ProjectConfigError"
+    RUN = "RunError"
+    STOPPED = "Stopped"
+
+
+@dataclass(frozen=True)
+class Failure(Message):
+    fault: Fault
+    text: str

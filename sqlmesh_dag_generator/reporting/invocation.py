@@ -1,0 +1,99 @@
+"""One try of one task: its own events and the engine's, and the views that get them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from sqlmesh_dag_generator.config import ObserverConfig
+from sqlmesh_dag_generator.protocol.messages import Connected, Happened, Message, Open, Printed
+from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.protocol.steps import ending, new_id, resource_id
+from sqlmesh_dag_generator.reporting.events import Stream, View, bounded_context, log_as_json
+from sqlmesh_dag_generator.reporting.output import CommandOutput
+from sqlmesh_dag_generator.reporting.sinks import close_sinks, open_sink
+from sqlmesh_dag_generator.reporting.story import Story
+
+
+class Invocation:
+    def __init__(self, stream: Stream, output: CommandOutput | None) -> None:
+        self._stream, self._output = stream, output
+        #: As `Connected` has them, once the engine has connected.
+        self.warehouses: dict[str, dict[str, Any]] = {}
+        self._concluded: set[str] = set()
+
+    def opening(self, project: Project, aliases: Mapping[str, str]) -> Open:
+        return Open(project, self._stream.invocation_id, dict(aliases), bool(self._output))
+
+    def take(self, message: Message) -> None:
+        """What the engine reports while it works."""
+        if isinstance(message, Happened):
+            if message.event_type in ("resource_attempt_completed", "resource_attempt_failed"):
+                self._concluded.add(message.scopes["resource_id"])
+            self._stream.publish(
+                message.event_type, message.scopes, message.payload, sql=message.sql
+            )
+        elif isinstance(message, Connected):
+            self.warehouses = message.warehouses
+        elif isinstance(message, Printed) and self._output:
+            self._output(message.text)
+
+    @contextmanager
+    def running(self, command: str, heading: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+        """Yields a dict; what the task puts in it reaches the views with the terminal event."""
+        payload, began = {"command": command}, time.perf_counter()
+        self._stream.publish("invocation_started", {}, payload, heading=heading)
+        closing: dict[str, Any] = {}
+        try:
+            yield closing
+        except BaseException as error:
+            closing["error"] = error
+            raise
+        finally:
+            outcome, more = ending(began, closing.get("error"))
+            self._stream.publish(f"invocation_{outcome}", {}, {**payload, **more}, **closing)
+
+    def conclude(
+        self, name: str, kind: str, reason: str | None = None, error: BaseException | None = None
+    ) -> None:
+        """Gives a task's own model a terminal event, if its batches have not already."""
+        if resource_id(name) in self._concluded:
+            return
+        scopes = {"resource_id": resource_id(name), "resource_attempt_id": new_id()}
+        if reason:
+            payload = {"kind": kind, "reason": reason, "duration_ms": 0}
+            self._stream.publish("resource_attempt_skipped", scopes, payload)
+        else:
+            self._stream.publish("resource_attempt_started", scopes, {"kind": kind})
+            outcome, more = ending(time.perf_counter(), error)
+            self._stream.publish(f"resource_attempt_{outcome}", scopes, {"kind": kind, **more})
+
+    def retry_scheduled(self, try_number: int, delay_seconds: float) -> None:
+        payload = {"try_number": try_number, "delay_ms": round(delay_seconds * 1000)}
+        self._stream.publish("retry_scheduled", {}, payload)
+
+
+@contextmanager
+def watch(
+    settings: ObserverConfig,
+    integration: Mapping[str, Any],
+    story: Story,
+    more_views: Sequence[View] = (),
+) -> Iterator[Invocation]:
+    """Sets up the views that the `observer` settings ask for."""
+    sinks = [open_sink(sink) for sink in settings.sinks]
+    views: list[View] = [*sinks, *more_views]
+    if settings.log in ("json", "both"):
+        views.append(log_as_json)
+    if settings.log in ("text", "both"):
+        views.append(story)
+    stream = Stream(views, bounded_context(integration, settings.external_context))
+    output = CommandOutput(stream) if settings.command_output else None
+    try:
+        yield Invocation(stream, output)
+    finally:
+        if output:
+            output.close()
+        close_sinks(sinks)

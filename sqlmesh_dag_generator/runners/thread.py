@@ -1,0 +1,32 @@
+"""The engine in this interpreter. Messages pass as they are, so they may hold any object."""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from typing import Any
+
+from sqlmesh_dag_generator.collector import collector_paused
+from sqlmesh_dag_generator.engine.fit import require_sqlmesh
+from sqlmesh_dag_generator.engine.session.stop import Stop
+from sqlmesh_dag_generator.protocol.messages import Open, Send
+from sqlmesh_dag_generator.protocol.requests import Request
+from sqlmesh_dag_generator.runners.asking import Runner
+
+
+class ThreadRunner(Runner):
+    def __init__(self) -> None:
+        self._stop = Stop()
+
+    def start(
+        self, opening: Open, request: Request[Any], receive: Send, stopping: threading.Event
+    ) -> None:
+        with collector_paused():
+            require_sqlmesh()
+        from sqlmesh_dag_generator.engine.serving import serve
+
+        arguments = [serve, opening, request, receive, self._stop]
+        threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True).start()
+
+    def cancel(self) -> None:
+        self._stop.request()

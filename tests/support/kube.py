@@ -1,0 +1,238 @@
+"""A real Kubernetes API server on loopback, and a stand-in node that runs pods' commands here.
+
+A kubelet needs a container runtime. The stand-in speaks its protocol for attaching and for logs.
+"""
+
+import json
+import os
+import shutil
+import signal
+import ssl
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.projects import ROOT
+from tests.support.servers import free_port, wait_until
+
+NAMESPACE = "data"
+#: What the manual says that a task's connection needs.
+RULES = [
+    {"apiGroups": [""], "resources": ["pods"], "verbs": ["create", "get", "list", "delete"]},
+    {"apiGroups": [""], "resources": ["pods/attach"], "verbs": ["create", "get"]},
+    {"apiGroups": [""], "resources": ["pods/log"], "verbs": ["get"]},
+]
+#: Each image that can be pulled, and what `python` is in it.
+IMAGES = {"sqlmesh": [sys.executable], "bare": [sys.executable, "-S", "-I"]}
+
+
+class Container:
+    def __init__(self, spec):
+        assert spec.stdin and spec.stdin_once and spec.command == ["python"]
+        variables = {variable.name: variable.value for variable in spec.env or ()}
+        self.process = subprocess.Popen(
+            [*IMAGES[spec.image], *spec.args],
+            env={"SQLMESH__DISABLE_ANONYMIZED_ANALYTICS": "true", "PYTHONPATH": ROOT, **variables},
+            cwd="/",
+            bufsize=0,
+            start_new_session=True,
+            **dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE),
+        )
+        self.log, self.attached = b"", None
+        streams = {b"\1": self.process.stdout, b"\2": self.process.stderr}
+        self.copiers = [background(self._copy, *each) for each in streams.items()]
+        background(self._end_children_with_it)
+
+    def _copy(self, number, stream):
+        while data := stream.read(4096):
+            self.log += data
+            with suppress(Exception):
+                self.attached.send(number + data)
+
+    def attach(self, socket):
+        def close_at_its_end():
+            for copier in self.copiers:
+                copier.join()
+            socket.close()
+
+        self.attached = socket
+        background(close_at_its_end)
+        with suppress(Exception), self.process.stdin:
+            for frame in socket:
+                self.process.stdin.write(frame[1:])
+
+    def end(self, grace):
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(grace)
+        self.process.kill()
+
+    def _end_children_with_it(self):
+        self.process.wait()
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+
+    @property
+    def state(self):
+        status = self.process.poll()
+        if status is None:
+            return {"running": {}}
+        return {"terminated": {"exitCode": 128 - status if status < 0 else status}}
+
+
+def background(function, *arguments):
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+class Node:
+    def __init__(self, api):
+        self.api, self.containers, self.specs = api, {}, []
+        self.stopped, self._states = threading.Event(), {}
+
+    def pods(self):
+        return self.api.list_namespaced_pod(NAMESPACE).items
+
+    def work(self):
+        while not self.stopped.wait(0.1):
+            for pod in self.pods():
+                # The pod may have gone meanwhile.
+                with suppress(Exception):
+                    self._tend(pod, pod.metadata.name, pod.spec.containers[0])
+        for container in self.containers.values():
+            container.end(0)
+
+    def _tend(self, pod, name, spec):
+        if not pod.spec.node_name:
+            self.specs.append(pod)
+            body = {"metadata": {"name": name}, "target": {"kind": "Node", "name": "here"}}
+            self.api.create_namespaced_pod_binding(name, NAMESPACE, body, _preload_content=False)
+        if pod.metadata.deletion_timestamp:
+            if name in self.containers:
+                self.containers[name].end(pod.metadata.deletion_grace_period_seconds)
+            self.api.delete_namespaced_pod(name, NAMESPACE, grace_period_seconds=0)
+            return
+        if spec.image not in IMAGES:
+            state = {"waiting": {"reason": "ErrImagePull", "message": "no such image"}}
+        else:
+            if name not in self.containers:
+                self.containers[name] = Container(spec)
+            state = self.containers[name].state
+        if self._states.get(name) != state:
+            status = {"name": spec.name, "image": spec.image, "imageID": "", "state": state}
+            statuses = [{**status, "ready": "running" in state, "restartCount": 0}]
+            patch = [{"op": "add", "path": "/status/containerStatuses", "value": statuses}]
+            self.api.patch_namespaced_pod_status(name, NAMESPACE, patch)
+            self._states[name] = state
+
+    def answer(self, connection, request):
+        _, what, _, name, _ = request.path.split("/")
+        if what == "containerLogs":
+            return connection.respond(200, self.containers[name].log.decode())
+        return None
+
+    def attach(self, socket):
+        self.containers[socket.request.path.split("/")[3]].attach(socket)
+
+
+@contextmanager
+def _running(program, folder, **flags):
+    if not shutil.which(program):
+        pytest.skip(f"needs {program}, which conda-forge has in kubernetes-server and etcd")
+    command = [program, *(f"--{name.replace('_', '-')}={value}" for name, value in flags.items())]
+    with (folder / f"{program}.log").open("w") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _kubeconfig(folder, port, user):
+    cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": f"{folder}/tls.crt"}
+    config = {
+        "current-context": "here",
+        "clusters": [{"name": "here", "cluster": cluster}],
+        "users": [{"name": user, "user": {"token": f"{user}-token"}}],
+        "contexts": [{"name": "here", "context": {"cluster": "here", "user": user}}],
+    }
+    (folder / f"{user}.yaml").write_text(yaml.safe_dump(config))
+    return str(folder / f"{user}.yaml")
+
+
+@contextmanager
+def kubernetes(folder: Path):
+    """Yields the node. Its `connection` is for Airflow, and may do only what `RULES` allow."""
+    from kubernetes import client, config
+    from websockets.sync.server import serve
+
+    key, certificate = folder / "tls.key", folder / "tls.crt"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=here -addext subjectAltName=IP:127.0.0.1"
+    files = ["-keyout", key, "-out", certificate]
+    subprocess.run(["openssl", *request.split(), *files], check=True, capture_output=True)
+    (folder / "tokens").write_text("admin-token,admin,1,system:masters\nairflow-token,airflow,2\n")
+    store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    port, node_port = free_port(), free_port()
+    with ExitStack() as stack:
+        urls = {"listen_client_urls": store, "advertise_client_urls": store}
+        stack.enter_context(
+            _running("etcd", folder, data_dir=folder / "etcd", listen_peer_urls=peers, **urls)
+        )
+        server = _running(
+            "kube-apiserver",
+            folder,
+            etcd_servers=store,
+            bind_address="127.0.0.1",
+            advertise_address="127.0.0.1",
+            secure_port=port,
+            endpoint_reconciler_type="none",
+            tls_cert_file=certificate,
+            tls_private_key_file=key,
+            token_auth_file=folder / "tokens",
+            authorization_mode="RBAC",
+            disable_admission_plugins="ServiceAccount",
+            service_account_issuer="here",
+            service_account_key_file=certificate,
+            service_account_signing_key_file=key,
+            service_cluster_ip_range="10.0.0.0/24",
+        )
+        process = stack.enter_context(server)
+        admin = config.new_client_from_config(_kubeconfig(folder, port, "admin"))
+        api, rbac = client.CoreV1Api(admin), client.RbacAuthorizationV1Api(admin)
+
+        def is_up():
+            assert process.poll() is None, (folder / "kube-apiserver.log").read_text()[-2000:]
+            with suppress(Exception):
+                return api.create_namespace({"metadata": {"name": NAMESPACE}})
+
+        wait_until(is_up, pause=0.5)
+        named = {"metadata": {"name": "airflow"}}
+        rbac.create_namespaced_role(NAMESPACE, {**named, "rules": RULES})
+        group = {"apiGroup": "rbac.authorization.k8s.io", "name": "airflow"}
+        binding = {"roleRef": {**group, "kind": "Role"}, "subjects": [{**group, "kind": "User"}]}
+        rbac.create_namespaced_role_binding(NAMESPACE, {**named, **binding})
+        status = {
+            "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": node_port}},
+        }
+        api.create_node({"metadata": {"name": "here"}, "status": status})
+
+        node, tls = Node(api), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(certificate, key)
+        options = {"subprotocols": ["v4.channel.k8s.io"], "process_request": node.answer}
+        kubelet = stack.enter_context(
+            serve(node.attach, "127.0.0.1", node_port, ssl=tls, **options)
+        )
+        background(kubelet.serve_forever)
+        stack.callback(background(node.work).join)
+        stack.callback(node.stopped.set)
+        extra = {"kube_config_path": _kubeconfig(folder, port, "airflow"), "namespace": NAMESPACE}
+        node.connection = json.dumps({"conn_type": "kubernetes", "extra": extra})
+        yield node
