@@ -1,9 +1,10 @@
-"""Keeps the credentials in a project's config out of every log record and error."""
+"""Keeps the credentials in a project's config out of every log record, print and error."""
 
 from __future__ import annotations
 
 import logging
 import re
+import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -47,6 +48,17 @@ class Secrets:
         return text
 
     @contextmanager
+    def kept_from_prints(self) -> Iterator[None]:
+        """What a model prints reaches the task's log, and a pod's own."""
+        hiding = {name: _Hiding(getattr(sys, name), self) for name in ("stdout", "stderr")}
+        vars(sys).update(hiding)
+        try:
+            yield
+        finally:
+            # Work that was given up may end long after Airflow has put other streams there.
+            vars(sys).update({n: h.stream for n, h in hiding.items() if getattr(sys, n) is h})
+
+    @contextmanager
     def kept_from_logs(self) -> Iterator[None]:
         """Covers every logger at every level. Airflow's masker cannot be told from a thread."""
         make_record = logging.getLogRecordFactory()
@@ -72,3 +84,15 @@ class Secrets:
             text += "\n" + "".join(traceback.format_exception(*record.exc_info))
         if (clean := self.hide(text)) != text:
             record.msg, record.args, record.exc_info = clean, None, None
+
+
+class _Hiding:
+    def __init__(self, stream: Any, secrets: Secrets) -> None:
+        self.stream, self._secrets = stream, secrets
+
+    def write(self, text: Any) -> int:
+        self.stream.write(self._secrets.hide(text) if isinstance(text, str) else text)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)

@@ -2,8 +2,10 @@
 
 import shutil
 import sys
+import time
 
 import pytest
+import time_machine
 
 from sqlmesh_dag_generator import ProjectError, SQLMeshDAGGenerator, build_manifest, diff_manifests
 from sqlmesh_dag_generator.airflow_compat import DAG
@@ -128,8 +130,10 @@ def test_an_old_graph_of_unchanged_files_is_refreshed_behind_the_parse(duck, cap
             "from sqlmesh_dag_generator import Variable; Variable.get('x')",
             "uses Airflow, such as with Variable.get.* task_env_vars",
         ),
+        ("try: import airflow.nothing\nexcept ImportError: 1 / 0", "division by zero"),
+        ("import airflow; airflow.missing_name", "missing_name"),
     ],
-    ids=["exit", "bare_exit", "abort", "variable"],
+    ids=["exit", "bare_exit", "abort", "variable", "handled", "in_airflow"],
 )
 def test_a_config_that_ends_its_reader_is_named_for_what_it_did(duck, code, message):
     project = duck({"m.a": ticks()})
@@ -153,3 +157,50 @@ def test_a_broken_sqlmesh_is_named_and_a_reader_that_leaves_nothing_is_not_start
     broken.write_text("import its_dependency")
     with pytest.raises(ProjectError, match=r"does not import: ModuleNotFoundError.*its_dependency"):
         _ = SQLMeshDAGGenerator(project.path).models
+
+
+@pytest.mark.parametrize("when", ["imported", "called"])
+def test_sqlmeshs_own_cache_hides_no_change_to_a_file_that_a_macro_reads(airflow, duck, when):
+    project = duck({"m.a": ("kind FULL", "SELECT @RATE()::INT AS n")})
+    rate = project.write("rate.cfg", "1")
+    late = "from sqlmesh import macro\n\n@macro()\ndef rate(e):\n    return open('rate.cfg').read()"
+    project.write("macros/rate.py", READS % "rate.cfg" if when == "imported" else late)
+    project.plan().generator()
+    # Not through `write`, which empties SQLMesh's cache.
+    (project.path / "models/b.sql").write_text("MODEL (name m.b); SELECT 5 AS n")
+    assert project.generator()._workspace.graph.opened_files == ["rate.cfg"]
+
+    rate.write_text("(SELECT n FROM m.b)")
+
+    assert tables(project.generator().models['"wh"."m"."a"'].dependencies) == {"b"}
+    assert deploy(airflow, project.generator()) == "applied"
+    assert project.sql("FROM m.a") == [(5,)]
+
+
+def test_a_file_that_the_read_itself_replaces_does_not_count(duck):
+    project = duck({"m.a": ticks()})
+    project.write("token", "")
+    renew = "Path('token').read_text(); Path('new').write_text(str(time.time()))\n"
+    imports = "import time\nfrom pathlib import Path\n"
+    project.write("macros/renew.py", imports + renew + "Path('new').replace('token')")
+
+    assert project.generator()._workspace.graph.opened_files == []
+
+
+def test_a_refresh_that_dies_is_reported_and_not_started_by_every_parse(duck, caplog, monkeypatch):
+    project = duck({"m.a": ticks()})
+    project.generator()
+    started = []
+    monkeypatch.setattr(
+        "sqlmesh_dag_generator.cache.rebuild.Rebuild.spawn", lambda j: started.append(j)
+    )
+
+    def parse():
+        return SQLMeshDAGGenerator(project.path, graph_cache_max_age_minutes=1e-9).models
+
+    assert parse() == parse()
+    assert (len(started), "did not finish" in caplog.text) == (1, False)
+    with time_machine.travel(time.time() + 61):
+        parse()
+    assert len(started) == 2
+    assert "did not finish" in caplog.text

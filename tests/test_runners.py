@@ -201,6 +201,28 @@ def test_a_model_that_prints_or_reads_stdin_can_neither_break_nor_forge_a_messag
     assert all(words in run.log("load") for words in ("hello", forged, "child"))
 
 
+@every
+def test_a_model_that_prints_a_credential_shows_it_nowhere(airflow, pg, execution, request, capfd):
+    project = python_model(pg({}), f"print('mine:', {PASSWORD!r}[::1], os.environ['A_SECRET'])")
+    settings = {"env_vars": {"A_SECRET": "first line\nsecond line"}}
+
+    run = run_model(airflow, project, execution, settings).succeeded()
+
+    shown = [run.logs, capfd.readouterr()]
+    if "pod" in execution:
+        shown += [each.log for each in request.getfixturevalue("node").containers.values()]
+    assert "mine: *** ***" in str(shown)
+    assert PASSWORD not in str(shown)
+    assert "second line" not in str(shown)
+
+
+@remote
+def test_an_engine_that_is_told_to_stop_says_so(airflow, duck, execution):
+    project = python_model(duck({}), "os.kill(os.getpid(), 15); __import__('time').sleep(1)")
+
+    assert "was told to stop (SIGTERM)" in run_model(airflow, project, execution).error("load")
+
+
 @remote
 def test_an_engine_that_dies_is_a_red_task_with_its_signal_and_last_output(
     airflow, duck, execution
@@ -317,6 +339,13 @@ def test_a_pod_that_cannot_work_gets_its_own_error(airflow, deployed, execution,
 
 
 @pod_only
+def test_an_image_whose_first_pull_fails_is_waited_for(airflow, deployed, execution, tmp_path):
+    project = Project.copy_of(deployed.path, tmp_path / "dwh")
+
+    run_model(airflow, project, {"pod": {"image": "slow"}}).succeeded()
+
+
+@pod_only
 def test_a_pod_needs_only_a_frozen_graph_here_and_follows_its_template(
     deployed, execution, node, tmp_path, monkeypatch, capsys
 ):
@@ -356,6 +385,9 @@ def test_what_only_one_interpreter_can_do_works_on_the_thread_and_is_refused_els
     assert "observer_scope cannot watch another process" in watched.error("load")
     with pytest.raises(ValueError, match=r"config_overrides cannot be sent .* \(ModelDefaults"):
         SQLMeshDAGGenerator(project.path, execution={"python": "same"}, **overrides).build_dag()
+    changed = {"config_overrides": {"variables": {"rates": {1: (2, 3)}}}}
+    with pytest.raises(ValueError, match='The variable "rates" cannot be sent'):
+        SQLMeshDAGGenerator(project.path, execution={"python": "same"}, **changed).build_dag()
 
 
 def test_a_group_has_its_own_execution(airflow, deployed):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import signal
 import tempfile
 import time
@@ -51,7 +52,7 @@ class GraphCache:
         except (ProjectError, OSError) as error:
             kept = [self._shared.latest, self._shared.compiled]
             with suppress(OSError, ProjectError):
-                kept.append(self._shared.private(self._project).latest)
+                kept.append(self._shared.lasting(self._project).latest)
             usable = [graph for graph in map(read_graph, kept) if graph and self._fits(graph)]
             if not usable:
                 raise
@@ -67,12 +68,11 @@ class GraphCache:
         file, graph = found or (job.store.latest, _rebuild(job, _seconds_to_spare()))
         # The next checkout starts with no graph, and may have a broken model.
         with suppress(OSError, ProjectError):
-            self._shared.private(self._project).keep_copy_of(file)
+            self._shared.lasting(self._project).keep_copy_of(file)
         if graph.loaded_at < job.since:
             # No change is known, so this parse need not wait.
             job.raise_if_failed()
-            if not _is_locked(job.store):
-                job.spawn()
+            _refresh(job, graph)
         return graph
 
     def current(self) -> ModelGraph:
@@ -161,6 +161,25 @@ def _seconds_to_spare() -> float:
     """Airflow times a DAG file's import with an alarm. Leave it a good part of what remains."""
     remaining, _ = signal.getitimer(signal.ITIMER_REAL)
     return remaining * 0.6 if remaining else math.inf
+
+
+def _refresh(job: Rebuild, graph: ModelGraph) -> None:
+    mark, now = job.store.last_refresh, time.time()
+    began = mark.stat().st_mtime if mark.exists() else 0
+    is_pending = began > graph.loaded_at
+    if (is_pending and began > job.failed_since) or _is_locked(job.store):
+        return
+    if is_pending:
+        log.warning(
+            "The last refresh of the graph of %s did not finish, so it is begun again. "
+            "`sqlmesh-dag-gen --validate-only` shows why.",
+            job.project.root,
+        )
+    # Anew, since it may be another user's.
+    mark.unlink(missing_ok=True)
+    mark.touch()
+    os.utime(mark, (now, now))
+    job.spawn()
 
 
 def _rebuild(job: Rebuild, patience: float = math.inf) -> ModelGraph:

@@ -53,7 +53,11 @@ class GraphStore:
         return cls(folder, digest([*settings, project.env_vars])[:12], digest(project.target)[:8])
 
     def private(self, project: Project) -> GraphStore:
-        """The same, in a folder of this machine that outlives the checkout."""
+        """The same, in a folder of this machine."""
+        return replace(self, folder=private_folder(project.paths))
+
+    def lasting(self, project: Project) -> GraphStore:
+        """A private one that the next checkout finds too."""
         # git-sync and Airflow's bundles have the commit in a checkout's real path.
         paths = [re.sub("[0-9a-f]{40}", "", path) for path in project.paths]
         return replace(self, folder=private_folder(paths))
@@ -84,6 +88,11 @@ class GraphStore:
     @property
     def failure(self) -> Path:
         return self.latest.with_suffix(".error")
+
+    @property
+    def last_refresh(self) -> Path:
+        """An empty file with the time at which a parse last began one."""
+        return self.latest.with_suffix(".refresh")
 
     def lock(self) -> BaseFileLock:
         if not self.folder.exists():

@@ -30,14 +30,13 @@ def failure_of(error: BaseException, project: Project, request: Request[Any]) ->
         )
         return Failure(Fault.PROJECT, secrets.hide(text))
     if _is_airflows(error, is_reading=isinstance(request, ReadGraph)):
-        *_, first = _causes(error)
         text = (
-            "The project's code uses Airflow, such as with Variable.get, and failed there with "
-            f"{type(first).__name__}. On Airflow 3, or from another interpreter, it cannot reach "
-            "Airflow. Have it read os.environ with a default, and set the variable in "
-            "task_env_vars as {{ var.value.<name> }}."
+            "The project's code uses Airflow, such as with Variable.get. On Airflow 3, or from "
+            "another interpreter, it cannot reach Airflow. Have it read os.environ with a default, "
+            "and set the variable in task_env_vars as {{ var.value.<name> }}. It failed with: "
+            + str(error).strip().partition("\n")[0]
         )
-        return Failure(Fault.PROJECT, text)
+        return Failure(Fault.PROJECT, secrets.hide(text))
     if isinstance(error, SQLMeshDagError):
         known = (_FAULTS[cls.__name__] for cls in type(error).__mro__ if cls.__name__ in _FAULTS)
         return Failure(next(known, Fault.RUN), str(error))

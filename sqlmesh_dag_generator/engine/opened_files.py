@@ -78,6 +78,10 @@ def _install() -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and _watching:
             _watching[-1].note(arguments[0], arguments[2])
+        elif event == "os.rename" and _watching:
+            _watching[-1].note(arguments[1], os.O_WRONLY)
+        elif event == "os.remove" and _watching:
+            _watching[-1].note(arguments[0], os.O_WRONLY)
 
     # Python has no way to remove one.
     sys.addaudithook(hook)

@@ -87,11 +87,15 @@ def opened(
     try:
         with (
             secrets.kept_from_logs(),
+            secrets.kept_from_prints(),
             Session(
                 project, recorder or Recorder(Open(project)), stop or Stop(), secrets
             ) as session,
         ):
             yield session
+    except SystemExit as error:
+        error.code = secrets.hide(error.code) if isinstance(error.code, str) else error.code
+        raise
     except SQLMeshDagError as error:
         error.args = (secrets.hide(without_ansi(str(error))),)
         raise error.with_traceback(None) from None

@@ -37,7 +37,8 @@ class Project:
     def credentials(self) -> list[Any]:
         """All settings that may hold a secret."""
         connections = filter(None, (self.connection, self.state_connection))
-        return [self.env_vars, *([each.settings, each.driver] for each in connections)]
+        given = ([each.settings, each.driver] for each in connections)
+        return [self.env_vars, self.config_overrides, *given]
 
     @property
     def target(self) -> Optional[tuple[str, Optional[str]]]:

@@ -28,7 +28,13 @@ log = logging.getLogger(__name__)
 
 START_SECONDS = 600
 _PATIENCE = {"_request_timeout": 30}
-_NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+#: For how many seconds each is borne. A registry may fail once, and the node then tries again.
+_NO_IMAGE = {
+    "ErrImagePull": 30,
+    "ImagePullBackOff": 30,
+    "InvalidImageName": 0,
+    "ErrImageNeverPull": 0,
+}
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 #: A frame begins with the number of its stream.
 _STDIN, _STDOUT, _STDERR = b"\0", b"\1", b"\2"
@@ -68,8 +74,10 @@ class PodRunner(RemoteRunner):
             self._api = hook.core_v1_client
             self._namespace = spec["metadata"].get("namespace") or _default_namespace(hook)
             self._remove_earlier_tries()
-            created = self._api.create_namespaced_pod(self._namespace, spec, **_PATIENCE)
-            self._pod = created.metadata.name
+            # Named here, so that it can be deleted even if the answer to its creation is lost.
+            prefix = spec["metadata"].pop("generateName")[:50]
+            self._pod = spec["metadata"]["name"] = prefix + os.urandom(5).hex()
+            self._api.create_namespaced_pod(self._namespace, spec, **_PATIENCE)
             self.name = f"The pod {self._namespace}/{self._pod}"
             log.info("Starting the pod %s/%s.", self._namespace, self._pod)
             self._wait_until_running(stopping)
@@ -91,6 +99,7 @@ class PodRunner(RemoteRunner):
 
     def _wait_until_running(self, stopping: threading.Event) -> None:
         began = time.monotonic()
+        unpulled_since: dict[str, float] = {}
         while True:
             status = self._status()
             if (state := _container_state(status)) and state.running:
@@ -101,7 +110,10 @@ class PodRunner(RemoteRunner):
                 *(status.init_container_statuses or ()),
                 *(status.container_statuses or ()),
             ]:
-                if (waiting := each.state.waiting) and waiting.reason in _NO_IMAGE:
+                if not (waiting := each.state.waiting) or waiting.reason not in _NO_IMAGE:
+                    continue
+                since = unpulled_since.setdefault(each.name, time.monotonic())
+                if time.monotonic() - since >= _NO_IMAGE[waiting.reason]:
                     raise RunError(
                         f"The image {each.image} cannot be pulled: {waiting.message}. Check its "
                         "name and tag, and the pod's imagePullSecrets."

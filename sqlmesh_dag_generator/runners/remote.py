@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import json
 import logging
 import queue
 import threading
@@ -44,6 +45,13 @@ def require_plain(project: Project) -> None:
                 f"{name} cannot be sent to SQLMesh's process: {error}. {_ONLY_HERE}, or set this "
                 "in the project's own config.py."
             ) from None
+    # Unlike other settings, a variable has no type that SQLMesh would give back to it.
+    for name, value in (project.config_overrides.get("variables") or {}).items():
+        if json.loads(wire.as_json(value)) != value:
+            raise ConfigError(
+                f'The variable "{name}" cannot be sent to SQLMesh\'s process as it is. Use only '
+                "text, numbers, lists, and mappings whose keys are text; in YAML, quote a date."
+            )
 
 
 class RemoteRunner(Runner):

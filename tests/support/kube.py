@@ -11,6 +11,7 @@ import ssl
 import subprocess
 import sys
 import threading
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -29,6 +30,7 @@ RULES = [
 ]
 #: Each image that can be pulled, and what `python` is in it.
 IMAGES = {"sqlmesh": [sys.executable], "bare": [sys.executable, "-S", "-I"]}
+IMAGES["slow"] = IMAGES["sqlmesh"]
 
 
 class Container:
@@ -118,7 +120,8 @@ class Node:
                 self.containers[name].end(pod.metadata.deletion_grace_period_seconds)
             self.api.delete_namespaced_pod(name, NAMESPACE, grace_period_seconds=0)
             return
-        if spec.image not in IMAGES:
+        age = time.time() - pod.metadata.creation_timestamp.timestamp()
+        if spec.image not in IMAGES or (spec.image == "slow" and age < 3):
             state = {"waiting": {"reason": "ErrImagePull", "message": "no such image"}}
         else:
             if name not in self.containers:

@@ -35,7 +35,15 @@ def read_graph(session: Session, request: ReadGraph, files: OpenedFiles) -> Grap
     context._projects = set()
     for gateway, connection in session.gateways().items():
         keep_offline(connection, gateway)
-    context.load()
+    caches = [
+        (path / (config.cache_dir or constants.CACHE)).expanduser()
+        for path, config in context.configs.items()
+    ]
+    try:
+        # It opens the files that earlier reads did, which so count for this one too.
+        session.model_cache.read_project()
+    finally:
+        session.model_cache.remember(files.hashes(caches))
     nodes: list[Any] = [*context.models.values(), *context.standalone_audits.values()]
     if not nodes:
         raise ProjectError(
@@ -50,8 +58,7 @@ def read_graph(session: Session, request: ReadGraph, files: OpenedFiles) -> Grap
     ]
     state = session.state_connection
     models = {n.fqn: _describe(n, context, types) for n in sorted(nodes, key=lambda n: n.fqn)}
-    caches = [path / (c.cache_dir or constants.CACHE) for path, c in context.configs.items()]
-    opened = files.hashes([folder.expanduser() for folder in caches])
+    opened = files.hashes(caches)
     graph = ModelGraph(
         models=models,
         key=request.key,

@@ -23,6 +23,7 @@ from sqlmesh_dag_generator.engine.observe.console import TaskConsole, console_fo
 from sqlmesh_dag_generator.engine.observe.recorder import Recorder
 from sqlmesh_dag_generator.engine.session.config import read_configs
 from sqlmesh_dag_generator.engine.session.locks import ADVISORY, Locks, duckdb_files
+from sqlmesh_dag_generator.engine.session.model_cache import ModelCache
 from sqlmesh_dag_generator.engine.session.stop import Stop
 from sqlmesh_dag_generator.engine.session.surroundings import inside
 from sqlmesh_dag_generator.errors import ProjectError, RunError
@@ -175,12 +176,16 @@ class Session:
                 "project's own connection) the same database as the connection that tasks use."
             )
 
+    @property
+    def model_cache(self) -> ModelCache:
+        return ModelCache(self.context, self.project.paths[0])
+
     def load(self) -> Context:
         """Loads the files, for work that needs them. It connects as a plan would."""
         self.take_turn()
         # Either raises an error that is clearer than SQLMesh's would be.
         _ = self.state, self.evaluator
-        self.context.load()
+        self.model_cache.read_project()
         self.take_turn(
             model.gateway for model in self.context.models.values() if not model.kind.is_external
         )
