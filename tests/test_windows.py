@@ -66,12 +66,12 @@ def test_an_idle_model_never_reaches_the_engine(airflow, duck, clock, monkeypatc
 
     clock("2026-03-02 00:10")
     project = duck({"m.a": ticks()}).plan()
-    asked, real = [], perform.perform
+    dag, asked, real = project.dag(**QUICK), [], perform.perform
     monkeypatch.setattr(
         perform, "perform", lambda *given: asked.append(type(given[1]).__name__) or real(*given)
     )
 
-    idle = airflow.tick(project.dag(**QUICK), "2026-03-02")
+    idle = airflow.tick(dag, "2026-03-02")
     assert (idle.outcome("m_a"), asked) == ("not_due", ["StartRun", "CleanUp"])
     assert (
         airflow.tick(project.dag(skip_if_not_due=False, **QUICK), "2026-03-02").outcome("m_a")
