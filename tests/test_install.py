@@ -31,12 +31,15 @@ def uv(*arguments):
 def assert_equals_a_native_twin(folder, deployed_at):
     ours = Project(folder, connection={"type": "duckdb", "database": "warehouse.duckdb"})
     twin = Project.copy_of(EXAMPLES / "bikeshare", f"{folder}_twin", "warehouse.duckdb")
-    [(last,)] = ours.sql("SELECT MAX(end_ts) FROM sqlmesh._intervals WHERE name LIKE '%rides\"'")
+    rides = 'name LIKE \'%staging"."rides"\''
+    [(last,)] = ours.sql(f"SELECT MAX(end_ts) FROM sqlmesh._intervals WHERE {rides}")
     twin.plan(execution_time=deployed_at)
     twin.run(end=last, execution_time=last)
 
-    assert len(ours.tables()) == 9
-    assert ours.tables() == twin.tables()
+    found, expected = ours.tables(), twin.tables()
+    assert len(found) == len(expected) == 9
+    # By name, since pytest takes minutes to show how so many rows differ.
+    assert [name for name in found if found[name] != expected[name]] == []
 
 
 def test_a_wheel_runs_the_demo_and_a_git_url_installs_the_same_files(tmp_path):

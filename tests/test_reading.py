@@ -204,3 +204,18 @@ def test_a_refresh_that_dies_is_reported_and_not_started_by_every_parse(duck, ca
         parse()
     assert len(started) == 2
     assert "did not finish" in caplog.text
+
+
+def test_each_of_two_projects_keeps_its_macros_beside_those_of_the_dags_folder(
+    duck, tmp_path, monkeypatch
+):
+    (tmp_path / "dags/macros").mkdir(parents=True)
+    (tmp_path / "dags/macros/__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path / "dags")
+    paths = []
+    for name in ("one", "two"):
+        project = duck({f"m.{name}": ("kind FULL", f"SELECT @{name}() AS n")}, name, project=name)
+        macro = f"from sqlmesh import macro\n\n@macro()\ndef {name}(evaluator):\n    return 1\n"
+        paths.append(project.write("macros/__init__.py", macro).parent.parent)
+
+    assert tables(warmed(SQLMeshDAGGenerator(paths)).models) == {"one", "two"}

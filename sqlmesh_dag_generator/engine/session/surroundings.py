@@ -37,9 +37,13 @@ class _ProjectFirst:
         self._roots, self._rivals = roots, rivals
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, self._roots) if name in self._rivals else None
+        if name not in self._rivals:
+            return None
+        # Of several projects, SQLMesh has the one that it is reading on the path.
+        roots = sorted(self._roots, key=lambda root: (*sys.path, root).index(root))
+        spec = PathFinder.find_spec(name, roots)
         if spec and spec.submodule_search_locations is not None:
-            own = [f"{root}/{name}" for root in self._roots]
+            own = [f"{root}/{name}" for root in roots]
             spec.submodule_search_locations = [*own, *self._rivals[name]]
         return spec
 
