@@ -49,3 +49,16 @@ def test_a_message_past_the_limit_is_neither_sent_nor_read():
 
 def test_every_fault_names_an_error():
     assert all(issubclass(getattr(errors, f.value), errors.SQLMeshDagError) for f in Fault)
+
+
+def test_a_message_is_a_value_that_cannot_change_and_shows_no_credential():
+    from sqlmesh_dag_generator.protocol.project import Connection
+    from sqlmesh_dag_generator.protocol.requests import Bound, Window
+
+    window = Window(2, bound=Bound(3))
+
+    assert {window, Window(2, bound=Bound(3)), Window(2)} == {Window(2), window}
+    assert window != Window(2)
+    assert repr(Connection({"password": "hidden"}, "dwh")) == "Connection(name='dwh')"
+    with pytest.raises(AttributeError, match="cannot assign to field 'end'"):
+        window.end = 3

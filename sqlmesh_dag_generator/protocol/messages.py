@@ -1,14 +1,15 @@
 """The messages around a request and its result."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import Any, Optional
 
 from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.protocol.record import record
 
 
-@dataclass(frozen=True)
+@record
 class Message:
     pass
 
@@ -19,7 +20,7 @@ Send = Callable[[Message], None]
 # To the engine.
 
 
-@dataclass(frozen=True)
+@record
 class Open(Message):
     """Which project the request is about, and what to report of the work."""
 
@@ -32,7 +33,7 @@ class Open(Message):
     log_levels: dict[str, int] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@record
 class Cancel(Message):
     pass
 
@@ -40,7 +41,7 @@ class Cancel(Message):
 # From the engine.
 
 
-@dataclass(frozen=True)
+@record
 class Happened(Message):
     """A lifecycle event, still without its envelope."""
 
@@ -51,21 +52,21 @@ class Happened(Message):
     sql: Optional[str] = None
 
 
-@dataclass(frozen=True)
+@record
 class Logged(Message):
     logger: str
     level: int
     text: str
 
 
-@dataclass(frozen=True)
+@record
 class Printed(Message):
     """SQLMesh's console text, if `Open` asked for it."""
 
     text: str
 
 
-@dataclass(frozen=True)
+@record
 class Connected(Message):
     #: Each gateway's warehouse type and address, the chosen one first.
     warehouses: dict[str, dict[str, Any]]
@@ -83,7 +84,7 @@ class Fault(str, Enum):
     STOPPED = "Stopped"
 
 
-@dataclass(frozen=True)
+@record
 class Failure(Message):
     fault: Fault
     text: str

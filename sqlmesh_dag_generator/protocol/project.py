@@ -1,11 +1,13 @@
 """Where a project is and how to open it, as plain data."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any, Optional
 
+from sqlmesh_dag_generator.protocol.record import record
 
-@dataclass(frozen=True)
+
+@record
 class Connection:
     #: As SQLMesh's config has them.
     settings: dict[str, Any] = field(repr=False)
@@ -15,7 +17,7 @@ class Connection:
     driver: dict[str, Any] = field(default_factory=dict, repr=False)
 
 
-@dataclass(frozen=True)
+@record
 class Project:
     paths: tuple[str, ...]
     gateway: Optional[str] = None

@@ -1,18 +1,18 @@
 """What can be asked of the engine. Models are named by quoted FQN, and times are epoch ms."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Generic, Optional
 
 from sqlmesh_dag_generator.protocol import results
 from sqlmesh_dag_generator.protocol.messages import Message
+from sqlmesh_dag_generator.protocol.record import record
 from sqlmesh_dag_generator.protocol.results import R
 
 #: A model's data hash and metadata hash, by name, as the project's files have them.
 Definitions = Mapping[str, tuple[Optional[str], Optional[str]]]
 
 
-@dataclass(frozen=True)
+@record
 class Bound:
     """How long a gap before a window may be. The allowance has the rule."""
 
@@ -24,7 +24,7 @@ class Bound:
     recovers: bool = True
 
 
-@dataclass(frozen=True)
+@record
 class Window:
     """The time that a task is responsible for. With no start, all history up to its end."""
 
@@ -37,7 +37,7 @@ class Window:
     chosen_at: Optional[int] = None
 
 
-@dataclass(frozen=True)
+@record
 class Policy:
     fill_parents: bool = True
     strict: bool = False
@@ -48,24 +48,24 @@ class Policy:
     gated: frozenset[str] = frozenset()
 
 
-@dataclass(frozen=True)
+@record
 class Request(Message, Generic[R]):
     """`R` is what the engine answers with."""
 
 
-@dataclass(frozen=True)
+@record
 class IntervalRequest(Request[R]):
     models: Sequence[str]
     window: Window
     policy: Policy
 
 
-@dataclass(frozen=True)
+@record
 class RunModel(IntervalRequest[results.ModelResult]):
     """Loads the one model in `models`."""
 
 
-@dataclass(frozen=True)
+@record
 class StartRun(IntervalRequest[results.StartResult]):
     definitions: Definitions
     #: The project names in the files. Deployed models of other projects are no drift.
@@ -75,45 +75,45 @@ class StartRun(IntervalRequest[results.StartResult]):
     knows_variables: bool = True
 
 
-@dataclass(frozen=True)
+@record
 class FindGaps(IntervalRequest[results.GapsResult]):
     pass
 
 
-@dataclass(frozen=True)
+@record
 class Recover(IntervalRequest[results.LoadResult]):
     pass
 
 
-@dataclass(frozen=True)
+@record
 class Backfill(IntervalRequest[results.LoadResult]):
     pass
 
 
-@dataclass(frozen=True)
+@record
 class CheckCoverage(IntervalRequest[results.CoverageResult]):
     """Does the one model in `models` have what `readers` are about to load?"""
 
     readers: Sequence[str]
 
 
-@dataclass(frozen=True)
+@record
 class RunAudits(IntervalRequest[results.AuditsResult]):
     blocking: bool
 
 
-@dataclass(frozen=True)
+@record
 class ReadStatus(IntervalRequest[results.StatusResult]):
     definitions: Definitions
 
 
-@dataclass(frozen=True)
+@record
 class FinishRun(Request[results.FinishResult]):
     had_work: bool
     failed_tasks: Sequence[str]
 
 
-@dataclass(frozen=True)
+@record
 class Deploy(Request[results.PlanResult]):
     plan_only: bool = False
     skip_backfill: bool = False
@@ -133,7 +133,7 @@ class Deploy(Request[results.PlanResult]):
     opened_files: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
+@record
 class Restate(Request[results.LoadResult]):
     models: Sequence[str]
     start: int
@@ -142,29 +142,29 @@ class Restate(Request[results.LoadResult]):
     named: frozenset[str] = frozenset()
 
 
-@dataclass(frozen=True)
+@record
 class RunTests(Request[results.TestsResult]):
     patterns: Sequence[str]
 
 
-@dataclass(frozen=True)
+@record
 class Lint(Request[results.LintResult]):
     models: Sequence[str]
     raise_on_error: bool
 
 
-@dataclass(frozen=True)
+@record
 class CleanUp(Request[results.Result]):
     environment: Optional[str]
     ignore_ttl: bool
 
 
-@dataclass(frozen=True)
+@record
 class CheckHealth(Request[results.HealthResult]):
     require_deployed: bool
 
 
-@dataclass(frozen=True)
+@record
 class ReadGraph(Request[results.GraphResult]):
     """Reads the project's files, with no connection."""
 
@@ -172,6 +172,6 @@ class ReadGraph(Request[results.GraphResult]):
     key: str
 
 
-@dataclass(frozen=True)
+@record
 class CheckEngine(Request[results.Result]):
     """Any answer shows that the engine starts, and has a SQLMesh that fits."""

@@ -1,11 +1,12 @@
 """What the engine answers. Models are named by quoted FQN, and a span is a pair of epoch ms."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import datetime
 from enum import Enum
 from typing import Any, Optional, TypeVar
 
 from sqlmesh_dag_generator.protocol.messages import Message
+from sqlmesh_dag_generator.protocol.record import record
 
 Spans = list[tuple[int, int]]
 R = TypeVar("R", bound="Result")
@@ -42,7 +43,7 @@ class Reason(str, Enum):
     LINTER_DISABLED = "linter_disabled"
 
 
-@dataclass(frozen=True)
+@record
 class Result(Message):
     #: The last line of the task's log: what happened, or why nothing did.
     summary: str = field(metadata=PRIVATE)
@@ -60,13 +61,13 @@ class AuditStatus(str, Enum):
     FAILED = "failed"
 
 
-@dataclass(frozen=True)
+@record
 class AuditResult:
     status: AuditStatus
     failing_rows: int
 
 
-@dataclass(frozen=True)
+@record
 class ModelResult(Result):
     model: str = ""
     cron: Optional[str] = None
@@ -79,7 +80,7 @@ class ModelResult(Result):
     overdue_seconds: float = field(default=0, metadata=PRIVATE)
 
 
-@dataclass(frozen=True)
+@record
 class Hole:
     """A gap in a model, and how many of its intervals that is."""
 
@@ -88,7 +89,7 @@ class Hole:
     intervals: int
 
 
-@dataclass(frozen=True)
+@record
 class StartResult(Result):
     boundary: Optional[datetime] = None
     due: dict[str, Spans] = field(default_factory=dict)
@@ -98,12 +99,12 @@ class StartResult(Result):
     drift: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@record
 class FinishResult(Result):
     failed_tasks: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@record
 class GapReport:
     model: str
     gap: Hole
@@ -112,13 +113,13 @@ class GapReport:
     excess: bool
 
 
-@dataclass(frozen=True)
+@record
 class GapsResult(Result):
     gaps: dict[str, list[Hole]] = field(default_factory=dict)
     reports: list[GapReport] = field(default_factory=list, metadata=PRIVATE)
 
 
-@dataclass(frozen=True)
+@record
 class LoadResult(Result):
     """Of recovery, a backfill or a restatement."""
 
@@ -127,7 +128,7 @@ class LoadResult(Result):
     left: Optional[list[str]] = None
 
 
-@dataclass(frozen=True)
+@record
 class CoverageResult(Result):
     covered: bool = False
 
@@ -138,7 +139,7 @@ class Standing(str, Enum):
     NOT_DEPLOYED = "not_deployed"
 
 
-@dataclass(frozen=True)
+@record
 class ModelStatus:
     drift: Optional[str]
     status: Standing
@@ -150,13 +151,13 @@ class ModelStatus:
     why: Optional[str] = None
 
 
-@dataclass(frozen=True)
+@record
 class StatusResult(Result):
     finalized: bool = True
     models: dict[str, ModelStatus] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@record
 class Changes:
     added: list[str]
     changed: list[str]
@@ -166,35 +167,35 @@ class Changes:
     deferred: list[str]
 
 
-@dataclass(frozen=True)
+@record
 class PlanResult(Result):
     plan_id: Optional[str] = None
     changes: Optional[Changes] = field(default=None, metadata=PRIVATE)
 
 
-@dataclass(frozen=True)
+@record
 class TestsResult(Result):
     tests: Optional[int] = None
 
 
-@dataclass(frozen=True)
+@record
 class LintResult(Result):
     errors: Optional[list[str]] = None
     warnings: Optional[list[str]] = None
 
 
-@dataclass(frozen=True)
+@record
 class AuditsResult(Result):
     #: By model, and then by audit.
     audits: Optional[dict[str, dict[str, AuditResult]]] = None
 
 
-@dataclass(frozen=True)
+@record
 class HealthResult(Result):
     models: int = 0
 
 
-@dataclass(frozen=True)
+@record
 class GraphResult(Result):
     #: In the form in which the cache keeps it.
     graph: dict[str, Any] = field(default_factory=dict)
