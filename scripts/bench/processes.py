@@ -100,9 +100,9 @@ def runners(lab: Lab) -> Table:
             if turn:
                 table.add(row, cost)
                 table.add(f"its parse alone, {row}", parse)
-    table.ratio("thread", "release 1.0", at_most=1.05)
-    table.ratio("subprocess", "release 1.0", at_most=1.25)
-    table.ratio("its parse alone, thread", "its parse alone, release 1.0", at_most=1)
+    table.ratio_by_turn("thread", "release 1.0", at_most=1.05)
+    table.ratio_by_turn("subprocess", "release 1.0", at_most=1.25)
+    table.ratio_by_turn("its parse alone, thread", "its parse alone, release 1.0", at_most=1)
     return table
 
 

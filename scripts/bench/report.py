@@ -36,6 +36,12 @@ class Table:
     def ratio(self, above: str, below: str, **aim: float) -> None:
         self.figure(f"{above} ÷ {below}", self.median(above) / self.median(below), **aim)
 
+    def ratio_by_turn(self, above: str, below: str, **aim: float) -> None:
+        """The median of each turn's own ratio, which the machine's drift moves least."""
+        turns = zip(self._costs[above], self._costs[below])
+        ratios = (getattr(a, self.measure) / getattr(b, self.measure) for a, b in turns)
+        self.figure(f"{above} ÷ {below}", median(ratios), **aim)
+
     def figure(
         self, name: str, value: float, at_least: float | None = None, at_most: float | None = None
     ) -> None:

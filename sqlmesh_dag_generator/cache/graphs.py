@@ -12,8 +12,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from filelock import Timeout
-
 from sqlmesh_dag_generator.cache.key import own_sqlmesh, project_key
 from sqlmesh_dag_generator.cache.rebuild import Rebuild
 from sqlmesh_dag_generator.cache.store import GraphStore, read_graph, shared_folder
@@ -167,7 +165,7 @@ def _refresh(job: Rebuild, graph: ModelGraph) -> None:
     mark, now = job.store.last_refresh, time.time()
     began = mark.stat().st_mtime if mark.exists() else 0
     is_pending = began > graph.loaded_at
-    if (is_pending and began > job.failed_since) or _is_locked(job.store):
+    if (is_pending and began > job.failed_since) or job.store.is_locked():
         return
     if is_pending:
         log.warning(
@@ -188,7 +186,7 @@ def _rebuild(job: Rebuild, patience: float = math.inf) -> ModelGraph:
     job.raise_if_failed()
     while time.monotonic() < deadline:
         # The lock is left alone while our subprocess lives, since that is waiting for it.
-        if (child is None or child.poll() is not None) and not _is_locked(job.store):
+        if (child is None or child.poll() is not None) and not job.store.is_locked():
             if graph := job.outcome():
                 return graph
             if child and (child.returncode or reads == _MAX_READS):
@@ -205,11 +203,3 @@ def _rebuild(job: Rebuild, patience: float = math.inf) -> ModelGraph:
         "later parse will have it. If every parse starts with an empty disk (a pod per task), "
         "use graph_cache: frozen with `sqlmesh-dag-gen --compile`, or a shared graph_cache_dir."
     )
-
-
-def _is_locked(store: GraphStore) -> bool:
-    try:
-        with store.lock().acquire(timeout=0):
-            return False
-    except Timeout:
-        return True

@@ -9,13 +9,14 @@ import shutil
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-from filelock import BaseFileLock, FileLock
+from typing import TYPE_CHECKING, Any
 
 from sqlmesh_dag_generator.graph.model import ModelGraph
 from sqlmesh_dag_generator.graph.project import absolute, digest, private_folder, writable
 from sqlmesh_dag_generator.protocol.project import Project
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 FORMAT = 1
 
@@ -94,7 +95,17 @@ class GraphStore:
         """An empty file with the time at which a parse last began one."""
         return self.latest.with_suffix(".refresh")
 
+    def is_locked(self) -> bool:
+        try:
+            with self.lock().acquire(timeout=0):
+                return False
+        except TimeoutError:
+            return True
+
     def lock(self) -> BaseFileLock:
+        # Here, since a warm parse takes no lock.
+        from filelock import FileLock
+
         if not self.folder.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
             (self.folder / ".gitignore").write_text("*\n")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import importlib.util
 import pkgutil
 import sys
 from functools import cache
 
+from sqlmesh_dag_generator.collector import collector_paused
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.version import __version__
 
@@ -28,6 +30,13 @@ _INTERNALS = {
 @cache
 def require_sqlmesh() -> None:
     """Imports SQLMesh and the engine."""
+    with collector_paused():
+        _import_and_check()
+        # Or the collector would walk all of that three times, as it ages: a tenth of a task.
+        gc.freeze()
+
+
+def _import_and_check() -> None:
     if not importlib.util.find_spec("sqlmesh"):
         raise ConfigError(
             f"SQLMesh is not installed for {sys.executable}. Install it there, or set "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import os
 import select
@@ -14,7 +13,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO
 
-from sqlmesh_dag_generator.collector import collector_paused
 from sqlmesh_dag_generator.engine.fit import require_sqlmesh
 from sqlmesh_dag_generator.engine.session.stop import Stop
 from sqlmesh_dag_generator.errors import ConfigError
@@ -93,9 +91,7 @@ def main(with_watchdog: bool) -> None:
 
 def _answer(channel: _Channel, stop: Stop) -> None:
     try:
-        with collector_paused():
-            require_sqlmesh()
-            gc.freeze()
+        require_sqlmesh()
     except ConfigError as error:
         return channel.send(Failure(Fault.CONFIG, str(error)))
     from sqlmesh_dag_generator.engine.serving import serve

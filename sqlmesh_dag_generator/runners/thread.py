@@ -6,7 +6,6 @@ import contextvars
 import threading
 from typing import Any
 
-from sqlmesh_dag_generator.collector import collector_paused
 from sqlmesh_dag_generator.engine.fit import require_sqlmesh
 from sqlmesh_dag_generator.engine.session.stop import Stop
 from sqlmesh_dag_generator.protocol.messages import Open, Send
@@ -21,8 +20,7 @@ class ThreadRunner(Runner):
     def start(
         self, opening: Open, request: Request[Any], receive: Send, stopping: threading.Event
     ) -> None:
-        with collector_paused():
-            require_sqlmesh()
+        require_sqlmesh()
         from sqlmesh_dag_generator.engine.serving import serve
 
         arguments = [serve, opening, request, receive, self._stop]
