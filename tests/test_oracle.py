@@ -73,7 +73,7 @@ def play(seed, airflow, duck, clock, caplog, **settings):
                 kind = rng.choice(["ingest", "error", "signal", "audit", "audit"])
                 victim = begin_trouble(world, kind)
         if has_start and deployed and number < TICKS - 2 and rng.random() < 0.25:
-            world.change_files()
+            world.change_files(source_changes=not lasting)
             deployed = False
         if last and long_outage:
             world.backfill_roots()

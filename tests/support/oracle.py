@@ -96,6 +96,8 @@ class Model:
         if self.kind == "full" and self.cron not in DUE_THROUGH:
             self.kind = "view"
         self.ingested = with_ingest and not self.parents and rng.random() < 0.7
+        self.reloads = self.kind in ("lookback", "restated") or any(p.reloads for p in self.parents)
+        self.read = "v"
 
     def can_be_hourly(self):
         own = self.cron != HOURLY and self.kind not in DAILY_AT_LEAST
@@ -103,7 +105,7 @@ class Model:
 
     def definition(self):
         name, kind = self.name, self.kind
-        source = " UNION ALL ".join(f"SELECT ts, v FROM {parent.name}" for parent in self.parents)
+        source = " UNION ALL ".join(f"SELECT ts, {self.read} FROM {p.name}" for p in self.parents)
         hours = "raw.ingested" if self.ingested else HOURS
         source = source or f"SELECT ts, (SELECT v FROM raw.version) AS v FROM {hours}"
         value, more = "SUM(v)", ""
@@ -196,7 +198,7 @@ class World:
                 self.now = tick
                 return self.clock(tick + timedelta(minutes=1))
 
-    def change_files(self):
+    def change_files(self, source_changes):
         """Adds a model, or gives one a finer cron."""
         coarse = [model for model in self.models if model.can_be_hourly()]
         if coarse and self.rng.random() < 0.5:
@@ -205,6 +207,10 @@ class World:
         else:
             model = Model(self.rng, self.models, self.with_ingest)
             self.models.append(model)
+            # We plan and then run, and the twin the other way round. Only one of the two would
+            # see the source's version from before a parent loaded its rows again.
+            if source_changes and any(parent.reloads for parent in model.parents):
+                model.read = "SIGN(v) AS v"
         for project in (self.ours, self.twin):
             project.model(model.name, *model.definition())
         self.parse()
