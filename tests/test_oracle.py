@@ -72,6 +72,8 @@ def play(seed, airflow, duck, clock, caplog, **settings):
                 trouble_ends = number + rng.randint(1, 3)
                 kind = rng.choice(["ingest", "error", "signal", "audit", "audit"])
                 victim = begin_trouble(world, kind)
+                # An earlier victim cannot mend its rows while this one, above it, is red.
+                unmended = {*world.tables_with_bad_rows()} - {victim} if victim else set()
         if has_start and deployed and number < TICKS - 2 and rng.random() < 0.25:
             world.change_files(source_changes=not lasting)
             deployed = False
@@ -89,8 +91,8 @@ def play(seed, airflow, duck, clock, caplog, **settings):
 
         failed = [t for t, state in run.states.items() if state in ("failed", "upstream_failed")]
         assert (run.state == "failed") == bool(failed)
-        if victim and (spoilt := world.tables_with_bad_rows()):
-            assert (spoilt, run.state) == ([victim], "failed"), "rejected rows were let through"
+        if victim and (spoilt := {*world.tables_with_bad_rows()} - unmended):
+            assert (spoilt, run.state) == ({victim}, "failed"), "rejected rows were let through"
         if not lasting:
             end_trouble(world)
             assert not failed or fate == "clear", str(run.errors)
