@@ -50,6 +50,7 @@ def test_eight_processes_on_one_model_load_it_once(slow):
     assert project.count("m.slow") == 48
 
 
+@pytest.mark.system
 def test_eight_siblings_fill_their_lagging_parents_once_without_deadlock(slow):
     def child(first, second):
         return (

@@ -35,6 +35,7 @@ def as_airflow_connection(settings):
     return json.dumps({theirs: settings[ours] for theirs, ours in fields.items()})
 
 
+@pytest.mark.system
 def test_each_kind_of_change_deploys_as_sqlmesh_does_with_airflows_connections(
     airflow, pg, postgres, tmp_path, clock, monkeypatch, no_wait
 ):

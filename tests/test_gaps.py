@@ -225,6 +225,7 @@ def test_a_reader_in_another_dag_does_not_run_over_rows_that_a_later_run_rejecte
     assert project.count("m.full") == 5
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("name", "outcome", "rows"), [("m.new", "applied", 0), ("m.full", "waiting_on_upstream", 5)]
 )
@@ -286,6 +287,7 @@ READERS = {
 }
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("filled_by", ["backfill", "manual run", "plan"])
 def test_once_a_gap_is_filled_the_next_run_mends_all_that_was_built_on_it(
     airflow, tick, duck, clock, filled_by

@@ -299,6 +299,7 @@ def python_that(code):
     return [sys.executable, "-c", f"{code}; {then}"]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("python", "message"),
     [
