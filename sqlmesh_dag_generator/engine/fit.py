@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import importlib
 import importlib.util
@@ -34,6 +35,8 @@ def require_sqlmesh() -> None:
         _import_and_check()
         # Or the collector would walk all of that three times, as it ages: a tenth of a task.
         gc.freeze()
+    # What is frozen outlives the interpreter, and a driver that closes so late aborts the process.
+    atexit.register(gc.unfreeze)
 
 
 def _import_and_check() -> None:
