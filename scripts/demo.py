@@ -25,6 +25,9 @@ def run_the_dag(dag_file: str, results: str) -> None:
         for m in generator.models.values()
     ]
     Path(results).write_text(json.dumps({"state": dag_run.state, "models": models}))
+    # As Airflow's workers end. DuckDB can abort an interpreter that shuts down in the usual way.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def outcomes(events_file: Path) -> dict[str, str]:

@@ -35,7 +35,7 @@ def require_sqlmesh() -> None:
         _import_and_check()
         # Or the collector would walk all of that three times, as it ages: a tenth of a task.
         gc.freeze()
-    # What is frozen outlives the interpreter, and a driver that closes so late aborts the process.
+    # What is frozen outlives the interpreter, and DuckDB can abort a process if it closes so late.
     atexit.register(gc.unfreeze)
 
 
