@@ -53,10 +53,12 @@ format: $(READY)
 reference: $(READY)  ## Rewrite the configuration reference and its JSON Schema
 	$(BIN)/python -m scripts.reference
 
-# On Airflow 2, since the peer loads nothing on Airflow 3.
-bench: .venv-peer/.ready  ## The figures in docs/benchmarks.md; BENCH="--quick parse" chooses
+# Some are on Airflow 2, since the peer loads nothing on Airflow 3.
+bench: .venv-peer/.ready .venv-cosmos/.ready  ## The figures in docs/benchmarks.md; BENCH="--quick parse" chooses
 	$(MAKE) STACK=airflow2 .venv-airflow2/.ready
 	.venv-airflow2/bin/python -m scripts.bench $(BENCH)
+	$(MAKE) STACK=newest .venv-newest/.ready
+	.venv-newest/bin/python -m scripts.bench $(BENCH)
 
 clean:
 	rm -rf .venv-* .work
@@ -69,6 +71,12 @@ $(UV):
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-peer
 	$(UV) pip install --quiet --python .venv-peer --compile-bytecode -c constraints/airflow2.txt \
 		"sqlmesh-dag-generator==0.13.*" apache-airflow psycopg2-binary
+	touch $@
+
+.venv-cosmos/.ready: constraints/newest.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-cosmos
+	$(UV) pip install --quiet --python .venv-cosmos --compile-bytecode -c constraints/newest.txt \
+		astronomer-cosmos "dbt-core==1.10.*" dbt-postgres apache-airflow asyncpg
 	touch $@
 
 $(READY): pyproject.toml constraints/$(STACK).txt | $(UV)

@@ -70,9 +70,11 @@ class Services:
 
 
 @contextmanager
-def started(folder: Path, environment: dict[str, str], port: int) -> Iterator[Services]:
-    """Airflow's own processes, until the block ends. On Airflow 2, the scheduler alone."""
-    commands = [["scheduler", "--skip-serve-logs"]]
+def started(
+    folder: Path, environment: dict[str, str], port: int, triggerer: bool = False
+) -> Iterator[Services]:
+    """Airflow's own processes, until the block ends. Airflow 2 needs only the scheduler."""
+    commands = [[name, "--skip-serve-logs"] for name in ["scheduler"] + ["triggerer"] * triggerer]
     if is_airflow_3():
         commands += [["api-server", "--host", "127.0.0.1", "--port", str(port)], ["dag-processor"]]
     run(["airflow", "db", "migrate"], environment, folder / "setup.log")

@@ -35,8 +35,10 @@ def query(parents: list[str], incremental: bool) -> str:
     return f"SELECT {columns}\nFROM {parents[0]} AS p0{joins}{window}"
 
 
-def make_project(root: Path, models: int, connection: dict, start: str) -> dict[str, str]:
-    """Returns each model's kind by name, parents first."""
+def make_project(
+    root: Path, models: int, connection: dict, start: str, before: str = ""
+) -> dict[str, str]:
+    """Returns each model's kind by name, parents first. Each runs the statement `before`."""
     rng, above, kinds = random.Random(0), [], {}
     for layer in range(LAYERS):
         folder = root / "models" / f"l{layer}"
@@ -51,7 +53,7 @@ def make_project(root: Path, models: int, connection: dict, start: str) -> dict[
                 f"MODEL (\n  name {name},\n  kind {kind},\n  cron '@daily',\n"
                 f"  owner {domain}_team,\n  tags ({domain}, layer{layer}),\n  grain (id, ds),\n"
                 "  audits (not_null(columns := (id)))\n);\n\n"
-                f"{query(parents, kind == KINDS[0])}\n"
+                f"{before}{query(parents, kind == KINDS[0])}\n"
             )
             names.append(name)
         above = names or above

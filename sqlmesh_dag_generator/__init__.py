@@ -23,6 +23,7 @@ _MODULES = {
     "engine.observe.scope": "Observer observer_scope update_execution",
     "airflow.hooks.sqlmesh": "SQLMeshHook",
     "airflow.operators.model": "SQLMeshModelOperator",
+    "airflow.operators.run": "SQLMeshRunOperator",
     "airflow.sensors.model": "SQLMeshModelSensor",
     "airflow.operators.deploy": "SQLMeshLintOperator SQLMeshPlanOperator SQLMeshUnitTestOperator",
     "airflow.operators.maintenance": "SQLMeshAuditOperator SQLMeshBackfillOperator "
@@ -61,6 +62,7 @@ __all__ = [
     "SQLMeshModelSensor",
     "SQLMeshPlanOperator",
     "SQLMeshRestateOperator",
+    "SQLMeshRunOperator",
     "SQLMeshUnitTestOperator",
     "SelectionError",
     "TaskOverride",
@@ -100,6 +102,7 @@ if TYPE_CHECKING:
         SQLMeshRestateOperator,
     )
     from sqlmesh_dag_generator.airflow.operators.model import SQLMeshModelOperator
+    from sqlmesh_dag_generator.airflow.operators.run import SQLMeshRunOperator
     from sqlmesh_dag_generator.airflow.sensors.model import SQLMeshModelSensor
     from sqlmesh_dag_generator.airflow_compat import (
         BaseHook,

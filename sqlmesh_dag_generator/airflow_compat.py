@@ -8,7 +8,7 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import datetime, timedelta
 from functools import cache, reduce
 from importlib import metadata
@@ -16,11 +16,18 @@ from operator import or_
 from typing import TYPE_CHECKING, Any
 
 _STANDARD = "airflow.providers.standard"
+FEW_TASKS = 20
+#: The states of a task that will not go on unless someone clears it.
+ENDED = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
 
 #: Each name's homes, newest first, with the version that each begins in.
 _HOMES: dict[str, list[tuple[tuple[int, int], str]]] = {
     "AirflowFailException": [((3, 2), "airflow.sdk.exceptions"), ((2, 0), "airflow.exceptions")],
     "AirflowNotFoundException": [
+        ((3, 2), "airflow.sdk.exceptions"),
+        ((2, 0), "airflow.exceptions"),
+    ],
+    "AirflowRescheduleException": [
         ((3, 2), "airflow.sdk.exceptions"),
         ((2, 0), "airflow.exceptions"),
     ],
@@ -47,6 +54,8 @@ _HOMES: dict[str, list[tuple[tuple[int, int], str]]] = {
         ((3, 0), f"{_STANDARD}.operators.python"),
         ((2, 0), "airflow.operators.python"),
     ],
+    "StartTriggerArgs": [((2, 10), "airflow.triggers.base")],
+    "TaskSuccessEvent": [((2, 10), "airflow.triggers.base")],
     "Stats": [((3, 2), "airflow.sdk.observability.stats"), ((2, 0), "airflow.stats")],
     "TaskGroup": [((3, 0), "airflow.sdk"), ((2, 0), "airflow.utils.task_group")],
     "TriggerDagRunOperator": [
@@ -54,9 +63,18 @@ _HOMES: dict[str, list[tuple[tuple[int, int], str]]] = {
         ((2, 0), "airflow.operators.trigger_dagrun"),
     ],
     "Variable": [((3, 0), "airflow.sdk"), ((2, 0), "airflow.models.variable")],
+    "get_listener_manager": [
+        ((3, 2), "airflow.sdk.listener"),
+        ((2, 3), "airflow.listeners.listener"),
+    ],
     "get_parsing_context": [((3, 0), "airflow.sdk"), ((2, 4), "airflow.utils.dag_parsing_context")],
     "mask_secret": [
         ((3, 1), "airflow.sdk.log"),
+        ((3, 0), "airflow.sdk.execution_time.secrets_masker"),
+        ((2, 0), "airflow.utils.log.secrets_masker"),
+    ],
+    "redact": [
+        ((3, 1), "airflow.sdk._shared.secrets_masker"),
         ((3, 0), "airflow.sdk.execution_time.secrets_masker"),
         ((2, 0), "airflow.utils.log.secrets_masker"),
     ],
@@ -106,6 +124,17 @@ def supports_datasets() -> bool:
 
 def supports_display_names() -> bool:
     return _version() >= (2, 9)
+
+
+def triggers_can_end_tasks() -> bool:
+    """They can start them too, though 3.1 and 3.2 ignore the wish."""
+    return _version() >= (2, 10)
+
+
+def defers_by_default() -> bool:
+    from airflow.configuration import conf
+
+    return conf.getboolean("operators", "default_deferrable", fallback=False)
 
 
 def make_dataset(uri: str) -> Any:
@@ -176,11 +205,16 @@ def is_task_test(context: Any) -> bool:
 
 def can_push_xcom(context: Any) -> bool:
     """Under `airflow dags test`, Airflow 3 fails a task whose id is not ASCII if it pushes any."""
-    if not is_airflow_3() or context["ti"].task_id.isascii():
-        return True
+    return not is_airflow_3() or context["ti"].task_id.isascii() or not runs_alone(context)
+
+
+def runs_alone(context: Any) -> bool:
+    """As under `airflow dags test`, where no other task can go on while this one is deferred."""
+    if not is_airflow_3():
+        return context["ti"].job_id is None
     from airflow.sdk.execution_time import task_runner
 
-    return "InProcess" not in type(task_runner.SUPERVISOR_COMMS).__name__
+    return "InProcess" in type(task_runner.SUPERVISOR_COMMS).__name__
 
 
 def run_times(context: Any) -> tuple[datetime | None, datetime]:
@@ -216,23 +250,52 @@ def cadence(timetable: Any) -> list[tuple[str, str]] | timedelta | None:
 
 def task_states(context: Any, task_ids: Collection[str]) -> dict[str, set[str | None]]:
     """The states of these tasks in this run. A mapped task can have several."""
-    run, found = context["dag_run"], []
+    run = context["dag_run"]
+    return states_in(run.dag_id, run.run_id, task_ids, context["dag"].task_dict)
+
+
+def states_in(
+    dag_id: str, run_id: str, task_ids: Collection[str], all_ids: Collection[str] = ()
+) -> dict[str, set[str | None]]:
+    """Also for a trigger. For more than a few tasks, it needs all the DAG's ids."""
+    # The ids travel in a URL, so a long list is better left out.
+    few = sorted(task_ids) if len(task_ids) <= FEW_TASKS else None
     if is_airflow_3():
-        asked = {"dag_id": run.dag_id, "run_ids": [run.run_id]}
-        # The ids travel in a URL, so a long list is better left out.
-        few = sorted(task_ids) if len(task_ids) <= 20 else None
-        answer = context["ti"].get_task_states(task_ids=few, **asked).get(run.run_id, {})
-        for key, state in answer.items():
-            found.append(
-                (key if key in context["dag"].task_dict else key.rpartition("_")[0], state)
-            )
+        from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+        answer = RuntimeTaskInstance.get_task_states(dag_id, task_ids=few, run_ids=[run_id])
+        found = [
+            (key if key in (all_ids or task_ids) else key.rpartition("_")[0], state)
+            for key, state in answer.get(run_id, {}).items()
+        ]
     else:
-        found = [(instance.task_id, instance.state) for instance in run.get_task_instances()]
+        from airflow.models import TaskInstance
+        from airflow.utils.session import create_session
+
+        table: Any = TaskInstance
+        with create_session() as session:
+            query = session.query(table.task_id, table.state)
+            query = query.filter(table.dag_id == dag_id, table.run_id == run_id)
+            found = (query.filter(table.task_id.in_(few)) if few else query).all()
     states: dict[str, set[str | None]] = {}
     for task_id, state in found:
         if task_id in task_ids:
             states.setdefault(task_id, set()).add(getattr(state, "value", state))
     return states
+
+
+def xcom_in(dag_id: str, run_id: str, task_id: str, key: str) -> Any:
+    """Also for a trigger, which has no task to pull with."""
+    module = "airflow.sdk.execution_time.xcom" if is_airflow_3() else "airflow.models.xcom"
+    store = importlib.import_module(module).XCom
+    return store.get_one(dag_id=dag_id, run_id=run_id, task_id=task_id, key=key)
+
+
+async def off_the_loop(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls what blocks. Airflow 3's requests must find their way back to the trigger's loop."""
+    if is_airflow_3():
+        return await importlib.import_module("asgiref.sync").sync_to_async(function)(*arguments)
+    return await importlib.import_module("asyncio").to_thread(function, *arguments)
 
 
 def skip_tasks(context: Any, task_ids: Collection[str]) -> None:

@@ -181,6 +181,19 @@ class SQLMeshDAGGenerator:
             _airflow("operators.deploy").SQLMeshPlanOperator, dag, task_id, timeout, kwargs
         )
 
+    def create_run_task(
+        self,
+        dag: Any,
+        task_id: str = ids.RUN,
+        select: str | Sequence[str] | None = None,
+        exclude: str | Sequence[str] | None = None,
+        execution_timeout: timedelta | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        kwargs.update(select=select, exclude=exclude)
+        operator = _airflow("operators.run").SQLMeshRunOperator
+        return self._task(operator, dag, task_id, execution_timeout, kwargs)
+
     def create_unit_test_task(
         self,
         dag: Any,

@@ -58,3 +58,9 @@ def how_it_ended(status: int) -> str:
         return f"ended with status {status}"
     hint = ", as happens when memory runs out" if number == signal.SIGKILL else ""
     return f"was ended by {signal.Signals(number).name}{hint}"
+
+
+def over_time(model: str, seconds: float) -> str:
+    return (
+        f"{model} was cancelled: it took longer than its execution_timeout of {duration(seconds)}."
+    )

@@ -8,6 +8,7 @@ import random
 
 import pytest
 
+from tests.support.killing import Killer
 from tests.support.oracle import CHECKED, World
 
 SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", "0:3").split(":")))
@@ -47,7 +48,7 @@ def end_trouble(world):
     world.ingest_fails = False
 
 
-def play(seed, airflow, duck, clock, caplog, **settings):
+def play(seed, airflow, duck, clock, caplog, before_run=lambda: None, **settings):
     rng = random.Random(seed)
     # Rows show when they were loaded, unless trouble may last, which shifts that for us only.
     lasting = rng.random() < 0.65
@@ -87,9 +88,13 @@ def play(seed, airflow, duck, clock, caplog, **settings):
             begin_trouble(world, "error")
         world.mend_on_retry = fate == "retry"
 
+        before_run()
         run = airflow.tick(world.dag, world.now)
 
         failed = [t for t, state in run.states.items() if state in ("failed", "upstream_failed")]
+        if run.errors.get("sqlmesh_load") and run.state_of("sqlmesh_load") == "failed":
+            assert run.error("sqlmesh_load") == "killed"
+            failed.remove("sqlmesh_load")
         assert (run.state == "failed") == bool(failed)
         if victim and (spoilt := {*world.tables_with_bad_rows()} - unmended):
             assert (spoilt, run.state) == ({victim}, "failed"), "rejected rows were let through"
@@ -123,6 +128,20 @@ def test_with_default_settings_rows_and_intervals_equal_a_native_twin(
     seed, airflow, duck, clock, caplog
 ):
     play(seed, airflow, duck, clock, caplog)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_together_with_a_loader_that_is_killed_at_random_gives_the_same(
+    seed, airflow, duck, clock, caplog, monkeypatch, record_property
+):
+    killer, rng = Killer(monkeypatch), random.Random(f"kills {seed}")
+
+    def choose_a_moment():
+        killer.at = rng.randrange(60) if rng.random() < 0.5 else None
+
+    execution = {"mode": "together", "concurrency": rng.choice([1, 3])}
+    play(seed, airflow, duck, clock, caplog, choose_a_moment, execution=execution)
+    record_property("kills", killer.kills)
 
 
 @pytest.mark.parametrize(

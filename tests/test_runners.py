@@ -81,6 +81,26 @@ def is_alive(pid):
 
 
 @remote
+def test_the_loader_does_all_models_in_one_engine(airflow, pg, execution):
+    broken = f"SELECT ts::TIMESTAMP AS ts FROM {HOURS} WHERE 1 / (EXTRACT(DAY FROM ts) - 2) < 9"
+    models = {"m.a": ticks(), "m.b": reads("m.a"), "m.bad": (BY_TIME, broken)}
+    project = pg(models).plan(**DEPLOYED)
+    generator = generator_of(
+        project, {**execution, "mode": "together"}, auto_replan_on_change=False
+    )
+
+    run = airflow.tick(generator.build_dag(), "2026-03-03")
+
+    assert [project.count(name) for name in models] == [48, 48, 24]
+    assert "division by zero" in run.error("bad")
+    assert "Loading 1 interval of m.b" in run.log("m_b")
+    assert '"m__b__' in run.log("m_b")
+    assert '"m__b__' not in run.log("m_a")
+    with_pods = {task for task in run.logs if " the pod " in run.log(task)}
+    assert with_pods == ({"sqlmesh_start", "sqlmesh_load"} if "pod" in execution else set())
+
+
+@remote
 def test_logs_events_xcom_assets_lineage_and_errors_are_those_of_the_thread(
     airflow, duck, execution, tmp_path
 ):

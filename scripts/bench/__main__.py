@@ -1,19 +1,18 @@
 import argparse
 
-from scripts.bench import processes, report, scheduled
+from scripts.bench import processes, report, scheduled, together
 from scripts.bench.lab import Lab
 from scripts.workbench import ROOT
+from sqlmesh_dag_generator import is_airflow_3
 from tests.support import servers
 
 PAGE = ROOT / "docs/benchmarks.md"
-BENCHMARKS = {
-    benchmark.__name__: benchmark
-    for benchmark in (
-        *(processes.parse, processes.task, processes.idle, processes.cold, processes.observe),
-        processes.runners,
-        *(scheduled.run, scheduled.skip, scheduled.arrive),
-    )
-}
+ON_AIRFLOW_2 = [
+    *(processes.parse, processes.task, processes.idle, processes.cold, processes.observe),
+    *(processes.runners, scheduled.run, scheduled.skip, scheduled.arrive),
+]
+ON_AIRFLOW_3 = [together.together, together.together_large, together.together_waiting]
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*ON_AIRFLOW_2, *ON_AIRFLOW_3)}
 
 parser = argparse.ArgumentParser("make bench BENCH=")
 parser.add_argument("names", nargs="*", help=f"some of: {', '.join(BENCHMARKS)}")
@@ -22,9 +21,14 @@ given = parser.parse_args()
 if unknown := set(given.names) - BENCHMARKS.keys():
     parser.error(f"no benchmark {', '.join(unknown)}; choose from {', '.join(BENCHMARKS)}")
 
+fitting = ON_AIRFLOW_3 if is_airflow_3() else ON_AIRFLOW_2
+names = [name for name in given.names or BENCHMARKS if BENCHMARKS[name] in fitting]
+if not names:
+    parser.exit()
+
 with servers.postgres() as postgres:
     lab = Lab(ROOT / ".work/bench", postgres, given.quick)
-    for name in given.names or BENCHMARKS:
+    for name in names:
         table = BENCHMARKS[name](lab)
         print(f"{table}\n", flush=True)
         if not given.quick:

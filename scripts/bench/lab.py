@@ -17,10 +17,11 @@ from pathlib import Path
 from scripts import local_airflow, workbench
 from scripts.make_project import make_project
 from tests.support.projects import Project
-from tests.support.servers import Server, url_of
+from tests.support.servers import Server, free_port, url_of
 
 HERE = Path(__file__).parent
-PEER = workbench.ROOT / ".venv-peer/bin"
+#: The subjects that have an environment of their own.
+OTHERS = {name: workbench.ROOT / f".venv-{name}/bin" for name in ("peer", "cosmos")}
 RELEASED = "95f0b07"
 #: The day that is loaded. Fixed here, so that a run across midnight still owes one day.
 DAY = datetime.now(timezone.utc).date() - timedelta(days=1)
@@ -37,9 +38,9 @@ class Cost:
 class Synthetic(Project):
     """A project from `make_project`, with a year of history once it is deployed."""
 
-    def __init__(self, path: Path, size: int, connection: dict) -> None:
+    def __init__(self, path: Path, size: int, connection: dict, before: str = "") -> None:
         super().__init__(path, connection=connection)
-        self.kinds = make_project(path, size, connection, f"{DAY - timedelta(days=364)}")
+        self.kinds = make_project(path, size, connection, f"{DAY - timedelta(days=364)}", before)
         self.deployed = False
 
     def forget_last_day(self, names: list[str]) -> None:
@@ -68,14 +69,18 @@ class Synthetic(Project):
 class Lab:
     def __init__(self, folder: Path, postgres: Server, quick: bool) -> None:
         self.folder, self.quick, self.postgres = folder, quick, postgres
+        self.port = free_port()
         self._projects: dict[int, Synthetic] = {}
         self.metadata = Project(folder, connection=postgres.new_database("airflow"))
         self.environment = {
             **workbench.set_up(folder),
-            **local_airflow.settings(port=0),
-            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": url_of(self.metadata.connection),
+            **local_airflow.settings(self.port),
+            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": url_of(self.metadata.connection, "+psycopg2"),
             "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "false",
             "AIRFLOW__OPENLINEAGE__DISABLED": "true",
+            "AIRFLOW__COSMOS__ENABLE_TELEMETRY": "false",
+            "DBT_SEND_ANONYMOUS_USAGE_STATS": "false",
+            "DO_NOT_TRACK": "1",
         }
         self.time(["airflow", "db", "migrate"])
         # As an installed package is, whatever PYTHONDONTWRITEBYTECODE says.
@@ -87,14 +92,17 @@ class Lab:
             self._projects[size] = Synthetic(self.folder / f"p{size}", size, connection)
         project = self._projects[size]
         if deployed and not project.deployed:
-            plan = ["sqlmesh", "plan", "--auto-apply", "--no-prompts", "--execution-time"]
-            self.time([*plan, f"{END} 00:00"], cwd=project.path)
-            project.sql("ANALYZE")
-            project.deployed = True
+            self.deploy(project)
         return project
 
+    def deploy(self, project: Synthetic) -> None:
+        plan = ["sqlmesh", "plan", "--auto-apply", "--no-prompts", "--execution-time"]
+        self.time([*plan, f"{END} 00:00"], cwd=project.path)
+        project.sql("ANALYZE")
+        project.deployed = True
+
     def forget_runs(self) -> None:
-        self.metadata.sql("TRUNCATE dag_run, dag, serialized_dag, import_error CASCADE")
+        self.metadata.sql("TRUNCATE dag_run, dag, serialized_dag, import_error, log, job CASCADE")
 
     def dag_file(self, subject: str, project: Project, **settings: object) -> Path:
         """Leaves one file in the DAGs folder: `subjects.py`, told what to build."""
@@ -106,7 +114,7 @@ class Lab:
         return file
 
     def environment_of(self, subject: str) -> dict[str, str]:
-        first = f"{PEER}{os.pathsep}" if subject == "peer" else ""
+        first = f"{OTHERS[subject]}{os.pathsep}" if subject in OTHERS else ""
         older = {"PYTHONPATH": str(self._released)} if subject == "released" else {}
         return {**self.environment, "PATH": first + self.environment["PATH"], **older}
 

@@ -63,7 +63,8 @@ class Table:
                 values = [getattr(cost, field) for cost in costs]
                 spread = f" ({_number(min(values))}–{_number(max(values))})"
                 cells.append(
-                    _number(median(values)) + spread * (field == self.measure and len(values) > 1)
+                    _number(median(values)) * any(values)
+                    + spread * (field == self.measure and len(values) > 1)
                 )
             lines.append(f"| {row} | {len(costs)} | {' | '.join(cells)} |")
         head = f"| From {_HEADS[self.measure]} | Measured | Aim |"

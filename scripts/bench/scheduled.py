@@ -18,7 +18,7 @@ from tests.support.servers import wait_until
 def _scheduler(lab: Lab, subject: str, preload: bool = False) -> Iterator[None]:
     with (
         preloading(lab.folder) if preload else nullcontext(),
-        local_airflow.started(lab.folder, lab.environment_of(subject), port=0),
+        local_airflow.started(lab.folder, lab.environment_of(subject), lab.port),
     ):
         yield
 

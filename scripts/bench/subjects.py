@@ -27,6 +27,43 @@ def ours(project, day, **settings):
 peer = released = ours
 
 
+def together(project, day, **execution):
+    """The loader notes the most memory that its process has held."""
+    import resource
+
+    def note_memory(context):
+        Path(project, ".loader_kb").write_text(
+            str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        )
+
+    made = ours(project, day, execution={"mode": "together", **execution})
+    made["dag"].get_task("sqlmesh_load").on_success_callback = [note_memory]
+    return made
+
+
+def cosmos(project, day):
+    """Its watcher mode, from a manifest, with one task for each model and its test."""
+    import cosmos as c
+
+    folder = Path(project)
+    with _dag(day) as dag:
+        c.DbtTaskGroup(
+            group_id="dbt",
+            project_config=c.ProjectConfig(folder, manifest_path=folder / "target/manifest.json"),
+            profile_config=c.ProfileConfig(
+                "bench", "bench", profiles_yml_filepath=folder / "profiles.yml"
+            ),
+            execution_config=c.ExecutionConfig(execution_mode=c.ExecutionMode.WATCHER),
+            render_config=c.RenderConfig(
+                load_method=c.LoadMode.DBT_MANIFEST,
+                test_behavior=c.TestBehavior.BUILD,
+                emit_datasets=False,
+            ),
+            operator_args={"install_deps": False},
+        )
+    return {"dag": dag}
+
+
 def groups(project, day, linked):
     """Every edge crosses groups. Linked, each parent is an asset, and a node where it is read."""
     from sqlmesh_dag_generator import SQLMeshDAGGenerator, build_dag_groups

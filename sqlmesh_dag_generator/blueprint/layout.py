@@ -60,6 +60,8 @@ class Blueprint:
             [*self._neighbours.sensed, *(n for n, m in models.items() if m.has_intervals)],
         )
         self._gate = self._add_opening()
+        if config.execution.mode == "together":
+            self._add(Role.LOADED, ids.LOADED, [self._add(Role.LOAD, ids.LOAD, [self._gate])])
         for model in models.values():
             self._add_model(model)
         self._add_closing(has_run_end)

@@ -41,12 +41,18 @@ _READERS: dict[str, tuple[Any, str]] = {
 }
 
 
-def arguments_by_model(
-    names: Iterable[str], settings: GenerationConfig, selector: Selector, lineage: Lineage
-) -> dict[str, dict[str, Any]]:
+def shared_arguments(settings: GenerationConfig) -> dict[str, Any]:
+    """For every task that loads models in a run."""
     shared: dict[str, Any] = {"pool": settings.pool} if settings.pool else {}
     if settings.pool_slots != 1:
         shared["pool_slots"] = settings.pool_slots
+    return shared
+
+
+def arguments_by_model(
+    names: Iterable[str], settings: GenerationConfig, selector: Selector, lineage: Lineage
+) -> dict[str, dict[str, Any]]:
+    shared = shared_arguments(settings)
     arguments = {name: dict(shared) for name in names}
     for number, override in enumerate(settings.task_overrides):
         where = f"task_overrides[{number}]"

@@ -15,6 +15,9 @@ class Role(Enum):
     START = auto()
     GUARD = auto()
     RECOVERY = auto()
+    LOAD = auto()
+    #: Follows the loader however that ends, so that its failure does not spread.
+    LOADED = auto()
     #: A source, a parent outside the selection, or a model with nothing to run.
     PLACEHOLDER = auto()
     SENSOR = auto()

@@ -1,13 +1,13 @@
-"""The `execution` section: where SQLMesh does its work."""
+"""The `execution` section: where SQLMesh does its work, and on how many models at once."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Optional
+from typing import Annotated, Literal, Optional
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from sqlmesh_dag_generator.config.section import PathText, Section, as_list
+from sqlmesh_dag_generator.config.section import AnyCase, PathText, Section, as_list
 
 #: As `python`: a subprocess of the interpreter that Airflow runs in.
 SAME = "same"
@@ -51,6 +51,29 @@ class ExecutionConfig(Section):
     pod: Optional[PodConfig] = Field(
         None, description="Do the work in a Kubernetes pod. `python` then only reads the project."
     )
+    mode: Annotated[Literal["per_model", "together"], AnyCase] = Field(
+        "per_model",
+        description="`together`: the task `sqlmesh_load` loads the models, and each model's own "
+        "task reports.",
+    )
+    concurrency: Optional[int] = Field(
+        None,
+        ge=1,
+        le=256,
+        description="How many models the loader, a run task, recovery or a backfill loads at "
+        "once. Unset, it is the connection's `concurrent_tasks`.",
+    )
+    deferrable: Optional[bool] = Field(
+        None,
+        description="With `together`, tasks wait and report in the triggerer. Unset, it is "
+        "Airflow's `[operators] default_deferrable`.",
+    )
+
+    @model_validator(mode="after")
+    def _has_something_to_defer(self) -> ExecutionConfig:
+        if self.deferrable and self.mode != "together":
+            raise ValueError("deferrable needs mode: together, since only then do tasks wait")
+        return self
 
     @property
     def is_remote(self) -> bool:

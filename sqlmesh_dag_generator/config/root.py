@@ -59,7 +59,8 @@ class DAGGeneratorConfig(Section):
     @model_validator(mode="after")
     def _take_older_execution(self) -> DAGGeneratorConfig:
         if older := self.generation.older_execution():
-            translated = ExecutionConfig.checked(older)
+            given = {key: value for key, value in self.execution if key not in ("python", "pod")}
+            translated = ExecutionConfig.checked({**given, **older})
             if self.execution.is_remote and self.execution != translated:
                 raise ValueError("operator_type and execution are one setting; keep execution")
             self.__dict__["execution"] = translated

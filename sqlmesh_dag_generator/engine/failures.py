@@ -5,17 +5,43 @@ from __future__ import annotations
 import logging
 import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from sqlmesh.utils import errors as native
+
 from sqlmesh_dag_generator.credentials import Secrets
-from sqlmesh_dag_generator.errors import SQLMeshDagError
+from sqlmesh_dag_generator.errors import ProjectError, RunError, SQLMeshDagError
 from sqlmesh_dag_generator.protocol.messages import Failure, Fault
 from sqlmesh_dag_generator.protocol.project import Project
 from sqlmesh_dag_generator.protocol.requests import ReadGraph, Request
+from sqlmesh_dag_generator.words import without_ansi
 
 log = logging.getLogger(__name__)
 
 _FAULTS = {fault.value: fault for fault in Fault}
+
+
+@contextmanager
+def explained(secrets: Secrets) -> Iterator[None]:
+    """Makes SQLMesh's errors ours, and takes the credentials out of all."""
+    try:
+        yield
+    except SystemExit as error:
+        error.code = secrets.hide(error.code) if isinstance(error.code, str) else error.code
+        raise
+    except SQLMeshDagError as error:
+        error.args = (secrets.hide(without_ansi(str(error))),)
+        raise error.with_traceback(None) from None
+    except native.SQLMeshError as error:
+        message = secrets.hide(without_ansi(str(error)).strip())
+        permanent = isinstance(error, native.ConfigError) or "cycle in the DAG" in message
+        raise (ProjectError if permanent else RunError)(message) from None
+    except Exception:
+        report = traceback.format_exc()
+        if secrets.hide(report) == report:
+            raise
+        raise RunError(secrets.hide(report)) from None
 
 
 def failure_of(error: BaseException, project: Project, request: Request[Any]) -> Failure:

@@ -25,6 +25,8 @@ _INTERNALS = {
     "core.scheduler:Scheduler": "_check_ready_intervals",
     "core.state_sync.db.environment:EnvironmentState": "_create_expiration_filter_expr",
     "core.state_sync.db.snapshot:SnapshotState": "_get_snapshots_expressions",
+    "utils.connection_pool:ThreadLocalConnectionPool": "_thread_cursors _thread_cursors_lock "
+    "_thread_connections _thread_connections_lock _thread_attributes _discard_transaction",
 }
 
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
 from sqlmesh.core import constants
-from sqlmesh.utils import errors as native
 
 from sqlmesh_dag_generator.credentials import Secrets
+from sqlmesh_dag_generator.engine.failures import explained
 from sqlmesh_dag_generator.engine.handlers import (
     backfill,
     check_coverage,
@@ -20,10 +19,12 @@ from sqlmesh_dag_generator.engine.handlers import (
     find_gaps,
     finish_run,
     lint,
+    load_models,
     read_graph,
     read_status,
     recover,
     restate,
+    run_all,
     run_audits,
     run_model,
     run_tests,
@@ -35,17 +36,17 @@ from sqlmesh_dag_generator.engine.observe.scope import observed_by
 from sqlmesh_dag_generator.engine.opened_files import watching
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.engine.session.stop import Stop
-from sqlmesh_dag_generator.errors import ProjectError, RunError, SQLMeshDagError
 from sqlmesh_dag_generator.protocol import requests
 from sqlmesh_dag_generator.protocol.messages import Open
 from sqlmesh_dag_generator.protocol.project import Project
 from sqlmesh_dag_generator.protocol.results import R, Result
-from sqlmesh_dag_generator.words import without_ansi
 
 _HANDLERS: dict[type, Callable[[Session, Any], Any]] = {
     requests.StartRun: start_run.start_run,
     requests.FinishRun: finish_run.finish_run,
     requests.RunModel: run_model.run_model,
+    requests.LoadModels: load_models.load_models,
+    requests.RunAll: run_all.run_all,
     requests.Recover: recover.recover,
     requests.Backfill: backfill.backfill,
     requests.FindGaps: find_gaps.find_gaps,
@@ -70,7 +71,7 @@ def perform(project: Project, request: requests.Request[R], recorder: Recorder, 
             return cast(R, read_graph.read_graph(session, request, files))
     # A task must not fork: it may be a daemon, and children would inherit its locks.
     constants.MAX_FORK_WORKERS = 1
-    with sql_sent_to(recorder), opened(project, recorder, stop) as session:
+    with sql_sent_to(recorder), opened(project, recorder, stop, _needs_threads(request)) as session:
         session.require_catalog()
         # Before any snapshot is read, since a custom kind decides how its model is parsed.
         session.context._load_materializations()
@@ -80,31 +81,25 @@ def perform(project: Project, request: requests.Request[R], recorder: Recorder, 
 
 @contextmanager
 def opened(
-    project: Project, recorder: Recorder | None = None, stop: Stop | None = None
+    project: Project,
+    recorder: Recorder | None = None,
+    stop: Stop | None = None,
+    many_threads: bool = False,
 ) -> Iterator[Session]:
     """A session, from which no error and no log record carries a credential."""
-    secrets = Secrets()
-    try:
-        with (
-            secrets.kept_from_logs(),
-            secrets.kept_from_prints(),
-            Session(
-                project, recorder or Recorder(Open(project)), stop or Stop(), secrets
-            ) as session,
-        ):
-            yield session
-    except SystemExit as error:
-        error.code = secrets.hide(error.code) if isinstance(error.code, str) else error.code
-        raise
-    except SQLMeshDagError as error:
-        error.args = (secrets.hide(without_ansi(str(error))),)
-        raise error.with_traceback(None) from None
-    except native.SQLMeshError as error:
-        message = secrets.hide(without_ansi(str(error)).strip())
-        permanent = isinstance(error, native.ConfigError) or "cycle in the DAG" in message
-        raise (ProjectError if permanent else RunError)(message) from None
-    except Exception:
-        report = traceback.format_exc()
-        if secrets.hide(report) == report:
-            raise
-        raise RunError(secrets.hide(report)) from None
+    secrets, recorder = Secrets(), recorder or Recorder(Open(project))
+    with (
+        explained(secrets),
+        secrets.kept_from_logs(),
+        secrets.kept_from_prints(),
+        Session(project, recorder, stop or Stop(), secrets, many_threads) as session,
+    ):
+        yield session
+
+
+def _needs_threads(request: requests.Request[Any]) -> bool:
+    if isinstance(request, requests.LoadModels) and request.timeout_seconds:
+        # A model that is given up keeps its thread, and so its connection.
+        return True
+    several = (requests.LoadModels, requests.RunAll, requests.Recover, requests.Backfill)
+    return isinstance(request, several) and (request.policy.concurrency or 1) > 1

@@ -50,6 +50,17 @@ class Happened(Message):
     payload: dict[str, Any]
     #: For the task's log. It never becomes part of an event.
     sql: Optional[str] = None
+    #: Among several models that are loaded at once: the one for whose sake it happened.
+    model: Optional[str] = None
+
+
+@record
+class Noted(Message):
+    """A log record again, for the log of the model for whose sake it was written."""
+
+    model: str
+    level: int
+    text: str
 
 
 @record

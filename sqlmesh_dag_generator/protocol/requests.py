@@ -46,6 +46,8 @@ class Policy:
     scheduled: frozenset[str] = frozenset()
     #: The models and sources behind a task of the user's that has not yet let them through.
     gated: frozenset[str] = frozenset()
+    #: How many models are loaded at once. None for the connection's `concurrent_tasks`.
+    concurrency: Optional[int] = None
 
 
 @record
@@ -66,13 +68,34 @@ class RunModel(IntervalRequest[results.ModelResult]):
 
 
 @record
-class StartRun(IntervalRequest[results.StartResult]):
+class LoadModels(IntervalRequest[results.Result]):
+    """Loads each model as its own task would, and sends an `Outcome` as each ends."""
+
+    #: For each model, those of `models` that must have succeeded before it.
+    after: Mapping[str, Sequence[str]]
+    timeout_seconds: Mapping[str, float]
+    #: A model that is later than this holds back those after it, as one that fails does.
+    late_minutes: Mapping[str, float]
+
+
+@record
+class RunOpening(IntervalRequest[R]):
     definitions: Definitions
     #: The project names in the files. Deployed models of other projects are no drift.
     projects: frozenset[str]
     fail_on_drift: bool
     #: False if tasks have variables that `definitions` were read without.
     knows_variables: bool = True
+
+
+@record
+class StartRun(RunOpening[results.StartResult]):
+    pass
+
+
+@record
+class RunAll(RunOpening[results.LoadResult]):
+    """Starts a run, loads its models and finishes it."""
 
 
 @record

@@ -5,7 +5,7 @@ from datetime import datetime
 from enum import Enum
 from typing import Any, Optional, TypeVar
 
-from sqlmesh_dag_generator.protocol.messages import Message
+from sqlmesh_dag_generator.protocol.messages import Failure, Message
 from sqlmesh_dag_generator.protocol.record import record
 
 Spans = list[tuple[int, int]]
@@ -79,6 +79,21 @@ class ModelResult(Result):
     missing: Spans = field(default_factory=list, metadata=PRIVATE)
     overdue_seconds: float = field(default=0, metadata=PRIVATE)
 
+    def is_later_than(self, minutes: Optional[float]) -> bool:
+        if minutes is None:
+            return False
+        is_overdue = bool(self.missing) and self.overdue_seconds > 60 * minutes
+        return is_overdue or self.reason is Reason.NOT_DEPLOYED
+
+
+@record
+class Outcome(Message):
+    """How one of several models ended. With neither, it was left alone since a parent failed."""
+
+    model: str
+    result: Optional[ModelResult] = None
+    failure: Optional[Failure] = None
+
 
 @record
 class Hole:
@@ -121,10 +136,10 @@ class GapsResult(Result):
 
 @record
 class LoadResult(Result):
-    """Of recovery, a backfill or a restatement."""
+    """Of work on several models."""
 
     models: Optional[dict[str, Spans]] = None
-    #: The models that recovery leaves to their own tasks.
+    #: The models that are left to their own tasks.
     left: Optional[list[str]] = None
 
 

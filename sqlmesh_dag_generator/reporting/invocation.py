@@ -61,6 +61,7 @@ class Invocation:
         """Gives a task's own model a terminal event, if its batches have not already."""
         if resource_id(name) in self._concluded:
             return
+        self._concluded.add(resource_id(name))
         scopes = {"resource_id": resource_id(name), "resource_attempt_id": new_id()}
         if reason:
             payload = {"kind": kind, "reason": reason, "duration_ms": 0}
@@ -69,6 +70,9 @@ class Invocation:
             self._stream.publish("resource_attempt_started", scopes, {"kind": kind})
             outcome, more = ending(time.perf_counter(), error)
             self._stream.publish(f"resource_attempt_{outcome}", scopes, {"kind": kind, **more})
+
+    def concluded_elsewhere(self, name: str) -> None:
+        self._concluded.add(resource_id(name))
 
     def retry_scheduled(self, try_number: int, delay_seconds: float) -> None:
         payload = {"try_number": try_number, "delay_ms": round(delay_seconds * 1000)}

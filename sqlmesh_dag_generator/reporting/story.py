@@ -39,7 +39,8 @@ class _Notes:
 class Story:
     """A view. `subject` is the task's own model, whose name the lines need not repeat."""
 
-    def __init__(self, subject: str | None = None) -> None:
+    def __init__(self, subject: str | None = None, to: logging.Logger = log) -> None:
+        self._log = to
         self._subject = subject
         self._notes: dict[Any, _Notes] = {}
         self._running: dict[str, tuple[float, str, str]] = {}
@@ -63,26 +64,31 @@ class Story:
             else:
                 self._step_ended(event, failed=outcome == "failed")
         elif kind == "retry":
-            log.info("Airflow tries again in %s.", duration(event["payload"]["delay_ms"] / 1000))
+            self._log.info(
+                "Airflow tries again in %s.", duration(event["payload"]["delay_ms"] / 1000)
+            )
 
     def show_slow_statements(self) -> None:
         """Called now and then while the work goes on."""
         for key, (began, where, sql) in list(self._running.items()):
             if time.monotonic() - began > _PATIENCE_SECONDS:
                 self._running.pop(key, None)
-                _group(f"{where}still running after {_PATIENCE_SECONDS} s", [sql])
+                self._group(f"{where}still running after {_PATIENCE_SECONDS} s", [sql])
+
+    def show_evidence(self) -> None:
+        if self._evidence:
+            self._log.error("%s:\n%s", *self._evidence)
 
     def _invocation(self, outcome: str, detail: Mapping[str, Any]) -> None:
         if outcome == "started":
             for line in detail.get("heading", ()):
-                log.info("%s", line)
+                self._log.info("%s", line)
         elif outcome == "completed":
-            log.info("%s", detail["summary"])
+            self._log.info("%s", detail["summary"])
         else:
-            if self._evidence:
-                log.error("%s:\n%s", *self._evidence)
+            self.show_evidence()
             error = detail["error"]
-            log.error("%s", str(error) or f"Stopped by {type(error).__name__}.")
+            self._log.error("%s", str(error) or f"Stopped by {type(error).__name__}.")
 
     def _statement(self, outcome: str, event: Event, detail: Mapping[str, Any]) -> None:
         key = event["statement_id"]
@@ -98,7 +104,7 @@ class Story:
             notes.sql.append(sql)
         elif not sql.startswith("SELECT") or event["payload"]["duration_ms"] >= 1000:
             # A quick SELECT between steps is SQLMesh looking a table up, and no step itself.
-            _group(f"ran {sql.split(None, 1)[0]} · {_took(event)}", [sql])
+            self._group(f"ran {sql.split(None, 1)[0]} · {_took(event)}", [sql])
         if outcome == "failed":
             self._blame(event, "The statement that failed", sql)
 
@@ -109,7 +115,7 @@ class Story:
         if notes := self._notes.get(_key(event)):
             notes.audits.append(audit)
         else:
-            _show_audits([audit])
+            self._show_audits([audit])
 
     def _blame(self, event: Event, what: str, sql: str) -> None:
         self._evidence = self._evidence or (self._about(event) + what, _unmarked(sql))
@@ -118,7 +124,7 @@ class Story:
         self._notes[_key(event)] = _Notes()
         if event["payload"].get("kind") == "stage":
             words = re.findall("[A-Z][a-z]*", event["payload"]["action"].removesuffix("Stage"))
-            log.info("Stage: %s", " ".join(words).lower())
+            self._log.info("Stage: %s", " ".join(words).lower())
 
     def _step_ended(self, event: Event, failed: bool) -> None:
         payload, notes = event["payload"], self._notes.pop(_key(event))
@@ -135,12 +141,37 @@ class Story:
         else:
             verb = _VERBS.get(payload["action"], payload["action"])
             parts = [f"{verb} {unquoted(payload.get('target', ''))}"]
-        _group(" · ".join(filter(None, [*parts, _took(event), "FAILED" * failed])), notes.sql)
-        _show_audits(notes.audits)
+        self._group(" · ".join(filter(None, [*parts, _took(event), "FAILED" * failed])), notes.sql)
+        self._show_audits(notes.audits)
 
     def _about(self, event: Event) -> str:
         name = event.get("resource_id", "").partition(":")[2]
         return f"{name} · " if name and name != self._subject else ""
+
+    def _group(self, title: str, statements: Iterable[str]) -> None:
+        """One line in Airflow's UI, which opens to show the SQL."""
+        sql = ";\n".join(statements)
+        if not sql:
+            self._log.info("%s", title)
+            return
+        self._log.info("::group::%s", title)
+        self._log.info("%s", sql)
+        self._log.info("::endgroup::")
+
+    def _show_audits(self, audits: list[Mapping[str, Any]]) -> None:
+        if passed := [audit["name"] for audit in audits if audit["status"] == "passed"]:
+            self._log.info(
+                "  %s passed: %s", "audit" if len(passed) == 1 else "audits", ", ".join(passed)
+            )
+        for audit in audits:
+            rows = counted(audit.get("failing_rows", 0), "row")
+            if audit["status"] == "warned":
+                self._log.warning("  audit %s found %s; it does not block", audit["name"], rows)
+                self._group("  the query that finds them", [_unmarked(audit["sql"])])
+            elif audit["status"] == "failed":
+                self._log.error("  audit %s failed on %s", audit["name"], rows)
+            elif audit["status"] == "errored":
+                self._log.error("  audit %s could not run", audit["name"])
 
 
 def _key(event: Event) -> Any:
@@ -156,28 +187,3 @@ def _took(event: Event) -> str:
 def _unmarked(sql: str) -> str:
     # A marker inside the text would open or close a group.
     return sql.replace("::group::", ":: group ::").replace("::endgroup::", ":: endgroup ::")
-
-
-def _group(title: str, statements: Iterable[str]) -> None:
-    """One line in Airflow's UI, which opens to show the SQL."""
-    sql = ";\n".join(statements)
-    if not sql:
-        log.info("%s", title)
-        return
-    log.info("::group::%s", title)
-    log.info("%s", sql)
-    log.info("::endgroup::")
-
-
-def _show_audits(audits: list[Mapping[str, Any]]) -> None:
-    if passed := [audit["name"] for audit in audits if audit["status"] == "passed"]:
-        log.info("  %s passed: %s", "audit" if len(passed) == 1 else "audits", ", ".join(passed))
-    for audit in audits:
-        rows = counted(audit.get("failing_rows", 0), "row")
-        if audit["status"] == "warned":
-            log.warning("  audit %s found %s; it does not block", audit["name"], rows)
-            _group("  the query that finds them", [_unmarked(audit["sql"])])
-        elif audit["status"] == "failed":
-            log.error("  audit %s failed on %s", audit["name"], rows)
-        elif audit["status"] == "errored":
-            log.error("  audit %s could not run", audit["name"])

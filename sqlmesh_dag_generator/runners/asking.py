@@ -71,7 +71,11 @@ def ask(
                 wait([end], timeout=GRACE_SECONDS + 0.5)
         answer = end.result() if end.done() else None
     if isinstance(answer, Failure):
-        raise getattr(errors, answer.fault.value)(answer.text)
+        raise error_of(answer)
     if answer is None:
         raise errors.Stopped
     return answer
+
+
+def error_of(failure: Failure) -> errors.SQLMeshDagError:
+    return getattr(errors, failure.fault.value)(failure.text)

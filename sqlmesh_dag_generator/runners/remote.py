@@ -29,7 +29,9 @@ _MAX_LINE_BYTES = 64 * 1024
 _LAST_LINES = 20
 #: Load balancers end a connection that is quiet, as ours is during a long query.
 _PULSE_SECONDS = 15
-_ONLY_HERE = "That needs SQLMesh in Airflow's own interpreter: leave `execution` unset"
+_ONLY_HERE = (
+    "That needs SQLMesh in Airflow's own interpreter: leave `execution.python` and `pod` unset"
+)
 
 
 def require_plain(project: Project) -> None:

@@ -138,7 +138,7 @@ class Run:
         """Runs tasks until none can run. A sensor is left waiting, as is a late retry."""
         from airflow.utils.session import create_session
 
-        poked = set()
+        poked, seen_by_loaders = set(), None
         for _ in range(10_000):
             with create_session() as session:
                 run = self._row(session)
@@ -167,6 +167,16 @@ class Run:
             for task_id in quick or (scheduled if before == self.states else ()):
                 self._execute(task_id)
                 poked.add(task_id)
+            # The loader looks again whenever something else has happened.
+            waiting = {
+                task_id
+                for task_id, state in self.states.items()
+                if task_id.endswith("sqlmesh_load") and state == "up_for_reschedule"
+            }
+            if waiting and not scheduled and self.states != seen_by_loaders:
+                seen_by_loaders, poked = self.states, poked - waiting
+                _end_pauses()
+                continue
             waits_to_retry = any(
                 state == "up_for_retry" and self.dag.get_task(task_id).retry_delay.seconds < 600
                 for task_id, state in self.states.items()
@@ -268,6 +278,14 @@ class Run:
             {k: e for k, e in self.errors.items() if e} or self.states
         )
         return self
+
+
+def _end_pauses():
+    from airflow.models.taskreschedule import TaskReschedule
+    from airflow.utils.session import create_session
+
+    with create_session() as session:
+        session.query(TaskReschedule).update({"reschedule_date": TaskReschedule.start_date})
 
 
 def _run_task(instance, task, stored):

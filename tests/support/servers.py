@@ -113,8 +113,10 @@ PASSWORD = "hunter2-planted"
 HUMBLE = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
 
 
-def url_of(settings):
-    return "postgresql://{user}:{password}@{host}:{port}/{database}".format(**settings)
+def url_of(settings, driver=""):
+    return f"postgresql{driver}" + "://{user}:{password}@{host}:{port}/{database}".format(
+        **settings
+    )
 
 
 @contextmanager

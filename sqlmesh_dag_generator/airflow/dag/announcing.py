@@ -1,4 +1,4 @@
-"""Gives a restate or backfill task the assets and the triggers of the models that it may load."""
+"""Gives a task that loads several models their assets and their triggers."""
 
 from __future__ import annotations
 

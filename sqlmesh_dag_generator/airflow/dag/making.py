@@ -10,6 +10,7 @@ from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.dag.announcing import announce_after
 from sqlmesh_dag_generator.airflow.dag.settings import new_dag, task_defaults
 from sqlmesh_dag_generator.airflow.dag.tasks import Builder
+from sqlmesh_dag_generator.airflow.operators.announcing import AnnouncingOperator
 from sqlmesh_dag_generator.airflow.run.conf import add_form
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
 from sqlmesh_dag_generator.blueprint.cards import dag_card
@@ -34,7 +35,7 @@ def add_task(dag: Any, workspace: Workspace, operator: Any, arguments: dict[str,
         dag=dag, pipeline=Pipeline(workspace, workspace.config), **{**defaults, **given}
     )
     add_form(dag, task.form())
-    if task.command in ("restate", "backfill"):
+    if isinstance(task, AnnouncingOperator):
         announce_after(task, workspace)
     return task
 

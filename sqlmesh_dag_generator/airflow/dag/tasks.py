@@ -10,14 +10,17 @@ from typing import Any
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.dag.joining import join_projects
 from sqlmesh_dag_generator.airflow.dag.settings import supported, task_defaults
+from sqlmesh_dag_generator.airflow.dag.together import tie_to_loader
 from sqlmesh_dag_generator.airflow.operators import around_models, deploy, maintenance
 from sqlmesh_dag_generator.airflow.operators.model import SQLMeshModelOperator
 from sqlmesh_dag_generator.airflow.operators.placeholder import SQLMeshPlaceholderOperator
+from sqlmesh_dag_generator.airflow.operators.reporting_model import SQLMeshReportingModelOperator
 from sqlmesh_dag_generator.airflow.run.conf import add_form
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
 from sqlmesh_dag_generator.blueprint.cards import model_card
 from sqlmesh_dag_generator.blueprint.layout import Blueprint
 from sqlmesh_dag_generator.blueprint.model_checks import warnings_about
+from sqlmesh_dag_generator.blueprint.overrides import shared_arguments
 from sqlmesh_dag_generator.blueprint.task import Role, Task
 from sqlmesh_dag_generator.blueprint.task_groups import group_ids
 from sqlmesh_dag_generator.errors import ConfigError
@@ -28,6 +31,9 @@ log = logging.getLogger(__name__)
 
 #: Runs after a skipped parent, but not when the whole pipeline was branched away.
 AFTER_SKIPS = "none_failed_min_one_success"
+
+#: A loader that failed must not hold up the next run's.
+_UNCONDITIONAL = {"depends_on_past": False, "wait_for_downstream": False}
 
 _HELPERS = {
     Role.HEALTH_CHECK: maintenance.SQLMeshHealthCheckOperator,
@@ -114,6 +120,11 @@ class Builder:
                 pipeline.start_task = operator.task_id
             elif task.role is Role.PLAN_APPLY:
                 pipeline.plan_task = operator.task_id
+            elif task.role is Role.LOAD:
+                pipeline.load_task = operator.task_id
+        if pipeline.load_task:
+            loader, loaded = (operators[key] for key in blueprint.keys(Role.LOAD, Role.LOADED))
+            tie_to_loader(loader, loaded, [operators[key] for key in pipeline.model_tasks])
         # Last, because each new task copies the DAG's params.
         for key in blueprint.keys(Role.PLAN_APPLY):
             add_form(self._dag, operators[key].form())
@@ -138,7 +149,7 @@ class Builder:
     def _operator(self, task: Task, built: dict[str, Any]) -> Any:
         arguments = self._arguments(task)
         operator: Any
-        if task.role is Role.PLACEHOLDER:
+        if task.role in (Role.PLACEHOLDER, Role.LOADED):
             operator = SQLMeshPlaceholderOperator(**arguments)
             operator.model, operator.pipeline = task.model and task.model.name, self._pipeline
         else:
@@ -160,12 +171,18 @@ class Builder:
             # A second run's task could only wait for the lock, or write twice if there is none.
             if "max_active_tis_per_dag" not in self._inherited:
                 arguments.setdefault("max_active_tis_per_dag", 1)
+            if self._pipeline.load_task:
+                return SQLMeshReportingModelOperator(model=name, **arguments)
             return SQLMeshModelOperator(model=name, **arguments)
         if task.role is Role.AUDIT:
             audit = maintenance.SQLMeshAuditOperator(**arguments)
             audit.follows = name
             return audit
-        # These two pull in parts of Airflow that most DAGs can do without.
+        # These pull in parts of Airflow that most DAGs can do without.
+        if task.role is Role.LOAD:
+            from sqlmesh_dag_generator.airflow.operators.loader import SQLMeshLoadOperator
+
+            return SQLMeshLoadOperator(**arguments)
         if task.role is Role.SENSOR:
             from sqlmesh_dag_generator.airflow.sensors.model import SQLMeshModelSensor
 
@@ -203,6 +220,10 @@ class Builder:
             return {"execution_timeout": hours and timedelta(hours=hours), "do_xcom_push": True}
         if task.role is Role.START:
             return {"do_xcom_push": True}
+        if task.role is Role.LOAD:
+            return self._loader_rules()
+        if task.role is Role.LOADED:
+            return {"trigger_rule": "none_skipped", **_UNCONDITIONAL}
         if task.role is Role.JANITOR:
             # It cleans up all that has expired, whatever `environment` means to other operators.
             return {"trigger_rule": AFTER_SKIPS, "environment": None}
@@ -215,6 +236,20 @@ class Builder:
             Role.PLACEHOLDER,
         )
         return {"trigger_rule": AFTER_SKIPS} if ends_run or may_follow_skips else {}
+
+    def _loader_rules(self) -> dict[str, Any]:
+        deferrable = self._blueprint.config.execution.deferrable
+        return {
+            **shared_arguments(self._settings),
+            **_UNCONDITIONAL,
+            "deferrable": compat.defers_by_default() if deferrable is None else deferrable,
+            # Time limits and retries are meant for one model, whose own task has them.
+            "execution_timeout": None,
+            "retries": 0,
+            "max_active_tis_per_dag": self._inherited.get("max_active_tis_per_dag", 1),
+            # Ahead of the tasks that would only wait for it.
+            "priority_weight": len(self._blueprint.tasks),
+        }
 
     def _group(self, group_id: str) -> Any:
         if group_id not in self._groups:

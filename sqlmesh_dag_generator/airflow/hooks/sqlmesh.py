@@ -14,6 +14,7 @@ from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.connections.mapping import Resolved
 from sqlmesh_dag_generator.credentials import secrets_in
 from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.protocol.messages import Send
 from sqlmesh_dag_generator.protocol.project import Project
 from sqlmesh_dag_generator.protocol.requests import Request
 from sqlmesh_dag_generator.protocol.results import R
@@ -91,11 +92,12 @@ class SQLMeshHook(BaseHook):
         request: Request[R],
         runner: Runner,
         invocation: Invocation,
+        report: Send,
         meanwhile: Callable[[], None],
     ) -> R:
         graph = self._workspace.graph_if_read
         opening = invocation.opening(self._project(), graph.aliases if graph else {})
-        return ask(runner, opening, request, invocation.take, self._stopping, meanwhile)
+        return ask(runner, opening, request, report, self._stopping, meanwhile)
 
     def cancel(self) -> None:
         self._stopping.set()

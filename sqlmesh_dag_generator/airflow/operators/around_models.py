@@ -35,20 +35,8 @@ class SQLMeshStartOperator(SQLMeshOperator):
     command = "start"
 
     def work(self, this: Try) -> Result:
-        pipeline, workspace = self.pipeline, self.pipeline.workspace
-        return this.perform(
-            StartRun(
-                list(pipeline.model_tasks),
-                pipeline.window(this.context),
-                pipeline.policy,
-                definitions=workspace.definitions,
-                projects=frozenset(
-                    model.project or "" for model in workspace.graph.models.values()
-                ),
-                knows_variables=not pipeline.config.airflow.task_env_vars,
-                fail_on_drift=pipeline.config.generation.on_drift == "fail",
-            )
-        )
+        pipeline = self.pipeline
+        return this.perform(pipeline.opening(StartRun, list(pipeline.model_tasks), this.context))
 
     def execute(self, context: Any) -> Any:
         found = values_of(self.observed_work(context))
@@ -138,6 +126,8 @@ class SQLMeshFinishOperator(SQLMeshOperator):
 
     def work(self, this: Try) -> Result:
         found = self.pipeline.at_start(this.context)
-        above = compat.task_states(this.context, self.get_flat_relative_ids(upstream=True))
+        # The models' own tasks make up for a loader that failed.
+        deciding = self.get_flat_relative_ids(upstream=True) - {self.pipeline.load_task}
+        above = compat.task_states(this.context, deciding)
         failed = sorted(task_id for task_id, states in above.items() if "failed" in states)
         return this.perform(FinishRun(had_work=bool(found.get("due")), failed_tasks=failed))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -21,6 +21,7 @@ from sqlmesh_dag_generator.config import DAGGeneratorConfig, ExecutionConfig
 from sqlmesh_dag_generator.config.section import is_callback, is_template
 from sqlmesh_dag_generator.errors import ConfigError, PermanentError, SQLMeshDagError
 from sqlmesh_dag_generator.graph.project import digest
+from sqlmesh_dag_generator.protocol.messages import Message, Send
 from sqlmesh_dag_generator.protocol.requests import Request
 from sqlmesh_dag_generator.protocol.results import R, Result
 from sqlmesh_dag_generator.reporting.events import View
@@ -42,11 +43,26 @@ class Try:
     story: Story
     execution: ExecutionConfig
 
-    def perform(self, request: Request[R]) -> R:
+    def perform(
+        self,
+        request: Request[R],
+        listener: Send = lambda message: None,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> R:
+        """`listener` is called on the runner's threads, and `meanwhile` on this one."""
+
+        def take(message: Message) -> None:
+            self.invocation.take(message)
+            listener(message)
+
+        def while_waiting() -> None:
+            self.story.show_slow_statements()
+            meanwhile()
+
         instance = self.context["ti"]
         task = digest([instance.dag_id, instance.run_id, instance.task_id, instance.map_index])
         runner = runner_for(self.execution, owner=task[:32])
-        return self.hook.run(request, runner, self.invocation, self.story.show_slow_statements)
+        return self.hook.run(request, runner, self.invocation, take, while_waiting)
 
 
 class SQLMeshOperator(BaseOperator):

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.airflow.operators.announcing import AnnouncingOperator
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
-from sqlmesh_dag_generator.airflow.operators.model import NEW_DATA
 from sqlmesh_dag_generator.airflow.run.conf import Conf
-from sqlmesh_dag_generator.airflow.run.xcom import storable
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.protocol.requests import (
     Backfill,
@@ -21,7 +19,7 @@ from sqlmesh_dag_generator.protocol.requests import (
     RunAudits,
     Window,
 )
-from sqlmesh_dag_generator.protocol.results import LoadResult, Reason, Result
+from sqlmesh_dag_generator.protocol.results import Reason, Result
 
 
 class _OnRequest(SQLMeshOperator):
@@ -64,34 +62,7 @@ class _OnRequest(SQLMeshOperator):
         return Window(end or now, start, chosen_at=now)
 
 
-class _Loading(_OnRequest):
-    """Announces the new data that it makes, as the models' own tasks do."""
-
-    outlets: list[Any]
-    #: Whether trigger tasks follow it.
-    has_triggers = False
-    _assets: Mapping[str, Any] = {}
-
-    def emit(self, uris: Mapping[str, str]) -> None:
-        """Declares an asset for each of these models."""
-        self._assets = {name: compat.make_dataset(uri) for name, uri in uris.items()}
-        self.outlets = [*self.outlets, *self._assets.values()]
-
-    def announced(self, result: LoadResult, context: Any) -> Result:
-        loaded = result.models or {}
-        if self.has_triggers:
-            new_data = storable({"models": sorted(loaded)}, context, NEW_DATA)
-            context["ti"].xcom_push(key=NEW_DATA, value=new_data)
-        for name in self._assets.keys() & loaded.keys():
-            extra = {"model": name, "intervals": times.iso_spans(loaded[name])}
-            compat.describe_event(context, self._assets[name], extra)
-        # Airflow emits for whatever outlets the task has when it succeeds.
-        silent = {id(asset) for name, asset in self._assets.items() if name not in loaded}
-        self.outlets = [outlet for outlet in self.outlets if id(outlet) not in silent]
-        return result
-
-
-class SQLMeshBackfillOperator(_Loading):
+class SQLMeshBackfillOperator(_OnRequest, AnnouncingOperator):
     """Loads what is missing in a window. What is loaded already stays as it is."""
 
     command = "backfill"
@@ -102,7 +73,7 @@ class SQLMeshBackfillOperator(_Loading):
         return self.announced(this.perform(request), this.context)
 
 
-class SQLMeshRestateOperator(_Loading):
+class SQLMeshRestateOperator(_OnRequest, AnnouncingOperator):
     """Loads a window again, for the given models and all that lie downstream."""
 
     command = "restate"

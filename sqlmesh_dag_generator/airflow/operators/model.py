@@ -73,6 +73,9 @@ class SQLMeshModelOperator(SQLMeshOperator):
         return [*super().views(), self._findings]
 
     def execute(self, context: Any) -> Any:
+        return self._returned(context)
+
+    def _returned(self, context: Any) -> Any:
         result = self.observed_work(context)
         wanted = self.pipeline.config.generation.return_value and compat.can_push_xcom(context)
         return values_of(result) if wanted else None
@@ -96,46 +99,66 @@ class SQLMeshModelOperator(SQLMeshOperator):
         return result
 
     def _load(self, this: Try) -> ModelResult:
-        model, pipeline = self._model, self.pipeline
-        trusted = (
-            pipeline.still_true(this.context) if pipeline.config.generation.skip_if_not_due else {}
-        )
-        if model.name in trusted.get("idle", ()):
-            why = f"it has all that its cron ({model.cron}) made due by this run"
-            summary = f"Nothing loaded into {model.display_name}: {why}."
-            return ModelResult.skipped(Reason.NOT_DUE, summary, model=model.name, cron=model.cron)
-        window, policy = pipeline.window(this.context), pipeline.policy_of(self, this.context)
-        result = this.perform(RunModel([model.name], window, policy))
-        return replace(result, cron=model.cron) if result.reason is Reason.NOT_DEPLOYED else result
+        if self._model.name in self.pipeline.idle(this.context):
+            return self.not_due()
+        window = self.pipeline.window(this.context)
+        request = RunModel([self._model.name], window, self.pipeline.policy_of(self, this.context))
+        return self.completed(self._perform(this, request))
+
+    def _perform(self, this: Try, request: RunModel) -> ModelResult:
+        return this.perform(request)
+
+    def not_due(self) -> ModelResult:
+        model = self._model
+        why = f"it has all that its cron ({model.cron}) made due by this run"
+        summary = f"Nothing loaded into {model.display_name}: {why}."
+        return ModelResult.skipped(Reason.NOT_DUE, summary, model=model.name, cron=model.cron)
+
+    def completed(self, result: ModelResult) -> ModelResult:
+        """With what only the project's files know."""
+        is_unknown = result.reason is Reason.NOT_DEPLOYED
+        return replace(result, cron=self._model.cron) if is_unknown else result
+
+    @property
+    def late_minutes(self) -> float | None:
+        own = self.fail_if_late_minutes
+        return self.pipeline.config.generation.fail_if_late_minutes if own is None else own
 
     def _refuse_lateness(self, result: ModelResult) -> None:
-        limit = self.fail_if_late_minutes
-        limit = self.pipeline.config.generation.fail_if_late_minutes if limit is None else limit
-        if limit is None:
+        if not result.is_later_than(self.late_minutes):
             return
         if result.reason is Reason.NOT_DEPLOYED:
             raise RunError(f"{result.summary} With fail_if_late_minutes set, that is a failure.")
-        if result.missing and result.overdue_seconds > 60 * limit:
-            raise RunError(
-                f"{self._model.display_name} is {duration(result.overdue_seconds)} late, more than "
-                f"fail_if_late_minutes ({limit:g}): it lacks {times.describe(result.missing)}. "
-                f"{result.summary}"
-            )
+        raise RunError(
+            f"{self._model.display_name} is {duration(result.overdue_seconds)} late, more than "
+            f"fail_if_late_minutes ({self.late_minutes:g}): it lacks "
+            f"{times.describe(result.missing)}. {result.summary}"
+        )
+
+    def new_data(
+        self, result: ModelResult, at_start: Mapping[str, Any], by_plan: Mapping[str, Any]
+    ) -> list[Any]:
+        """What this run found missing and state now has, whoever loaded it."""
+        name = self._model.name
+        was_missing = times.read_spans(at_start.get("due", {}).get(name, ()))
+        return times.iso_spans(
+            [
+                *times.subtract(was_missing, result.missing),
+                *times.read_spans(by_plan.get(name, ())),
+                *(result.intervals or ()),
+            ]
+        )
 
     def _announce(self, context: Any, result: ModelResult) -> None:
-        """New data is what this run found missing and state now has, whoever loaded it."""
-        name = self._model.name
-        was_missing = times.read_spans(self.pipeline.at_start(context).get("due", {}).get(name, ()))
-        new = [
-            *times.subtract(was_missing, result.missing),
-            *times.read_spans(self.pipeline.backfilled_by_plan(context).get(name, ())),
-            *(result.intervals or ()),
-        ]
+        pipeline = self.pipeline
+        new = self.new_data(
+            result, pipeline.at_start(context), pipeline.backfilled_by_plan(context)
+        )
         if new and self.has_triggers:
-            context["ti"].xcom_push(key=NEW_DATA, value=times.iso_spans(new))
+            context["ti"].xcom_push(key=NEW_DATA, value=new)
         if new and self._asset:
             compat.describe_event(
-                context, self._asset, {"model": name, "intervals": times.iso_spans(new)}
+                context, self._asset, {"model": self._model.name, "intervals": new}
             )
         elif self._asset:
             # Airflow emits for whatever outlets the task has when it succeeds.

@@ -29,7 +29,7 @@ class SQLMeshTriggerOperator(TriggerDagRunOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        #: The id of a restate or backfill task, which stands in for the models' own.
+        #: The id of a run, restate or backfill task, which stands in for the models' own.
         self.loaded_by = loaded_by
         self.pipeline = pipeline
         self.models = models

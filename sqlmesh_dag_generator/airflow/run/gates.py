@@ -14,11 +14,14 @@ from sqlmesh_dag_generator.graph.model import reach
 Edge = tuple[str, str]
 
 
-def gated_models(task: Any, context: Any) -> frozenset[str]:
-    """The models and sources that `task` must leave to their own tasks, in this run."""
+def gated_models(task: Any, context: Any, states: Any = None) -> frozenset[str]:
+    """The models and sources that `task` must leave to their own tasks, in this run.
+
+    With the `states` of all tasks, those that have succeeded count wherever they stand.
+    """
     workspace = task.pipeline.workspace
     here = _Gates(task.dag, workspace)
-    gated = here.behind(here.shut_for(task, context))
+    gated = here.behind(here.shut_for(task, context, states))
     for dag_id, dag in workspace.dags.items():
         if dag_id != task.dag_id:
             # Nothing tells how far another DAG's run has come.
@@ -39,7 +42,7 @@ class _Gates:
             for above in self._tasks[key].upstream_task_ids - self.ours
         ]
 
-    def shut_for(self, task: Any, context: Any) -> list[Edge]:
+    def shut_for(self, task: Any, context: Any, states: Any) -> list[Edge]:
         """The edges of which it is not certain that Airflow has let the run through."""
         if not self.edges:
             return []
@@ -49,10 +52,9 @@ class _Gates:
         passed = {task.task_id} | {k for k in before if not getattr(self._tasks[k], "model", None)}
         edges = [edge for edge in self.edges if edge[1] not in passed]
         # A task can run after one that failed or chose another branch, if its trigger rule says so.
-        ended = [edge for edge in edges if edge[0] in before]
-        states = (
-            compat.task_states(context, {key for edge in ended for key in edge}) if ended else {}
-        )
+        ended = [edge for edge in edges if states or edge[0] in before]
+        if ended and not states:
+            states = compat.task_states(context, {key for edge in ended for key in edge})
         through = {
             (above, below)
             for above, below in ended

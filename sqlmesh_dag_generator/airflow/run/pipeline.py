@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.run.gates import gated_models
 from sqlmesh_dag_generator.airflow.run.xcom import stored_by
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
-from sqlmesh_dag_generator.protocol.requests import Bound, Policy, Window
+from sqlmesh_dag_generator.protocol.requests import Bound, Policy, RunOpening, Window
 from sqlmesh_dag_generator.protocol.results import Status
 from sqlmesh_dag_generator.ticks import Ticks
 from sqlmesh_dag_generator.workspace import Workspace
+
+Opening = TypeVar("Opening", bound=RunOpening[Any])
 
 
 @dataclass(eq=False, repr=False)
@@ -29,6 +31,7 @@ class Pipeline:
     model_tasks: dict[str, str] = field(default_factory=dict)
     start_task: str | None = None
     plan_task: str | None = None
+    load_task: str | None = None
 
     def __deepcopy__(self, memo: Any) -> Pipeline:
         return self
@@ -41,6 +44,7 @@ class Pipeline:
             strict=settings.upstream_coverage == "strict",
             plan_wait_seconds=settings.plan_wait_seconds,
             scheduled=frozenset(self.model_tasks),
+            concurrency=self.config.execution.concurrency,
         )
 
     def policy_of(self, task: Any, context: Any) -> Policy:
@@ -76,6 +80,19 @@ class Pipeline:
         step = found or (minutes and timedelta(minutes=minutes))
         return tick - step if step else None
 
+    def opening(self, kind: type[Opening], models: list[str], context: Any) -> Opening:
+        """The request that starts a run of these models."""
+        graph = self.workspace.graph
+        return kind(
+            models,
+            self.window(context),
+            self.policy,
+            definitions=self.workspace.definitions,
+            projects=frozenset(model.project or "" for model in graph.models.values()),
+            knows_variables=not self.config.airflow.task_env_vars,
+            fail_on_drift=self.config.generation.on_drift == "fail",
+        )
+
     def at_start(self, context: Any) -> Mapping[str, Any]:
         """What the start task found. Empty if it has not run."""
         return stored_by(self.start_task, context)
@@ -86,6 +103,11 @@ class Pipeline:
             return {}
         found = self.at_start(context)
         return {} if context["ti"].task_id in found.get("skipped", ()) else found
+
+    def idle(self, context: Any) -> Collection[str]:
+        """The models that need not ask SQLMesh."""
+        trusts = self.config.generation.skip_if_not_due
+        return self.still_true(context).get("idle", ()) if trusts else ()
 
     def backfilled_by_plan(self, context: Any) -> Mapping[str, Any]:
         plan = stored_by(self.plan_task, context)

@@ -22,7 +22,8 @@ def tasks_to_skip(start: Any, context: Any, idle_models: Iterable[str]) -> set[s
     opening = reach([start.task_id], upstream) | {
         key
         for key, task in tasks.items()
-        if getattr(task, "command", None) in ("guard", "recover") and task.pipeline is pipeline
+        if getattr(task, "command", None) in ("guard", "recover", "load")
+        and task.pipeline is pipeline
     }
     at_work = (
         {key for key, task in tasks.items() if not task.inherits_from_empty_operator}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 _MAX_CHARACTERS = 60_000
@@ -13,22 +13,39 @@ _MAX_CHARACTERS = 60_000
 
 def storable(values: dict[str, Any], context: Any, key: str = "return_value") -> dict[str, Any]:
     """`values` if they fit. Otherwise they are pushed in pages, and their plain ones are left."""
-    text = json.dumps(values)
-    if len(text) <= _MAX_CHARACTERS:
+    if len(json.dumps(values)) <= _MAX_CHARACTERS:
         return values
-    packed = base64.b64encode(zlib.compress(text.encode())).decode()
-    pages = [packed[at : at + _MAX_CHARACTERS] for at in range(0, len(packed), _MAX_CHARACTERS)]
-    for number, page in enumerate(pages):
-        context["ti"].xcom_push(key=f"{key}_page_{number}", value=page)
     plain = {name: value for name, value in values.items() if not isinstance(value, (list, dict))}
-    return {**plain, "pages": len(pages)}
+    return {**plain, **_in_pages(_packed(values), context, key)}
+
+
+def push_packed(values: dict[str, Any], context: Any, key: str) -> None:
+    """For what no person reads in XCom. Packed, it may hold any character."""
+    packed = _packed(values)
+    fits = len(packed) <= _MAX_CHARACTERS
+    value = {"packed": packed} if fits else _in_pages(packed, context, key)
+    context["ti"].xcom_push(key=key, value=value)
 
 
 def stored_by(task_id: str | None, context: Any, key: str = "return_value") -> Mapping[str, Any]:
     """What a task of this run made `storable`. Empty if it has not run."""
     pull = context["ti"].xcom_pull
-    values = (task_id and pull(task_ids=task_id, key=key)) or {}
-    if "pages" not in values:
-        return values
-    pages = (pull(task_ids=task_id, key=f"{key}_page_{n}") for n in range(values["pages"]))
-    return json.loads(zlib.decompress(base64.b64decode("".join(pages))))
+    return stored(lambda key: pull(task_ids=task_id, key=key), key) if task_id else {}
+
+
+def stored(pull: Callable[[str], Any], key: str) -> Mapping[str, Any]:
+    values = pull(key) or {}
+    pages = [pull(f"{key}_page_{number}") for number in range(values.get("pages", 0))]
+    packed = values.get("packed") or "".join(pages)
+    return json.loads(zlib.decompress(base64.b64decode(packed))) if packed else values
+
+
+def _packed(values: dict[str, Any]) -> str:
+    return base64.b64encode(zlib.compress(json.dumps(values).encode())).decode()
+
+
+def _in_pages(packed: str, context: Any, key: str) -> dict[str, int]:
+    pages = [packed[at : at + _MAX_CHARACTERS] for at in range(0, len(packed), _MAX_CHARACTERS)]
+    for number, page in enumerate(pages):
+        context["ti"].xcom_push(key=f"{key}_page_{number}", value=page)
+    return {"pages": len(pages)}

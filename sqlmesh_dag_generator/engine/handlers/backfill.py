@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from sqlmesh_dag_generator.engine.intervals.deployment import display_name
-from sqlmesh_dag_generator.engine.intervals.loader import Loader
+from sqlmesh_dag_generator.engine.intervals.allowance import Allowance
+from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment, display_name
 from sqlmesh_dag_generator.engine.intervals.outcomes import (
     load_each,
     loaded_by_model,
@@ -18,21 +18,22 @@ from sqlmesh_dag_generator.words import counted, listed, unquoted
 
 
 def backfill(session: Session, request: Backfill) -> LoadResult:
-    loader = Loader(session, request)
-    deployment = loader.deployment
+    shared = SharedDeployment(session, request.policy.plan_wait_seconds)
+    deployment = shared.current
+    allowance = Allowance(session, deployment, request.window, request.policy)
     if absent := [name for name in request.models if name not in deployment]:
         raise ConfigError(
             f"Not deployed: {listed(map(unquoted, absent))}. Apply a plan, then backfill."
         )
     snapshots = deployment.read(request.models)
-    if not any(loader.allowance.wanted(snapshot) for snapshot in snapshots):
+    if not any(allowance.wanted(snapshot) for snapshot in snapshots):
         return LoadResult.skipped(
             Reason.UP_TO_DATE,
             "Nothing loaded: these models already have every whole interval of that window. To "
             "load it again, restate it: create_restate_task, or `sqlmesh plan --restate-model`.",
         )
     with between_statements(session, deployment):
-        loads, failures = load_each(session, request, loader, list(request.models))
+        loads, failures = load_each(session, request, shared, list(request.models))
     waiting = [
         f"{display_name(load.snapshot)}: {rest[1]}" for load in loads if (rest := why_not_all(load))
     ]

@@ -19,7 +19,9 @@ def finish_run(session: Session, request: FinishRun) -> FinishResult:
         if request.had_work:
             execute_statements(session, Deployment(session), RuntimeStage.AFTER_ALL)
     except Exception:
-        notify(NotificationEvent.RUN_FAILURE, "after_all failed. See the log of sqlmesh_finish.")
+        notify(
+            NotificationEvent.RUN_FAILURE, "after_all failed. See the log of the task that ran it."
+        )
         raise
     if request.failed_tasks:
         summary = f"The run failed in {listed(request.failed_tasks)}."

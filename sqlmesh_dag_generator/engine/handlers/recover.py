@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 
-from sqlmesh_dag_generator.engine.intervals.loader import Loader
+from sqlmesh_dag_generator.engine.intervals.allowance import Allowance
+from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment
 from sqlmesh_dag_generator.engine.intervals.outcomes import (
     load_each,
     loaded_by_model,
@@ -23,11 +24,11 @@ def recover(session: Session, request: Recover) -> LoadResult:
 
     Were this task to fail instead, one broken model would stop every other on the next tick.
     """
-    loader = Loader(session, request)
-    snapshots = loader.deployment.read(name for name in request.models if name in loader.deployment)
-    allowance = loader.allowance
+    shared = SharedDeployment(session, request.policy.plan_wait_seconds)
+    snapshots = shared.current.read(name for name in request.models if name in shared.current)
+    allowance = Allowance(session, shared.current, request.window, request.policy)
     mine = [snapshot.name for snapshot in snapshots if allowance.may_write_for(snapshot)]
-    loads, failures = load_each(session, request, loader, mine, older_gaps_only=True)
+    loads, failures = load_each(session, request, shared, mine, older_gaps_only=True)
     for cause in failures.values():
         log.error("%s", cause)
     loaded = loaded_by_model(loads)

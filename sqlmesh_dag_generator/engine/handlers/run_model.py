@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
+from typing import Any
 
 from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.engine.intervals.deployment import display_name
+from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment, display_name
 from sqlmesh_dag_generator.engine.intervals.loader import Load, Loader
 from sqlmesh_dag_generator.engine.intervals.outcomes import (
     as_a_run,
     why_not_all,
 )
 from sqlmesh_dag_generator.engine.session.context import Session
-from sqlmesh_dag_generator.protocol.requests import RunModel
+from sqlmesh_dag_generator.protocol.requests import IntervalRequest, RunModel
 from sqlmesh_dag_generator.protocol.results import ModelResult, Reason
 from sqlmesh_dag_generator.words import counted, duration, listed, unquoted
 
@@ -21,7 +22,13 @@ from sqlmesh_dag_generator.words import counted, duration, listed, unquoted
 def run_model(session: Session, request: RunModel) -> ModelResult:
     began = time.monotonic()
     [name] = request.models
-    loader = Loader(session, request)
+    shared = SharedDeployment(session, request.policy.plan_wait_seconds)
+    return load_model(session, request, Loader(session, request, shared), name, began)
+
+
+def load_model(
+    session: Session, request: IntervalRequest[Any], loader: Loader, name: str, began: float
+) -> ModelResult:
     with as_a_run(session, request):
         load = loader.load(name)
     if not load:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from typing import Any
 
 from sqlmesh.core.macros import RuntimeStage
 from sqlmesh.core.notification_target import NotificationEvent
@@ -15,14 +16,14 @@ from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.intervals.statements import execute_statements
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ProjectError
-from sqlmesh_dag_generator.protocol.requests import StartRun
+from sqlmesh_dag_generator.protocol.requests import RunOpening
 from sqlmesh_dag_generator.protocol.results import StartResult
 from sqlmesh_dag_generator.words import counted, listed, unquoted
 
 log = logging.getLogger(__name__)
 
 
-def start_run(session: Session, request: StartRun) -> StartResult:
+def start_run(session: Session, request: RunOpening[Any]) -> StartResult:
     deployment = Deployment.settled(session, request.policy.plan_wait_seconds)
     drift = _drift(deployment, request)
     session.context.notification_target_manager.notify(
@@ -56,7 +57,7 @@ def start_run(session: Session, request: StartRun) -> StartResult:
     )
 
 
-def _drift(deployment: Deployment, request: StartRun) -> dict[str, str]:
+def _drift(deployment: Deployment, request: RunOpening[Any]) -> dict[str, str]:
     drift = {
         name: how for name in request.models if (how := deployment.drift(name, request.definitions))
     }

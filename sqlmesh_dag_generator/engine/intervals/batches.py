@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,7 +62,7 @@ class TallyingScheduler(Scheduler):
             evaluator,
             state,
             default_catalog=context.default_catalog,
-            max_workers=context.concurrent_tasks,
+            max_workers=session.concurrent_tasks,
             console=session.console,
             notification_target_manager=context.notification_target_manager,
         )
@@ -90,6 +91,18 @@ class TallyingScheduler(Scheduler):
 
 class _OneModel(TallyingScheduler):
     deployment: Deployment
+    turns: AbstractContextManager[Any]
+
+    def batch_intervals(self, *args: Any, **kwargs: Any) -> Any:
+        batches = super().batch_intervals(*args, **kwargs)
+        if sum(map(len, batches.values())) < 2:
+            # On this thread, which has its connections open.
+            self.max_workers = 1
+        return batches
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self.turns:
+            return super().evaluate(*args, **kwargs)
 
     def _check_ready_intervals(
         self, snapshot: Snapshot, intervals: Any, context: Any, *args: Any, **kwargs: Any
@@ -108,13 +121,20 @@ class _OneModel(TallyingScheduler):
 
 
 def run_batches(
-    session: Session, allowance: Allowance, snapshot: Snapshot, intervals: list[Span], tally: Tally
+    session: Session,
+    allowance: Allowance,
+    snapshot: Snapshot,
+    intervals: list[Span],
+    tally: Tally,
+    turns: AbstractContextManager[Any],
 ) -> None:
     deployment = allowance.deployment
     family = [snapshot, *deployment.read(deployment.parents(snapshot.name))]
     scheduler = _OneModel(session, family, session.evaluator, session.state)
     scheduler.deployment, scheduler.reloads = deployment, Reloads(session, allowance)
-    scheduler.tallies[snapshot.name] = tally
+    scheduler.tallies[snapshot.name], scheduler.turns = tally, turns
+    # A console follows one piece of work at a time.
+    scheduler.console = session.new_console()
     try:
         # `Scheduler.run` would only return FAILURE, and throw the exceptions away. The
         # execution time is left to the clock: a past one corrupts SCD type 2 history.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -118,7 +119,7 @@ class Deployment(Mapping[str, Snapshot]):
 
     @cached_property
     def children(self) -> dict[str, list[str]]:
-        return inverted(self._all_parents)
+        return inverted(self.all_parents)
 
     def inputs(self, name: str) -> list[str]:
         """The models whose data this one reads: its parents, and those behind views."""
@@ -143,20 +144,23 @@ class Deployment(Mapping[str, Snapshot]):
     def read(self, names: Iterable[str]) -> list[Snapshot]:
         """With their intervals, and with the ancestors that a missing `start` is taken from."""
         asked = list(names)
+        self.refresh(self._read_new(asked))
+        return [self._snapshots[name] for name in asked]
+
+    def _read_new(self, names: list[str]) -> list[Snapshot]:
         fresh: list[Snapshot] = []
-        unread = set(asked) - self._snapshots.keys()
+        unread = set(names) - self._snapshots.keys()
         while unread:
             found = self._fetch(unread)
             self._snapshots.update(found)
             fresh += found.values()
             startless = (name for name, snapshot in found.items() if not snapshot.node.start)
             unread = {p for name in startless for p in self.parents(name)} - self._snapshots.keys()
-        self.refresh(fresh)
-        return [self._snapshots[name] for name in asked]
+        return fresh
 
     def by_id(self) -> dict[SnapshotId, Snapshot]:
         """What has been read so far."""
-        return {snapshot.snapshot_id: snapshot for snapshot in self._snapshots.values()}
+        return {snapshot.snapshot_id: snapshot for snapshot in list(self._snapshots.values())}
 
     def refresh(self, snapshots: list[Snapshot]) -> None:
         for snapshot in snapshots:
@@ -177,7 +181,7 @@ class Deployment(Mapping[str, Snapshot]):
             return None
         same_data = self.entries[name]["fingerprint"]["data_hash"] == definitions[name][0]
         # The metadata covers the parents' columns, unknown to files that read another project.
-        if same_data and reach([name], self._all_parents) - definitions.keys():
+        if same_data and reach([name], self.all_parents) - definitions.keys():
             return None
         return None if is_reverted(self[name]) else "changed"
 
@@ -186,7 +190,7 @@ class Deployment(Mapping[str, Snapshot]):
         return (fingerprint["data_hash"], fingerprint["metadata_hash"]) == tuple(definitions[name])
 
     @cached_property
-    def _all_parents(self) -> dict[str, list[str]]:
+    def all_parents(self) -> dict[str, list[str]]:
         return {name: self.parents(name) for name in self.entries}
 
     def _fetch(self, names: set[str]) -> dict[str, Snapshot]:
@@ -206,3 +210,37 @@ class Deployment(Mapping[str, Snapshot]):
         if gone := sorted(names - found.keys()):
             raise RunError(f"State lacks the deployed snapshot of {gone[0]}. Apply a plan again.")
         return found
+
+
+class SharedDeployment:
+    """Reads and parses each snapshot once, for all the threads that load models."""
+
+    def __init__(self, session: Session, wait_seconds: int) -> None:
+        self._session, self._wait_seconds = session, wait_seconds
+        self._lock = threading.Lock()
+        self.current = Deployment.settled(session, wait_seconds)
+
+    def copy(self, superseded: Deployment | None = None) -> Deployment:
+        """With intervals of its own, as another task's would have, so that none change under it."""
+        with self._lock:
+            if superseded is not None and superseded.environment is self.current.environment:
+                self.current = Deployment.settled(self._session, self._wait_seconds)
+            return _Copy(self.current, self._lock)
+
+
+class _Copy(Deployment):
+    def __init__(self, original: Deployment, lock: threading.Lock) -> None:
+        vars(self).update(vars(original))
+        self._original, self._lock, self._snapshots = original, lock, {}
+
+    def _read_new(self, names: list[str]) -> list[Snapshot]:
+        unread = [name for name in names if name not in self._snapshots]
+        with self._lock:
+            self._original._read_new(unread)
+        fresh = {name: self._original._snapshots[name].copy() for name in unread}
+        self._snapshots.update(fresh)
+        return list(fresh.values())
+
+    def by_id(self) -> dict[SnapshotId, Snapshot]:
+        """For the ancestors' starts, which no interval changes."""
+        return self._original.by_id()

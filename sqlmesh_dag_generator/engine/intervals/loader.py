@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,11 @@ from sqlmesh.core.snapshot import Snapshot
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.intervals.allowance import Allowance, Verdict
 from sqlmesh_dag_generator.engine.intervals.batches import Redeployed, Tally, run_batches
-from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
+from sqlmesh_dag_generator.engine.intervals.deployment import (
+    Deployment,
+    SharedDeployment,
+    display_name,
+)
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.requests import IntervalRequest
 from sqlmesh_dag_generator.times import Span
@@ -32,16 +37,26 @@ class Load:
 
 
 class Loader:
-    def __init__(self, session: Session, request: IntervalRequest[Any]) -> None:
+    """For one thread. `turns` is shared with the others, and bounds the batches of them all."""
+
+    def __init__(
+        self,
+        session: Session,
+        request: IntervalRequest[Any],
+        shared: SharedDeployment,
+        turns: AbstractContextManager[Any] | None = None,
+    ) -> None:
         self._session = session
+        self._shared = shared
+        self._turns = turns or nullcontext()
         self._window = request.window
         self._policy = request.policy
         #: By table, so that what went into a version that a deploy has replaced does not count.
         self._tallies: dict[tuple[str, str | None], Tally] = defaultdict(Tally)
         self._read_deployment()
 
-    def _read_deployment(self) -> None:
-        self.deployment = Deployment.settled(self._session, self._policy.plan_wait_seconds)
+    def _read_deployment(self, superseded: Deployment | None = None) -> None:
+        self.deployment = self._shared.copy(superseded)
         self.allowance = Allowance(self._session, self.deployment, self._window, self._policy)
         self._filled: set[tuple[str, tuple[Span, ...]]] = set()
 
@@ -54,7 +69,7 @@ class Loader:
                 log.info(
                     "A plan changed %s meanwhile. Reading state again.", self._session.environment
                 )
-                self._read_deployment()
+                self._read_deployment(self.deployment)
         return None
 
     def _load(self, name: str, needed: Sequence[Span], older_gaps_only: bool = False) -> Load:
@@ -87,7 +102,7 @@ class Loader:
                     ),
                 )
                 try:
-                    run_batches(self._session, allowance, snapshot, ready, load.tally)
+                    run_batches(self._session, allowance, snapshot, ready, load.tally, self._turns)
                 finally:
                     if not self._session.stop.requested:
                         self.deployment.refresh([snapshot])

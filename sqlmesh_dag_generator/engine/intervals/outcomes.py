@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import logging
 import sys
+from contextlib import closing
 from typing import Any
 
 from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.engine.intervals.deployment import display_name
-from sqlmesh_dag_generator.engine.intervals.loader import Load, Loader
+from sqlmesh_dag_generator.engine.intervals.crew import Crew
+from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment, display_name
+from sqlmesh_dag_generator.engine.intervals.loader import Load
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import RunError, Stopped
 from sqlmesh_dag_generator.protocol.requests import IntervalRequest
 from sqlmesh_dag_generator.protocol.results import Reason, Spans
-from sqlmesh_dag_generator.words import listed
+from sqlmesh_dag_generator.words import listed, unquoted
 
 log = logging.getLogger(__name__)
 
@@ -52,26 +54,34 @@ def why_not_all(load: Load) -> tuple[Reason, str] | None:
 def load_each(
     session: Session,
     request: IntervalRequest[Any],
-    loader: Loader,
+    shared: SharedDeployment,
     names: list[str],
     older_gaps_only: bool = False,
+    stops_descendants: bool = False,
 ) -> tuple[list[Load], dict[str, str]]:
-    """Parents come first. One that fails holds its children back, and stops no other model."""
-    loads, failures = [], {}
-    with as_a_run(session, request):
-        for name in names:
+    """One that fails stops no other model. Its children load what it has, or else nothing."""
+    loads, failures = {}, {}
+    crew: Crew[Load | None] = Crew(session, request, shared, names)
+    ends = crew.each(lambda loader, name: loader.load(name, older_gaps_only))
+    with as_a_run(session, request), closing(ends):
+        for name, end in ends:
             try:
-                load = loader.load(name, older_gaps_only)
+                load = end.result()
             except Stopped:
                 raise
             except RunError as error:
                 failures[name] = str(error)
+                if stops_descendants and (left := crew.hold_back(name)):
+                    failures[name] += f"\nNot tried because of that: {listed(map(unquoted, left))}."
                 continue
             if load and (load.verdict.wanted or load.tally.intervals):
-                loads.append(load)
+                loads[name] = load
             if load and (rest := why_not_all(load)):
                 log.warning("%s must wait: %s.", display_name(load.snapshot), rest[1])
-    return loads, failures
+    return (
+        [loads[name] for name in names if name in loads],
+        {name: failures[name] for name in names if name in failures},
+    )
 
 
 def loaded_by_model(loads: list[Load]) -> dict[str, Spans]:

@@ -44,6 +44,8 @@ class _Attempt:
     finished: int = 0
     rows: int | None = None
     error: BaseException | None = None
+    #: The thread that planned the batches. Others may be at work on other models.
+    planner: int = field(default_factory=threading.get_ident)
 
 
 # SQLMesh gives each worker a copy of its caller's context, so nesting holds across threads.
@@ -82,14 +84,14 @@ class Recorder:
             failure = error
             raise
         finally:
-            self._end_attempts(failure)
+            self.end_attempts(failure)
             self._end(step, failure)
             _enclosing.reset(token)
 
     # What SQLMesh's console and its SQL log report.
 
     def batches_planned(self, batches: Mapping[Any, Any]) -> None:
-        self._end_attempts(None)
+        self.end_attempts(None)
         for snapshot, intervals in batches.items():
             if intervals:
                 kind = snapshot.model_kind_name.name if snapshot.is_model else "AUDIT"
@@ -219,12 +221,12 @@ class Recorder:
         payload = {**step.payload, **(more or {}), **end}
         self.send(Happened(f"{step.kind}_{outcome}", step.scopes, payload))
 
-    def _end_attempts(self, error: BaseException | None) -> None:
-        """Ends the models whose last batches never ran."""
+    def end_attempts(self, error: BaseException | None) -> None:
+        """Ends this thread's models whose last batches never ran."""
         with self._lock:
-            for attempt in self._attempts.values():
-                self._end_attempt(attempt, error)
-            self._attempts.clear()
+            for name, attempt in list(self._attempts.items()):
+                if attempt.planner == threading.get_ident():
+                    self._end_attempt(self._attempts.pop(name), error)
 
     def _end_attempt(self, attempt: _Attempt, error: BaseException | None) -> None:
         if attempt.step:

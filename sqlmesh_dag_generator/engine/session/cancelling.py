@@ -7,9 +7,12 @@ from contextlib import closing
 from typing import Any
 
 
-def cancel(engine: str, pool: Any, cursor: Any) -> None:
-    """`cursor` is one that `pool` gave out."""
-    _WAYS.get(engine, _through_the_cursor)(pool, cursor)
+def cancel(engine: str, pool: Any, cursor: Any, thread: int) -> None:
+    """`cursor` is the one that `pool` gave to that thread."""
+    if engine == "bigquery":
+        _bigquery(pool, thread)
+    else:
+        _WAYS.get(engine, _through_the_cursor)(pool, cursor)
 
 
 def _through_the_cursor(pool: Any, cursor: Any) -> None:
@@ -33,15 +36,19 @@ def _snowflake(pool: Any, cursor: Any) -> None:
         other.execute(f"SELECT SYSTEM$CANCEL_ALL_QUERIES({connection.session_id:d})")
 
 
-def _bigquery(pool: Any, cursor: Any) -> None:
+def _bigquery(pool: Any, thread: int) -> None:
     # SQLMesh starts jobs past the cursor, and keeps each thread's latest in the pool.
-    for job in pool.get_all_attributes("query_job"):
-        if job and job.state != "DONE":
-            job.cancel()
+    by_thread = getattr(pool, "_thread_attributes", None)
+    job = (
+        pool.get_attribute("query_job")
+        if by_thread is None
+        else by_thread.get(thread, {}).get("query_job")
+    )
+    if job and job.state != "DONE":
+        job.cancel()
 
 
 _WAYS: dict[str, Callable[[Any, Any], None]] = {
-    "bigquery": _bigquery,
     "mysql": _mysql,
     "snowflake": _snowflake,
 }

@@ -26,6 +26,7 @@ from sqlmesh_dag_generator.engine.session.locks import ADVISORY, Locks, duckdb_f
 from sqlmesh_dag_generator.engine.session.model_cache import ModelCache
 from sqlmesh_dag_generator.engine.session.stop import Stop
 from sqlmesh_dag_generator.engine.session.surroundings import inside
+from sqlmesh_dag_generator.engine.session.threads import connect_by_thread
 from sqlmesh_dag_generator.errors import ProjectError, RunError
 from sqlmesh_dag_generator.graph.project import (
     private_folder,
@@ -66,12 +67,23 @@ class Session:
     context: Context
     console: TaskConsole
     locks: Locks
+    #: How many batches may run at once, as the connection has it.
+    concurrent_tasks: int
 
-    def __init__(self, project: Project, recorder: Recorder, stop: Stop, secrets: Secrets) -> None:
+    def __init__(
+        self,
+        project: Project,
+        recorder: Recorder,
+        stop: Stop,
+        secrets: Secrets,
+        many_threads: bool = False,
+    ) -> None:
+        """`many_threads` gives each thread its own connection, whatever the config says."""
+        self._many_threads = many_threads
         self.project = project
         self.recorder = recorder
         self.stop = stop
-        self._secrets = secrets
+        self.secrets = secrets
         self._exit = ExitStack()
 
     def __enter__(self) -> Session:
@@ -79,17 +91,22 @@ class Session:
         with collector_paused(), ExitStack() as stack:
             stack.enter_context(inside(self.project))
             stack.callback(set_console, get_console())
-            self._secrets.add(self.project.credentials)
+            self.secrets.add(self.project.credentials)
             configs = read_configs(self.project)
             for path, config in configs.items():
-                self._secrets.add([gateway.dict() for gateway in config.gateways.values()])
-                self._secrets.add(config.default_connection and config.default_connection.dict())
+                self.secrets.add([gateway.dict() for gateway in config.gateways.values()])
+                self.secrets.add(config.default_connection and config.default_connection.dict())
                 if not writable(path / (config.cache_dir or constants.CACHE)):
                     config.cache_dir = str(private_folder(self.project.paths) / "sqlmesh")
 
+            first = next(iter(configs.values()))
+            self.concurrent_tasks = first.get_connection(self.project.gateway).concurrent_tasks
+            if self._many_threads or self.concurrent_tasks > 1:
+                connect_by_thread(configs.values())
+
             #: The console that the project's config, or the process, had set.
             self.users_console = get_console()
-            self.console = console_for(self.recorder, self._secrets.hide)
+            self.console = self.new_console()
             set_console(self.console)
             self.context = Context(
                 config=configs, gateway=self.project.gateway, load=False, selector=_WholeNames
@@ -104,6 +121,9 @@ class Session:
 
     def __exit__(self, *error: object) -> None:
         self._exit.close()
+
+    def new_console(self) -> TaskConsole:
+        return console_for(self.recorder, self.secrets.hide)
 
     @property
     def environment(self) -> str:

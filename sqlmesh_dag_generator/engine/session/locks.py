@@ -56,7 +56,10 @@ class Locks:
         self._files: set[Path] = set()
         self._connection: Any = None
         self._asking = threading.Lock()
+        self._connecting = threading.Lock()
         self._holding: list[str] = []
+        #: Between this process's own threads, to all of which the server would grant a lock.
+        self._local: dict[tuple[str, ...], threading.Lock] = {}
         self._closed = threading.Event()
 
     @property
@@ -80,7 +83,17 @@ class Locks:
 
     @contextmanager
     def hold(self, what: str, *identity: str) -> Iterator[None]:
-        """Whoever holds several takes them in sorted order, and a model task holds one."""
+        """Whoever holds several takes them in sorted order, and a model's load holds one."""
+        local = self._local.setdefault(identity, threading.Lock())
+        self._wait_for(what, partial(local.acquire, blocking=False))
+        try:
+            with self._hold_on_server(what, identity):
+                yield
+        finally:
+            local.release()
+
+    @contextmanager
+    def _hold_on_server(self, what: str, identity: tuple[str, ...]) -> Iterator[None]:
         if self.exclusive or not self.available:
             yield
             return
@@ -93,7 +106,7 @@ class Locks:
             yield
             self.confirm()
         finally:
-            self._holding.pop()
+            self._holding.remove(what)
             # A connection that is gone has given the lock back already.
             with suppress(Exception):
                 self._ask(give_back)
@@ -128,12 +141,13 @@ class Locks:
                 self._stop.cancel_queries()
 
     def _ask(self, sql: str) -> bool:
-        if self._connection is None:
-            # Of its own, because SQLMesh closes and reopens the ones that it uses.
-            adapter = self._state.create_engine_adapter(concurrent_tasks=1)
-            self._held.callback(self._disconnect, adapter)
-            self._connection = adapter.connection
-            threading.Thread(target=self._keep_alive, name="sqlmesh-lock", daemon=True).start()
+        with self._connecting:
+            if self._connection is None:
+                # Of its own, because SQLMesh closes and reopens the ones that it uses.
+                adapter = self._state.create_engine_adapter(concurrent_tasks=1)
+                self._held.callback(self._disconnect, adapter)
+                self._connection = adapter.connection
+                threading.Thread(target=self._keep_alive, name="sqlmesh-lock", daemon=True).start()
         if not self._asking.acquire(timeout=_SILENCE_SECONDS):
             raise TimeoutError("the state store does not answer")
         try:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from sqlmesh_dag_generator.engine.session.cancelling import cancel
@@ -19,37 +21,58 @@ class Stop:
         self.why = str(Stopped())
         self._cursors: dict[tuple[int, int], tuple[str, Any, Any]] = {}
         self._cancelling = threading.Lock()
+        self._part: ContextVar[Stop | None] = ContextVar("sqlmesh_stoppable_part", default=None)
 
     @property
     def requested(self) -> bool:
-        return self._event.is_set()
+        return any(stop._event.is_set() for stop in self._in_force())
 
     def request(self, why: str | None = None) -> None:
-        if why and not self.requested:
+        if why and not self._event.is_set():
             self.why = why
         self._event.set()
 
     def raise_if_requested(self) -> None:
-        if self.requested:
-            raise Stopped(self.why)
+        for stop in self._in_force():
+            if stop._event.is_set():
+                raise Stopped(stop.why)
 
     def sleep(self, seconds: float) -> None:
         self._event.wait(seconds)
         self.raise_if_requested()
+
+    @contextmanager
+    def or_by(self, part: Stop) -> Iterator[None]:
+        """`part` can stop the work in this block too, and no other work."""
+        token = self._part.set(part)
+        try:
+            yield
+        finally:
+            self._part.reset(token)
+            # A cancel that is on its way must not meet the next query on these connections.
+            with part._cancelling:
+                part._cursors.clear()
+
+    def _in_force(self) -> tuple[Stop, ...]:
+        return (self, part) if (part := self._part.get()) else (self,)
 
     def guard(self, adapter: Any, before_commit: Callable[[], None]) -> None:
         """Watches an adapter's connection pool, which the adapter's clones share."""
         pool = adapter._connection_pool
         kind = type(pool)
 
+        def note(cursor: Any) -> None:
+            for stop in self._in_force():
+                stop._cursors[id(pool), threading.get_ident()] = adapter.dialect, pool, cursor
+
         def get_cursor() -> Any:
             self.raise_if_requested()
-            cursor = kind.get_cursor(pool)
-            self._cursors[id(pool), threading.get_ident()] = adapter.dialect, pool, cursor
+            note(cursor := kind.get_cursor(pool))
             return cursor
 
         def get() -> Any:
             self.raise_if_requested()
+            note(None)
             return kind.get(pool)
 
         def commit() -> None:
@@ -60,7 +83,6 @@ class Stop:
         if adapter.dialect == "bigquery":
             # Its statements go to the connection's client, past any cursor.
             pool.get = get
-            self._cursors[id(pool), 0] = adapter.dialect, pool, None
 
     def cancel_queries(self) -> None:
         """Returns at once: a warehouse that does not answer must not hold up the task's end."""
@@ -68,9 +90,9 @@ class Stop:
             threading.Thread(target=self._cancel, name="sqlmesh-cancel", daemon=True).start()
 
     def _cancel(self) -> None:
-        for running in list(self._cursors.values()):
+        for (_, thread), running in list(self._cursors.items()):
             try:
-                cancel(*running)
+                cancel(*running, thread)
             except Exception as error:
                 log.debug("A query could not be cancelled: %s", error)
         self._cancelling.release()

@@ -1,0 +1,138 @@
+"""The task that loads the models in the mode `together`."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter, defaultdict
+from dataclasses import replace
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.airflow.run.gates import gated_models
+from sqlmesh_dag_generator.airflow.run.handover import Handover, States
+from sqlmesh_dag_generator.airflow.run.reporter import Reporter
+from sqlmesh_dag_generator.protocol.requests import LoadModels
+from sqlmesh_dag_generator.protocol.results import Outcome, Reason, Result
+from sqlmesh_dag_generator.reporting.results import values_of
+from sqlmesh_dag_generator.words import counted, listed
+
+log = logging.getLogger(__name__)
+
+BaseSensorOperator: Any = compat.BaseSensorOperator
+
+#: Without a triggerer, each look at the tasks that it waits for takes a worker.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=5), timedelta(minutes=1)
+_COUNTS = {
+    "loaded": "loaded",
+    "idle": "had nothing to load",
+    "failed": "failed",
+    "left": "left to their own tasks",
+}
+
+
+class SQLMeshLoadOperator(BaseSensorOperator, SQLMeshOperator):
+    """It only speeds the run up: a model's failure is for the model's task to report.
+
+    It is a sensor so that Airflow 2 frees its worker while it waits for the user's tasks.
+    """
+
+    command = "load"
+    ui_color = "#dcedc8"
+
+    def __init__(self, *, deferrable: bool, **kwargs: Any) -> None:
+        super().__init__(mode="reschedule", **kwargs)
+        self.deferrable = deferrable
+        self._dealt_with: dict[str, bool] = {}
+        self._counts: Counter[str] = Counter()
+        self._awaited: list[str] = []
+
+    def execute(self, context: Any) -> Any:
+        return self.go_on(context, {}, {})
+
+    def go_on(self, context: Any, dealt_with: Any, counts: Any, event: Any = None) -> Any:
+        self._dealt_with, self._counts, self._awaited = dict(dealt_with), Counter(counts), []
+        result = self.observed_work(context)
+        if not self._awaited:
+            return {**values_of(result), **{key: self._counts[key] for key in _COUNTS}}
+        if self._can_defer(context):
+            from sqlmesh_dag_generator.airflow.triggers.together import TaskEndTrigger
+
+            self.defer(
+                trigger=TaskEndTrigger(self._awaited, [self.dag_id, context["run_id"]]),
+                method_name="go_on",
+                kwargs={"dealt_with": self._dealt_with, "counts": dict(self._counts)},
+            )
+        now = datetime.now(timezone.utc)
+        pause = (now - (context["dag_run"].start_date or now)) / 10
+        pause = min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        raise compat.AirflowRescheduleException(now + pause)
+
+    def _can_defer(self, context: Any) -> bool:
+        return self.deferrable and not compat.runs_alone(context)
+
+    def work(self, this: Try) -> Result:
+        context = this.context
+        if context["ti"].try_number > 1 or compat.is_task_test(context):
+            return Result.skipped(
+                Reason.LEFT_TO_MODEL_TASKS,
+                "Nothing loaded: after a retry or a clear, each model's task loads its own model.",
+            )
+        can_defer = self._can_defer(context)
+        reporter = Reporter(self.pipeline, context, this.invocation, can_defer)
+        reporter.dealt_with, reporter.counts = self._dealt_with, self._counts
+        idle, skipped = self.pipeline.idle(context), reporter.at_start.get("skipped", ())
+        while True:
+            states = compat.task_states(context, self.dag.task_dict)
+            handover = Handover(self, states, idle, skipped, self._dealt_with)
+            self._awaited = sorted(handover.awaited)
+            # A task that is rescheduled loses its XCom, so then it must load all in one go.
+            if self._awaited and not can_defer:
+                break
+            self._hand_over(handover, reporter)
+            if handover.ready:
+                self._load(this, handover, states, reporter)
+            if not (handover.ready and self._awaited):
+                break
+        if self._awaited:
+            return Result(f"Waiting for {listed(self._awaited)}, without holding a worker.")
+        parts = (f"{self._counts[k]:,} {words}" for k, words in _COUNTS.items() if self._counts[k])
+        total = counted(sum(self._counts.values()), "model")
+        return Result(f"{total}: {', '.join(parts) or 'none was due'}.")
+
+    def _task_of(self, name: str) -> Any:
+        return self.dag.task_dict[self.pipeline.model_tasks[name]]
+
+    def _hand_over(self, handover: Handover, reporter: Reporter) -> None:
+        """Reports on the models that need no engine."""
+        nodes, by_reason = self.pipeline.workspace.inventory.lineage.nodes, defaultdict(list)
+        for name in handover.idle:
+            reporter.take(Outcome(name, self._task_of(name).not_due()))
+        for name, why in handover.left.items():
+            reporter.leave(name, why)
+            by_reason[why].append(nodes[name].display_name)
+        for why, names in by_reason.items():
+            log.info("Left to its own task, since %s: %s.", why, listed(names))
+        reporter.send()
+
+    def _load(self, this: Try, handover: Handover, states: States, reporter: Reporter) -> None:
+        tasks = {name: self._task_of(name) for name in handover.ready}
+        not_ours = {*handover.left, *(name for name, ok in self._dealt_with.items() if not ok)}
+        gated = gated_models(self, this.context, states) | not_ours
+        request = LoadModels(
+            list(tasks),
+            self.pipeline.window(this.context),
+            replace(self.pipeline.policy, gated=gated),
+            after=handover.ready,
+            timeout_seconds={
+                n: t.time_limit.total_seconds() for n, t in tasks.items() if t.time_limit
+            },
+            late_minutes={
+                n: t.late_minutes for n, t in tasks.items() if t.late_minutes is not None
+            },
+        )
+        try:
+            this.perform(request, reporter.take, reporter.send_now_and_then)
+        finally:
+            reporter.send()

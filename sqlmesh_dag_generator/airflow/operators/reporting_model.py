@@ -1,0 +1,136 @@
+"""The task of one model in the mode `together`."""
+
+from __future__ import annotations
+
+import io
+import logging
+import time
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.airflow.lineage import Findings
+from sqlmesh_dag_generator.airflow.operators.base import Try
+from sqlmesh_dag_generator.airflow.operators.model import NEW_DATA, SQLMeshModelOperator
+from sqlmesh_dag_generator.airflow.run.reports import Inbox, Report
+from sqlmesh_dag_generator.errors import RunError
+from sqlmesh_dag_generator.protocol.requests import RunModel
+from sqlmesh_dag_generator.protocol.results import ModelResult, Outcome
+from sqlmesh_dag_generator.reporting.results import values_of
+from sqlmesh_dag_generator.runners.asking import error_of
+from sqlmesh_dag_generator.words import over_time
+
+log = logging.getLogger(__name__)
+
+_TRIGGER = "sqlmesh_dag_generator.airflow.triggers.together.ReportTrigger"
+
+
+class SQLMeshReportingModelOperator(SQLMeshModelOperator):
+    """Reports what the loader did for its model. Whatever that did not report, it does itself."""
+
+    execution_timeout: timedelta | None
+    #: Whether it may begin while the loader is at work.
+    _waits = False
+    #: Its `execution_timeout`, if Airflow must not count the wait against that.
+    _own_timeout: timedelta | None = None
+    _report: Report | None = None
+
+    def wait_in_triggerer(self) -> None:
+        self._waits = True
+        self._own_timeout, self.execution_timeout = self.execution_timeout, None
+        if compat.triggers_can_end_tasks():
+            self.start_from_trigger = True
+            self.start_trigger_args = compat.StartTriggerArgs(
+                trigger_cls=_TRIGGER,
+                trigger_kwargs={"loader": self.pipeline.load_task, "model": self.model},
+                next_method="after_waiting",
+            )
+
+    @property
+    def time_limit(self) -> timedelta | None:
+        return self.execution_timeout or self._own_timeout
+
+    def execute(self, context: Any) -> Any:
+        self._report = self._find_report(context)
+        if not self._report and self._waits and self._loader_may_report(context):
+            from sqlmesh_dag_generator.airflow.triggers.together import ReportTrigger
+
+            run = [self.dag_id, context["run_id"]]
+            trigger = ReportTrigger(str(self.pipeline.load_task), self.model, run)
+            self.defer(trigger=trigger, method_name="after_waiting")
+        return self._returned(context)
+
+    def after_waiting(self, context: Any, event: Any = None) -> Any:
+        self._report = self._find_report(context)
+        if self.has_triggers and context["ti"].try_number > 1:
+            # Airflow keeps an earlier try's XCom for a task that began in the triggerer.
+            context["ti"].xcom_push(key=NEW_DATA, value=[])
+        return self._returned(context)
+
+    def resume_execution(self, next_method: str, next_kwargs: Any, context: Any) -> Any:
+        """A trigger that failed is no reason for the model to fail."""
+        if next_method == "__fail__":
+            log.warning("The wait for the loader failed: %s", (next_kwargs or {}).get("error"))
+        return self.after_waiting(context)
+
+    def _is_in_turn(self, context: Any) -> bool:
+        return context["ti"].try_number <= 1 and not compat.is_task_test(context)
+
+    def _find_report(self, context: Any) -> Report | None:
+        if not self._is_in_turn(context):
+            return None
+        inbox = Inbox(
+            lambda key: context["ti"].xcom_pull(task_ids=self.pipeline.load_task, key=key)
+        )
+        inbox.look_again()
+        return inbox.report_on(self.model)
+
+    def _loader_may_report(self, context: Any) -> bool:
+        if not self._is_in_turn(context) or compat.runs_alone(context):
+            return False
+        loader = str(self.pipeline.load_task)
+        return bool(compat.task_states(context, [loader]).get(loader, set()) - compat.ENDED)
+
+    def _load(self, this: Try) -> ModelResult:
+        from sqlmesh_dag_generator.protocol import wire
+
+        report = self._report
+        for level, text in report.lines if report else ():
+            log.log(level, "%s", text)
+        if not report and self._is_in_turn(this.context):
+            log.info(
+                "%s has no report on this model, so this task loads it.", self.pipeline.load_task
+            )
+        if not (report and report.outcome):
+            return super()._load(this)
+        this.invocation.concluded_elsewhere(self._model.display_name)
+        if report.lineage:
+            self._findings = Findings(**report.lineage["findings"])
+            this.invocation.warehouses = report.lineage["warehouses"]
+        [outcome] = wire.read(io.BytesIO(report.outcome.encode()))
+        assert isinstance(outcome, Outcome)
+        if outcome.failure:
+            raise error_of(outcome.failure)
+        assert outcome.result
+        return outcome.result
+
+    def _perform(self, this: Try, request: RunModel) -> ModelResult:
+        return this.perform(request, meanwhile=partial(self._keep_time, time.monotonic()))
+
+    def _keep_time(self, began: float) -> None:
+        limit = self._own_timeout and self._own_timeout.total_seconds()
+        if limit and not self.execution_timeout and time.monotonic() - began > limit:
+            raise RunError(over_time(self._model.display_name, limit))
+
+    def xcoms_if_plain(self, result: ModelResult, new_data: list[Any]) -> dict[str, Any] | None:
+        """None if the task needs a worker, since a trigger can do no more than end it."""
+        hooks = (self.on_success_callback, self.on_execute_callback, self._post_execute_hook)
+        emitted = [outlet for outlet in self.outlets if new_data or outlet is not self._asset]
+        if any(hooks) or emitted or self.inlets or result.is_later_than(self.late_minutes):
+            return None
+        returns = self.pipeline.config.generation.return_value and self.do_xcom_push
+        return {
+            **({"return_value": values_of(result)} if returns else {}),
+            **({NEW_DATA: new_data} if new_data and self.has_triggers else {}),
+        }

@@ -1,0 +1,153 @@
+"""Makes a report for each model's task of what the engine sends to the loader."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import Counter
+from dataclasses import asdict, replace
+from typing import Any
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.airflow.lineage import Findings
+from sqlmesh_dag_generator.airflow.metrics import report_lateness
+from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
+from sqlmesh_dag_generator.airflow.run.reports import Outbox, Report
+from sqlmesh_dag_generator.protocol import wire
+from sqlmesh_dag_generator.protocol.messages import Happened, Message, Noted
+from sqlmesh_dag_generator.protocol.results import ModelResult, Outcome
+from sqlmesh_dag_generator.protocol.steps import resource_id
+from sqlmesh_dag_generator.reporting.invocation import Invocation
+from sqlmesh_dag_generator.reporting.transcript import Transcript
+from sqlmesh_dag_generator.runners.asking import error_of
+
+log = logging.getLogger(__name__)
+
+#: Between two bundles, each of which is two writes to Airflow's database.
+_PAUSE_SECONDS = 1
+
+
+class Reporter:
+    """`take` is for any thread. The rest is for the task's own, which alone may use XCom."""
+
+    def __init__(
+        self, pipeline: Pipeline, context: Any, invocation: Invocation, may_end_in_trigger: bool
+    ) -> None:
+        #: The models that have a report, and whether their tasks will succeed.
+        self.dealt_with: dict[str, bool] = {}
+        self.at_start = pipeline.at_start(context)
+        self._pipeline, self._context, self._invocation = pipeline, context, invocation
+        self._by_plan = pipeline.backfilled_by_plan(context)
+        self._nodes = pipeline.workspace.inventory.lineage.nodes
+        self._tells_story = pipeline.config.observer.log in ("text", "both")
+        # Listeners, OpenLineage among them, hear only of tasks that end on a worker.
+        self._may_be_plain = may_end_in_trigger and not compat.get_listener_manager().has_listeners
+        self._outbox = Outbox(context)
+        self._lock = threading.RLock()
+        self._watching: dict[str, tuple[Transcript, Findings]] = {}
+        self._ended: list[Outcome] = []
+        self._reports: dict[str, Report] = {}
+        self._sent_at = 0.0
+        self.counts: Counter[str] = Counter()
+
+    def take(self, message: Message) -> None:
+        with self._lock:
+            if isinstance(message, Outcome):
+                self._ended.append(message)
+            elif isinstance(message, Noted):
+                self._views(message.model)[0].log.log(message.level, "%s", message.text)
+            elif isinstance(message, Happened) and message.model:
+                self._show(message.model, message)
+
+    def leave(self, name: str, why: str) -> None:
+        line = f"{self._pipeline.load_task} left this model to this task: {why}."
+        self._reports[name], self.dealt_with[name] = Report([(logging.INFO, line)]), False
+        self.counts["left"] += 1
+
+    def send_now_and_then(self) -> None:
+        if time.monotonic() - self._sent_at >= _PAUSE_SECONDS:
+            self.send()
+
+    def send(self) -> None:
+        with self._lock:
+            ended, self._ended = self._ended, []
+        for outcome in ended:
+            if outcome.result or outcome.failure:
+                self._reports[outcome.model] = self._report(outcome)
+            else:
+                self.leave(outcome.model, "a model before it had failed")
+        if self._reports:
+            self._outbox.send(self._reports)
+            self._reports, self._sent_at = {}, time.monotonic()
+
+    def _views(self, name: str) -> tuple[Transcript, Findings]:
+        if name not in self._watching:
+            subject = self._nodes[name].display_name
+            self._watching[name] = Transcript(subject), Findings(resource_id(subject))
+            self._watching[name][0].log.info(
+                "%s took this model up at %s UTC.",
+                self._pipeline.load_task,
+                f"{times.to_datetime(times.now()):%H:%M:%S}",
+            )
+        return self._watching[name]
+
+    def _show(self, name: str, message: Happened) -> None:
+        transcript, findings = self._views(name)
+        event = {"event_type": message.event_type, **message.scopes, "payload": message.payload}
+        try:
+            findings(event, {})
+            if self._tells_story:
+                transcript.story(event, {"sql": message.sql})
+        except Exception:
+            log.warning("The log of %s lost %s.", name, message.event_type, exc_info=True)
+
+    def _report(self, outcome: Outcome) -> Report:
+        name, model = outcome.model, self._nodes[outcome.model]
+        task = self._context["dag"].task_dict[self._pipeline.model_tasks[name]]
+        with self._lock:
+            transcript, findings = self._watching.pop(name, (None, None))
+        report = Report()
+        if outcome.failure:
+            log.error("%s", outcome.failure.text)
+            self._invocation.conclude(
+                model.display_name, model.kind, error=error_of(outcome.failure)
+            )
+            self.counts["failed"] += 1
+            if transcript:
+                transcript.story.show_evidence()
+        if outcome.result:
+            result = task.completed(outcome.result)
+            outcome = replace(outcome, result=result)
+            self._add_result(report, task, result)
+        self.dealt_with[name] = bool(
+            outcome.result and not outcome.result.is_later_than(task.late_minutes)
+        )
+        # What Airflow would hide in a log must not stand in its database either.
+        if outcome.failure:
+            hidden = replace(outcome.failure, text=compat.redact(outcome.failure.text))
+            outcome = replace(outcome, failure=hidden)
+        report.outcome = wire.encode(outcome).decode()
+        lines = transcript.lines() if transcript else []
+        report.lines = [(level, compat.redact(text)) for level, text in lines]
+        if findings and findings.worked and report.xcoms is None:
+            warehouses = self._invocation.warehouses
+            report.lineage = {"findings": asdict(findings), "warehouses": warehouses}
+        return report
+
+    def _add_result(self, report: Report, task: Any, result: ModelResult) -> None:
+        model = self._nodes[task.model]
+        self._invocation.conclude(
+            model.display_name, model.kind, result.reason and result.reason.value
+        )
+        report_lateness(model.display_name, result.overdue_seconds)
+        self.counts["idle" if result.reason else "loaded"] += 1
+        if result.intervals or result.missing:
+            log.info("%s", result.summary)
+        if self._may_be_plain:
+            report.xcoms = task.xcoms_if_plain(
+                result, task.new_data(result, self.at_start, self._by_plan)
+            )
+        if report.xcoms is not None and self._tells_story:
+            report.heading, report.summary = list(task.heading()[1]), result.summary

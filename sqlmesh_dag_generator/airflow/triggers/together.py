@@ -1,0 +1,129 @@
+"""The waits of the mode `together`: a model's task for its report, and the loader for tasks."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.airflow.run.reports import Inbox, Report
+
+#: A loader that gets no slot for so long may be waiting for the very tasks that wait for it.
+PATIENCE_SECONDS = 300
+_AT_WORK = frozenset({"running", "deferred", "up_for_reschedule"})
+#: A second try of the loader loads nothing.
+_OVER = compat.ENDED | {"up_for_retry", "restarting"}
+
+
+def _pause(since: float) -> float:
+    """Short at first, and longer as a wait goes on."""
+    return min(max((time.monotonic() - since) / 20, 0.5), 5)
+
+
+class _Loader:
+    """All of a run's triggers in one triggerer share its requests, which Airflow serves in turn."""
+
+    def __init__(self, dag_id: str, run_id: str, task_id: str) -> None:
+        self._ask_state = partial(compat.states_in, dag_id, run_id, [task_id])
+        self._task_id = task_id
+        self._inbox = Inbox(partial(compat.xcom_in, dag_id, run_id, task_id))
+        self._asking = asyncio.Lock()
+        self._asked_at = float("-inf")
+        self._states: set[str | None] = set()
+
+    async def report_on(self, model: str) -> Report | None:
+        """None once it is clear that none will come."""
+        began = seen_at_work = time.monotonic()
+        while True:
+            async with self._asking:
+                is_stale = time.monotonic() - self._asked_at >= _pause(began)
+                if is_stale and not self._inbox.may_have(model):
+                    await compat.off_the_loop(self._ask)
+                if self._inbox.may_have(model) and (
+                    report := await compat.off_the_loop(self._inbox.report_on, model)
+                ):
+                    return report
+            if self._states & _AT_WORK:
+                seen_at_work = time.monotonic()
+            is_over = self._asked_at >= began and not self._states - _OVER
+            if is_over or time.monotonic() - seen_at_work > PATIENCE_SECONDS:
+                return None
+            await asyncio.sleep(0.25)
+
+    def _ask(self) -> None:
+        # The state first, so that a loader that has ended has no report on its way.
+        self._states = self._ask_state().get(self._task_id, set())
+        self._inbox.look_again()
+        self._asked_at = time.monotonic()
+
+
+_loaders: WeakValueDictionary[tuple[str, ...], _Loader] = WeakValueDictionary()
+
+
+class ReportTrigger(BaseTrigger):
+    """Ends a plain success by itself, and sends any other task on to a worker.
+
+    `run` is the DAG's id and the run's. A task that began in the triggerer could not give it.
+    """
+
+    def __init__(self, loader: str, model: str, run: Sequence[str] | None = None) -> None:
+        super().__init__()
+        self._loader, self._model, self._run = loader, model, run
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        arguments = {"loader": self._loader, "model": self._model, "run": self._run}
+        return f"{__name__}.ReportTrigger", arguments
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        report = await self._report()
+        if not report or report.xcoms is None or not compat.triggers_can_end_tasks():
+            yield TriggerEvent("on to a worker")
+            return
+        for line in report.heading:
+            self.log.info("%s", line)
+        for level, line in report.lines:
+            self.log.log(level, "%s", line)
+        if report.summary:
+            self.log.info("%s", report.summary)
+        yield compat.TaskSuccessEvent(xcoms=report.xcoms)
+
+    async def _report(self) -> Report | None:
+        if not (run := self._run):
+            instance: Any = self.task_instance
+            if instance.try_number > 1:
+                return None
+            run = instance.dag_id, instance.run_id
+        key = (*run, self._loader)
+        return await _loaders.setdefault(key, _Loader(*key)).report_on(self._model)
+
+
+class TaskEndTrigger(BaseTrigger):
+    """Fires when any of these tasks has ended."""
+
+    def __init__(self, task_ids: Sequence[str], run: Sequence[str]) -> None:
+        super().__init__()
+        self._task_ids, self._run = task_ids, run
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return f"{__name__}.TaskEndTrigger", {"task_ids": self._task_ids, "run": self._run}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        began = time.monotonic()
+        while not await compat.off_the_loop(self._has_any_ended):
+            await asyncio.sleep(_pause(began))
+        yield TriggerEvent("a task has ended")
+
+    def _has_any_ended(self) -> bool:
+        dag_id, run_id = self._run
+        for at in range(0, len(self._task_ids), compat.FEW_TASKS):
+            some = self._task_ids[at : at + compat.FEW_TASKS]
+            states = compat.states_in(dag_id, run_id, some)
+            if any(not states.get(task_id, set()) - compat.ENDED for task_id in some):
+                return True
+        return False
