@@ -36,7 +36,7 @@ matrix:  ## Everything on the newest versions, and what faces Airflow and SQLMes
 	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 test-system TESTS=tests/test_dbt.py
 	PYENV_VERSION=3.9 $(MAKE) PYTHON=3.9 STACK=floor test TESTS="$(FACING) tests/test_observation.py"
 
-cluster-test:  ## Six faults in a Celery cluster; it needs Postgres and Redis installed
+cluster-test:  ## Faults in a Celery cluster, in both modes; it needs Postgres and Redis installed
 	$(MAKE) VENV=.venv-cluster EXTRAS=dev,cluster .venv-cluster/.ready
 	.venv-cluster/bin/pytest -v -m cluster $(TESTS)
 

@@ -11,9 +11,12 @@ from tests.support.servers import PASSWORD, wait_until
 pytestmark = pytest.mark.cluster
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with running(tmp_path_factory.mktemp("cluster") / "work") as cluster:
+EXECUTIONS = {"per_model": {}, "together": {"mode": "together", "deferrable": True}}
+
+
+@pytest.fixture(scope="module", params=EXECUTIONS)
+def cluster(request, tmp_path_factory):
+    with running(tmp_path_factory.mktemp("cluster") / "work", EXECUTIONS[request.param]) as cluster:
         yield cluster
 
 
@@ -54,15 +57,30 @@ def test_a_worker_is_killed_in_mid_model(cluster):
         cluster.services.restart(cluster.kill_the_worker_at_the_gate())
 
     assert_ends_as_the_twin(cluster, run)
-    assert cluster.tasks(run)["m.l1_0"] == ("success", 2)
+    # Together, it was the loader that died, and that costs no model a try.
+    assert cluster.tasks(run)["m.l1_0"] == ("success", 1 if cluster.is_together else 2)
 
 
-def test_the_scheduler_is_restarted(cluster):
+def test_the_process_that_loads_is_killed(cluster):
+    with cluster.gate_closed():
+        run = reach_the_gate(cluster)
+        cluster.kill_the_process_at_the_gate()
+
+    assert_ends_as_the_twin(cluster, run)
+    assert cluster.tasks(run)["m.l1_0"] == ("success", 1 if cluster.is_together else 2)
+    assert not cluster.is_together or cluster.tasks(run)["sqlmesh_load"] == ("failed", 1)
+
+
+def test_the_scheduler_is_restarted_and_a_triggerer_killed(cluster):
     with cluster.gate_closed():
         run = reach_the_gate(cluster)
         cluster.services.restart("scheduler")
+        if cluster.is_together:
+            watch(cluster, [run], lambda: cluster.tasks(run)["m.l1_0"][0] == "deferred")
+            cluster.kill("triggerer")
 
     assert_ends_as_the_twin(cluster, run)
+    assert not cluster.is_together or "took this model up" in cluster.log(run, "m.l1_0")
 
 
 def test_the_warehouse_is_down_for_30_seconds(cluster):
@@ -99,9 +117,8 @@ def test_a_breaking_change_is_deployed_during_a_run(cluster):
 def test_two_runs_overlap(cluster):
     with cluster.gate_closed():
         first, second = reach_the_gate(cluster), cluster.trigger_next_day()
-        watch(
-            cluster, [first, second], lambda: "Waiting for m.l1_0" in cluster.log(second, "m.l1_0")
-        )
+        waiter = "sqlmesh_load" if cluster.is_together else "m.l1_0"
+        watch(cluster, [first, second], lambda: "Waiting for m.l1_0" in cluster.log(second, waiter))
 
     assert_ends_as_the_twin(cluster, first, second)
 

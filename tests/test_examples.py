@@ -52,6 +52,8 @@ def test_every_example_dag_imports_through_dagbag_and_runs(airflow, copied, cloc
         ).outcome("audit")
         == "success"
     )
+    assert trigger("bikeshare_one_task").state_of("sqlmesh_run") == "success"
+    assert trigger("bikeshare_together").state_of("sqlmesh_load") == "success"
     trigger("two_projects")
     trigger("bikeshare_intervals")
 

@@ -47,15 +47,15 @@ dag = SQLMeshDAGGenerator(%r, dag_id="sushi").build_dag()
 
 
 class Cluster:
-    def __init__(self, folder, postgres):
+    def __init__(self, folder, postgres, on_postgres=False):
         self.folder, self.port, self.projects = folder, free_port(), {}
         self.environment = {**workbench.set_up(folder), **local_airflow.settings(self.port)}
         transport = {"type": "file", "log_file_path": str(folder / "lineage.jsonl"), "append": True}
         self.environment["AIRFLOW__OPENLINEAGE__TRANSPORT"] = json.dumps(transport)
         url = f"sqlite:///{folder}/airflow/airflow.db"
-        if not is_airflow_3():
-            # Airflow 2 has no LocalExecutor on SQLite.
-            url = url_of(postgres.new_database())
+        # Airflow 2 has no LocalExecutor on SQLite.
+        if on_postgres or not is_airflow_3():
+            url = url_of(postgres.new_database(), "+psycopg2")
             self.environment["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = url
         self._database = sqlalchemy.create_engine(url)
         self._postgres = postgres

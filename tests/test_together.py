@@ -359,6 +359,24 @@ def test_a_timeout_cancels_its_own_model_and_no_other(airflow, pg):
     assert not locks(project)
 
 
+def test_a_deferrable_task_that_loads_its_own_model_keeps_its_timeout(airflow, pg):
+    project = pg({"m.slow": napping(600)}).plan(**DEPLOYED)
+    dag = project.dag(
+        execution={"mode": "together", "deferrable": True},
+        auto_replan_on_change=False,
+        default_args={"execution_timeout": 2},
+    )
+    for task in dag.tasks:
+        # No triggerer runs here. So the model's task, which comes first, finds no report.
+        task.start_from_trigger = False
+        task.execution_timeout = task.execution_timeout and timedelta(minutes=5)
+
+    run = airflow.tick(dag, TICK)
+
+    assert "longer than its execution_timeout of 2" in run.error("slow")
+    assert not sleepers(project)
+
+
 def test_no_credential_reaches_the_loaders_xcom(airflow, pg, monkeypatch):
     from sqlmesh_dag_generator.airflow.run.xcom import stored
     from sqlmesh_dag_generator.airflow_compat import mask_secret

@@ -27,13 +27,8 @@ def dbt_twin(lab: Lab, source: Synthetic) -> Project:
         query = re.sub(r"@(start|end)_date", rf"""'{{{{ var("\1", "{DAY}") }}}}'""", query)
         config = _KINDS[kind.partition("_")[0]]
         twin.write(f"models/{name.partition('.')[2]}.sql", f"{{{{ config({config}) }}}}\n{query}")
-    tested = [
-        {"name": name.partition(".")[2], "columns": [{"name": "id", "data_tests": ["not_null"]}]}
-        for name in source.kinds
-    ]
     output = {**connection, "schema": "dbt", "threads": 4}
     for file, content in {
-        "models/schema.yml": {"version": 2, "models": tested},
         "dbt_project.yml": {"name": "bench", "profile": "bench"},
         "profiles.yml": {"bench": {"target": "bench", "outputs": {"bench": output}}},
     }.items():

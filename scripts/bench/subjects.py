@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 
-from airflow import DAG
+from airflow import DAG, __version__
 
 
 def _dag(day):
     """With one run only, for that day."""
-    when = datetime.fromisoformat(day)
+    # Airflow 3 names a run after the end of its day, and Airflow 2 after the start.
+    when = datetime.fromisoformat(day) + timedelta(days=not __version__.startswith("2."))
     return DAG("bench", schedule="@daily", start_date=when, end_date=when, catchup=True)
 
 
@@ -42,7 +43,7 @@ def together(project, day, **execution):
 
 
 def cosmos(project, day):
-    """Its watcher mode, from a manifest, with one task for each model and its test."""
+    """Its watcher mode, from a manifest, with one task for each model, and no tests."""
     import cosmos as c
 
     folder = Path(project)
@@ -56,7 +57,7 @@ def cosmos(project, day):
             execution_config=c.ExecutionConfig(execution_mode=c.ExecutionMode.WATCHER),
             render_config=c.RenderConfig(
                 load_method=c.LoadMode.DBT_MANIFEST,
-                test_behavior=c.TestBehavior.BUILD,
+                test_behavior=c.TestBehavior.NONE,
                 emit_datasets=False,
             ),
             operator_args={"install_deps": False},
@@ -106,3 +107,20 @@ def no_op(project, day):
 
 def bare(project, day):
     return {"dag": _dag(day)}
+
+
+def warm_up():
+    from airflow.providers.standard.operators.python import PythonOperator
+    from airflow.providers.standard.sensors.external_task import ExternalTaskSensor
+
+    with DAG("warm_up", schedule="@once", start_date=datetime(2026, 1, 1)) as dag:
+        for number in range(4):
+            PythonOperator(task_id=f"task_{number}", python_callable=lambda: None)
+        ExternalTaskSensor(
+            task_id="in_the_triggerer",
+            external_dag_id="warm_up",
+            external_task_id="task_0",
+            deferrable=True,
+            poke_interval=1,
+        )
+    return dag

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import dataclass
 
 from scripts import local_airflow
@@ -42,9 +41,10 @@ def _stored_bytes(lab: Lab) -> int:
 
 
 def _run(lab: Lab, subject: str, project: Project, **settings: object) -> Run:
-    """The DAG is switched on once Airflow's processes have started and come to rest."""
+    """The DAG is switched on once the workers and the triggerer have run a task, as in an Airflow that is in use."""
     lab.forget_runs()
-    lab.dag_file(subject, project, **settings)
+    file = lab.dag_file(subject, project, **settings)
+    file.write_text(f"{file.read_text()}first = warm_up()\n")
     calls, hook = lab.folder / "calls", lab.folder / "airflow/config/airflow_local_settings.py"
     hook.parent.mkdir(exist_ok=True)
     hook.write_text(_COUNTING % str(calls))
@@ -52,21 +52,23 @@ def _run(lab: Lab, subject: str, project: Project, **settings: object) -> Run:
         **lab.environment_of(subject),
         "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "true",
     }
-    ended = "SELECT state, start_date, end_date FROM dag_run WHERE end_date IS NOT NULL"
+    ended = "SELECT state, start_date, end_date FROM dag_run WHERE dag_id = 'bench'"
+    ended += " AND end_date IS NOT NULL"
     before = _stored_bytes(lab)
     with local_airflow.started(lab.folder, environment, lab.port, triggerer=True):
         wait_until(
             lambda: lab.metadata.count("serialized_dag") and lab.metadata.count("job") == 3, 300, 1
         )
-        time.sleep(5)
+        lab.metadata.sql("UPDATE dag SET is_paused = FALSE WHERE dag_id = 'warm_up'")
+        wait_until(lambda: lab.metadata.count("dag_run WHERE state = 'success'"), 300, 1)
         calls.write_text("")
-        lab.metadata.sql("UPDATE dag SET is_paused = FALSE")
+        lab.metadata.sql("UPDATE dag SET is_paused = FALSE WHERE dag_id = 'bench'")
         [(state, start, end)] = wait_until(lambda: lab.metadata.sql(ended), 3600, pause=2)
     assert state == "success", f"the run of {subject} ended in {state}"
     return Run(
         start.timestamp(),
         (end - start).total_seconds(),
-        lab.metadata.count("log WHERE event = 'running'"),
+        lab.metadata.count("log WHERE dag_id = 'bench' AND event = 'running'"),
         len(calls.read_text()),
         _stored_bytes(lab) - before,
     )
@@ -78,7 +80,7 @@ def _ours(lab: Lab, table: Table, label: str, project: Synthetic, **execution: o
     project.forget_last_day(models)
     run = _run(lab, "together", project, **execution)
     project.require_last_day(models)
-    [(last,)] = project.sql("SELECT MAX(created_ts) / 1000.0 FROM sqlmesh._intervals")
+    [(last,)] = project.sql("SELECT MAX(last_altered_ts) / 1000.0 FROM sqlmesh._intervals")
     megabytes = int((project.path / ".loader_kb").read_text()) / 1024
     table.add(f"{label}: the last row", Cost(wall=float(last) - run.began, megabytes=megabytes))
     table.add(f"{label}: the run's end", Cost(wall=run.end))

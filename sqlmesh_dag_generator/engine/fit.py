@@ -20,7 +20,8 @@ _INTERNALS = {
     "_excluded_requirements _environment_statements",
     "core.config.connection:ConnectionConfig": "_connection_factory_with_kwargs _engine_adapter",
     "core.config.connection:BaseDuckDBConnectionConfig": "_data_file_to_adapter",
-    "core.engine_adapter.base:EngineAdapter": "_execute _connection_pool _pre_ping",
+    "core.engine_adapter.base:EngineAdapter": "_execute _connection_pool _pre_ping "
+    "_data_object_cache",
     "core.plan.builder:PlanBuilder": "_context_diff _backfill_models",
     "core.scheduler:Scheduler": "_check_ready_intervals",
     "core.state_sync.db.environment:EnvironmentState": "_create_expiration_filter_expr",

@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import os
 import shutil
+import signal
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
@@ -24,7 +26,7 @@ generator = SQLMeshDAGGenerator(
     %r, dag_id="dwh", auto_schedule=False, max_active_runs=2, graph_cache="frozen",
     connection="warehouse", state_connection="state", resolve_connections="task",
     auto_replan_on_change=False, interval_window="sqlmesh",
-    default_args={"retries": 8, "retry_delay": 10, "max_active_tis_per_dag": 2},
+    execution=%r, default_args={"retries": 8, "retry_delay": 10, "max_active_tis_per_dag": 2},
 )
 dag = generator.build_dag()
 with DAG("deploy") as deploy:
@@ -44,12 +46,13 @@ def fifty_models():
 
 
 class Cluster:
-    def __init__(self, folder, warehouse, others, broker):
+    def __init__(self, folder, warehouse, others, broker, execution):
+        self.is_together = bool(execution)
         self.folder, self.port, self.warehouse = folder, free_port(), warehouse
         base, self._images, self._days = workbench.set_up(folder), itertools.count(), 2
         shutil.rmtree(folder / "dags")
         (folder / "dags").mkdir()
-        (folder / "dags/dwh.py").write_text(DAG_FILE % str(folder / "image"))
+        (folder / "dags/dwh.py").write_text(DAG_FILE % (str(folder / "image"), execution))
 
         state, metadata = others.new_database("state"), others.new_database("airflow")
         self.metadata = Project(folder, connection=metadata)
@@ -95,6 +98,11 @@ class Cluster:
 
     def command(self, *words):
         workbench.run(list(words), self.environment, self.folder / "commands.log")
+
+    def kill(self, service):
+        """With SIGKILL, and then starts it again."""
+        os.killpg(self.services.processes[service].pid, signal.SIGKILL)
+        self.services.restart(service)
 
     def trigger_next_day(self):
         """A run that owes every model one more day. Its id is the rows that each must then have."""
@@ -142,6 +150,19 @@ class Cluster:
         finally:
             connection.close()
 
+    def kill_the_process_at_the_gate(self):
+        import psutil
+
+        ports = self.waiting_at_gate()
+        for name in WORKERS:
+            for member in psutil.Process(self.services.processes[name].pid).children(
+                recursive=True
+            ):
+                with suppress(psutil.NoSuchProcess):
+                    if ports & {c.laddr.port for c in member.net_connections()}:
+                        return member.kill()
+        raise AssertionError("no process is at the gate")
+
     def kill_the_worker_at_the_gate(self):
         """With SIGKILL, and all of its processes at once, as when a machine goes away."""
         import psutil
@@ -162,15 +183,17 @@ class Cluster:
 
 
 @contextmanager
-def running(folder):
+def running(folder, execution):
     with ExitStack() as stack:
         warehouse, others, broker = map(
             stack.enter_context, (servers.postgres(), servers.postgres(), servers.redis())
         )
-        cluster = Cluster(folder, warehouse, others, broker)
+        cluster = Cluster(folder, warehouse, others, broker, execution)
         stack.callback(subprocess.run, ["chmod", "-R", "u+w", folder])
         stack.enter_context(workbench.preloading(folder))
-        started = local_airflow.started(folder, cluster.environment, cluster.port)
+        started = local_airflow.started(
+            folder, cluster.environment, cluster.port, cluster.is_together
+        )
         cluster.services = stack.enter_context(started)
         for name in WORKERS:
             options = ["--skip-serve-logs", "-c", "2", "-H", name, "--pid", folder / f"{name}.pid"]

@@ -7,11 +7,15 @@ import threading
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from typing import Any, Generic, TypeVar
 
+from sqlmesh.core.snapshot import Snapshot
+
+from sqlmesh_dag_generator.collector import collector_slowed
 from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment
 from sqlmesh_dag_generator.engine.intervals.loader import Loader
 from sqlmesh_dag_generator.engine.session.context import Session
@@ -70,6 +74,12 @@ class Crew(Generic[T]):
     ) -> Generator[tuple[str, Future[T]], None, None]:
         """Each model as it ends. Close this before the session, so that it waits for the rest."""
         self._prepare()
+        with collector_slowed():
+            yield from self._in_order(work)
+
+    def _in_order(
+        self, work: Callable[[Loader, str], T]
+    ) -> Generator[tuple[str, Future[T]], None, None]:
         order = TopologicalSorter(self._after)
         order.prepare()
         try:
@@ -95,11 +105,24 @@ class Crew(Generic[T]):
 
     def _prepare(self) -> None:
         session, deployment = self._session, self._shared.current
-        deployment.read(name for name in self._after if name in self._wanted and name in deployment)
+        names = [name for name in self._after if name in self._wanted and name in deployment]
+        snapshots = deployment.read(names)
         # Or SQLMesh would start a thread, and connect, to look up each model's table.
         session.evaluator.ddl_concurrent_tasks = 1
         for adapter in self._adapters():
             spare_living_threads(adapter)
+        self._look_up_tables(snapshots)
+
+    def _look_up_tables(self, snapshots: list[Snapshot]) -> None:
+        """The adapters remember the answer, which saves a query for each model."""
+        evaluator = self._session.evaluator
+        # If a gateway does not answer, its own models will say so.
+        with suppress(Exception):
+            if not evaluator.get_snapshots_to_create(snapshots, self._shared.current.deployability):
+                return
+        # That a table is missing holds only under its model's lock.
+        for adapter in evaluator.adapters.values():
+            adapter._data_object_cache.clear()
 
     def _adapters(self) -> list[Any]:
         return [*self._session.evaluator.adapters.values(), self._session.state.engine_adapter]
