@@ -285,10 +285,18 @@ def states_in(
 
 
 def xcom_in(dag_id: str, run_id: str, task_id: str, key: str) -> Any:
-    """Also for a trigger, which has no task to pull with."""
+    """For a trigger, which has no task to pull with."""
+    return _xcom().get_one(dag_id=dag_id, run_id=run_id, task_id=task_id, key=key)
+
+
+def set_xcom_in(dag_id: str, run_id: str, task_id: str, key: str, value: Any) -> None:
+    """Airflow 3 would store the XCom of a trigger's event as text, and past a custom backend."""
+    _xcom().set(key=key, value=value, dag_id=dag_id, run_id=run_id, task_id=task_id)
+
+
+def _xcom() -> Any:
     module = "airflow.sdk.execution_time.xcom" if is_airflow_3() else "airflow.models.xcom"
-    store = importlib.import_module(module).XCom
-    return store.get_one(dag_id=dag_id, run_id=run_id, task_id=task_id, key=key)
+    return importlib.import_module(module).XCom
 
 
 async def off_the_loop(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -41,7 +41,7 @@ def _stored_bytes(lab: Lab) -> int:
 
 
 def _run(lab: Lab, subject: str, project: Project, **settings: object) -> Run:
-    """The DAG is switched on once the workers and the triggerer have run a task, as in an Airflow that is in use."""
+    """The DAG is switched on once Airflow has run another, as in an Airflow that is in use."""
     lab.forget_runs()
     file = lab.dag_file(subject, project, **settings)
     file.write_text(f"{file.read_text()}first = warm_up()\n")

@@ -91,7 +91,11 @@ class ReportTrigger(BaseTrigger):
             self.log.log(level, "%s", line)
         if report.summary:
             self.log.info("%s", report.summary)
-        yield compat.TaskSuccessEvent(xcoms=report.xcoms)
+        instance: Any = self.task_instance
+        owner = instance.dag_id, instance.run_id, instance.task_id
+        for key, value in report.xcoms.items():
+            await compat.off_the_loop(compat.set_xcom_in, *owner, key, value)
+        yield compat.TaskSuccessEvent()
 
     async def _report(self) -> Report | None:
         if not (run := self._run):
