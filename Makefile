@@ -28,7 +28,10 @@ test-system: $(READY)  ## The tests that start a scheduler or Kubernetes, instal
 # uv finds each Python, or downloads it. PYENV_VERSION lets it see pyenv's.
 # dbt does not run on Python 3.14, so its tests go with 3.11.
 NEWEST := PYENV_VERSION=3.14 $(MAKE) PYTHON=3.14 VENV=.venv-3.14
-FACING := $(addprefix tests/test_,$(addsuffix .py,twin failures dags examples))
+FACING := $(addprefix tests/test_,$(addsuffix .py,twin failures dags examples)) \
+	$(addprefix tests/test_together.py::test_, \
+		a_failed_models_retry_and_then_its_descendants_do_their_own_work \
+		the_loader_waits_for_an_ingest_and_loads_nothing_behind_a_failed_one)
 matrix:  ## Everything on the newest versions, and what faces Airflow and SQLMesh on older ones
 	$(NEWEST) lint test
 	$(NEWEST) test-system TESTS=--ignore=tests/test_dbt.py

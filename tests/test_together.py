@@ -101,7 +101,7 @@ def test_a_model_tells_the_same_in_both_modes(airflow, duck):
     ) as export:
         PythonOperator(task_id="export", python_callable=print)
     airflow.register(export)
-    (run, found), (_, expected) = told(ours, "together"), told(twin, "per_model")
+    (_, expected), (run, found) = told(twin, "per_model"), told(ours, "together")
 
     for key in expected:
         assert found[key] == expected[key], key
@@ -384,8 +384,8 @@ def test_no_credential_reaches_the_loaders_xcom(airflow, pg, monkeypatch):
     leak = f"'{PASSWORD} masked-by-airflow'"
     failing = f"{ticks()[1]} WHERE ts < '2026-03-02' OR ({leak} || ts)::INT > 0"
     project = pg({"m.a": (BY_TIME, failing)}).plan(**DEPLOYED)
-    dag = together(project).build_dag()
-    dag.get_task("sqlmesh_load").on_execute_callback = [lambda _: mask_secret("masked-by-airflow")]
+    masking = {"on_execute_callback": lambda _: mask_secret("masked-by-airflow")}
+    dag = together(project, default_args=masking).build_dag()
 
     run = airflow.tick(dag, TICK)
 

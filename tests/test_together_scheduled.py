@@ -89,6 +89,9 @@ def cluster(tmp_path_factory, postgres):
     cluster = Cluster(tmp_path_factory.mktemp("together") / "work", postgres, on_postgres=True)
     del cluster.environment["AIRFLOW__OPENLINEAGE__TRANSPORT"]
     cluster.environment["AIRFLOW__CORE__PARALLELISM"] = "1"
+    if not is_airflow_3():
+        # With a key, Airflow 2 and the newest `cryptography` cannot store any trigger.
+        cluster.environment["AIRFLOW__CORE__FERNET_KEY"] = ""
     for name, deferrable in DAGS.items():
         models = FED if "fed" in name else MODELS
         project = Project(cluster.folder / name, models, postgres.new_database(name))

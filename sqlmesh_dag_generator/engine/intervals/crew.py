@@ -7,17 +7,15 @@ import threading
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from typing import Any, Generic, TypeVar
 
-from sqlmesh.core.snapshot import Snapshot
-
 from sqlmesh_dag_generator.collector import collector_slowed
 from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment
 from sqlmesh_dag_generator.engine.intervals.loader import Loader
+from sqlmesh_dag_generator.engine.intervals.tables import look_up_at_once
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.engine.session.stop import Stop
 from sqlmesh_dag_generator.engine.session.threads import spare_living_threads
@@ -40,6 +38,15 @@ class _Job:
     thread: threading.Thread | None = None
 
 
+def _chain_lengths(after: Mapping[str, Iterable[str]]) -> dict[str, int]:
+    """For each name, how many at most must follow it one after the other."""
+    lengths = dict.fromkeys(after, 0)
+    for name in reversed([*TopologicalSorter(after).static_order()]):
+        for before in after[name]:
+            lengths[before] = max(lengths[before], lengths[name] + 1)
+    return lengths
+
+
 class Crew(Generic[T]):
     """`after` may lead through names that are not in `names`. It defaults to the lineage."""
 
@@ -58,7 +65,8 @@ class Crew(Generic[T]):
         self._wanted, self._limits = {*names}, limits or {}
         self._size = request.policy.concurrency or session.concurrent_tasks
         self._turns = threading.Semaphore(max(self._size, session.concurrent_tasks))
-        self._waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        #: The head of the longest chain first, so that no thread idles at the end.
+        self._waiting: queue.PriorityQueue[tuple[int, str]] = queue.PriorityQueue()
         self._ended: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._jobs: dict[str, _Job] = {}
         self._threads: set[threading.Thread] = set()
@@ -82,12 +90,13 @@ class Crew(Generic[T]):
     ) -> Generator[tuple[str, Future[T]], None, None]:
         order = TopologicalSorter(self._after)
         order.prepare()
+        chains = _chain_lengths(self._after)
         try:
             while order.is_active():
                 for name in order.get_ready():
                     if name in self._wanted:
                         self._jobs[name] = _Job(name, self._limits.get(name))
-                        self._waiting.put(self._jobs[name])
+                        self._waiting.put((-chains[name], name))
                     else:
                         order.done(name)
                 while len(self._threads) < min(self._size, len(self._jobs)):
@@ -99,7 +108,7 @@ class Crew(Generic[T]):
         finally:
             self._jobs.clear()
             for _ in self._threads:
-                self._waiting.put(None)
+                self._waiting.put((0, ""))
             for thread in self._threads:
                 thread.join()
 
@@ -111,18 +120,7 @@ class Crew(Generic[T]):
         session.evaluator.ddl_concurrent_tasks = 1
         for adapter in self._adapters():
             spare_living_threads(adapter)
-        self._look_up_tables(snapshots)
-
-    def _look_up_tables(self, snapshots: list[Snapshot]) -> None:
-        """The adapters remember the answer, which saves a query for each model."""
-        evaluator = self._session.evaluator
-        # If a gateway does not answer, its own models will say so.
-        with suppress(Exception):
-            if not evaluator.get_snapshots_to_create(snapshots, self._shared.current.deployability):
-                return
-        # That a table is missing holds only under its model's lock.
-        for adapter in evaluator.adapters.values():
-            adapter._data_object_cache.clear()
+        look_up_at_once(session, deployment, snapshots)
 
     def _adapters(self) -> list[Any]:
         return [*self._session.evaluator.adapters.values(), self._session.state.engine_adapter]
@@ -135,8 +133,8 @@ class Crew(Generic[T]):
         thread.start()
 
     def _serve(self, work: Callable[[Loader, str], T]) -> None:
-        while threading.current_thread() in self._threads and (job := self._waiting.get()):
-            if job.name in self._jobs:
+        while threading.current_thread() in self._threads and (name := self._waiting.get()[1]):
+            if job := self._jobs.get(name):
                 job.thread, job.began = threading.current_thread(), time.monotonic()
                 self._do(job, work)
                 self._ended.put(job)

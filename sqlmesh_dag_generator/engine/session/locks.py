@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
+import itertools
 import logging
 import os
 import threading
@@ -27,6 +28,7 @@ ADVISORY = {
     "gcp_postgres": _POSTGRES,
     "mysql": ("SELECT GET_LOCK('sqlmesh:{key}', 0)", "SELECT RELEASE_LOCK('sqlmesh:{key}')"),
 }
+_ALIVE = "SELECT 1"
 #: How often a held lock's connection is used, which keeps it open and shows when it is lost.
 _PULSE_SECONDS = 0.25
 #: A state store that does not answer for so long may have dropped the connection.
@@ -57,6 +59,9 @@ class Locks:
         self._connection: Any = None
         self._asking = threading.Lock()
         self._connecting = threading.Lock()
+        self._clock = itertools.count(1)
+        #: When, by that clock, the last query that was answered was sent.
+        self._alive_at = 0
         self._holding: list[str] = []
         #: Between this process's own threads, to all of which the server would grant a lock.
         self._local: dict[tuple[str, ...], threading.Lock] = {}
@@ -115,7 +120,7 @@ class Locks:
         """Stops the task if it has lost a lock, since another may be writing the same rows."""
         for what in self._holding[-1:]:
             try:
-                self._ask("SELECT 1")
+                self._ask(_ALIVE)
             except Exception as error:
                 self._stop.request(
                     f"The connection that held the lock on {what} was lost, so the work was "
@@ -136,25 +141,33 @@ class Locks:
                     self.confirm()
                 else:
                     with suppress(Exception):
-                        self._ask("SELECT 1")
+                        self._ask(_ALIVE)
             except Stopped:
                 self._stop.cancel_queries()
 
     def _ask(self, sql: str) -> bool:
+        asked_at = next(self._clock)
         with self._connecting:
             if self._connection is None:
                 # Of its own, because SQLMesh closes and reopens the ones that it uses.
                 adapter = self._state.create_engine_adapter(concurrent_tasks=1)
                 self._held.callback(self._disconnect, adapter)
-                self._connection = adapter.connection
+                connection = adapter.connection
+                if self._state.type_ != "mysql":
+                    # Or it would idle in a transaction. In MySQL these queries begin none.
+                    connection.autocommit = True
+                self._connection = connection
                 threading.Thread(target=self._keep_alive, name="sqlmesh-lock", daemon=True).start()
         if not self._asking.acquire(timeout=_SILENCE_SECONDS):
             raise TimeoutError("the state store does not answer")
         try:
-            cursor = self._connection.cursor()
+            if sql == _ALIVE and self._alive_at > asked_at:
+                # Another thread has asked meanwhile.
+                return True
+            sent_at, cursor = next(self._clock), self._connection.cursor()
             cursor.execute(sql)
             (answer,) = cursor.fetchone()
-            self._connection.commit()
+            self._alive_at = sent_at
         finally:
             self._asking.release()
         return bool(answer)
