@@ -44,6 +44,17 @@ def test_it_is_red_if_a_model_fails_and_loads_all_that_is_not_below_that(airflow
     assert [project.count(name) for name in MODELS] == [48, 48, 24, 24]
 
 
+def test_a_signal_that_raises_stops_no_other_model(airflow, duck):
+    project = duck({"m.a": ticks("signals (broken())"), "m.b": ticks(), "m.c": ticks()})
+    signal = "@signal()\ndef broken(batch):\n    return bool(1 / (batch[-1][0].day - 2))\n"
+    project.write("signals/__init__.py", f"from sqlmesh import signal\n{signal}")
+
+    run = airflow.tick(dag_of(project.plan(execution_time="2026-03-02")), TICK)
+
+    assert "division by zero" in run.error("sqlmesh_run")
+    assert [project.count(f"m.{name}") for name in "abc"] == [24, 48, 48]
+
+
 def test_select_and_exclude_are_templates_that_narrow_it(airflow, duck):
     project = deployed(duck, MODELS)
 

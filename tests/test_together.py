@@ -7,6 +7,7 @@ from datetime import timedelta
 import pytest
 
 from sqlmesh_dag_generator import ConfigError, SQLMeshDAGGenerator
+from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow_compat import DAG, PythonOperator, TaskGroup
 from tests.support.killing import Killer
 from tests.support.projects import BY_TIME, HOURS, moment, reads, ticks
@@ -264,6 +265,29 @@ def test_a_model_with_settings_of_its_own_is_left_to_its_task(airflow, duck):
     assert "it has its own queue" in run.log("later")
 
 
+@pytest.mark.parametrize("where", ["in_overrides", "on_the_task"])
+def test_the_wait_for_the_loader_does_not_satisfy_a_models_own_trigger_rule(airflow, duck, where):
+    def skip():
+        raise compat.AirflowSkipException
+
+    project, rule = deployed(duck, {"m.fed": reads("raw.feed")}), "none_failed_min_one_success"
+    generator = together(
+        project, task_overrides=[{"trigger_rule": rule}] * (where == "in_overrides")
+    )
+    dag = generator.build_dag()
+    ingest = PythonOperator(task_id="ingest", python_callable=skip, dag=dag)
+    ingest >> generator.select_tasks("source:raw.feed")
+    [task] = generator.select_tasks("m.fed")
+    task.trigger_rule = (
+        type(task.trigger_rule)(rule) if where == "on_the_task" else task.trigger_rule
+    )
+
+    run = airflow.tick(dag, TICK).succeeded()
+
+    assert run.state_of("m_fed") == "skipped"
+    assert project.recorded()["m.fed"] == ["03-01 00:00/03-02 00:00"]
+
+
 def test_two_projects_that_read_each_other_do_not_wait_for_each_other(airflow, pg, tmp_path):
     from tests.support.projects import Project
 
@@ -357,6 +381,20 @@ def test_a_timeout_cancels_its_own_model_and_no_other(airflow, pg):
     assert project.sql("SELECT n FROM m.stuck") == [(1,)]
     assert not sleepers(project)
     assert not locks(project)
+
+
+@pytest.mark.system
+def test_the_wait_for_a_turn_does_not_count_against_a_timeout(airflow, pg):
+    batched = BY_TIME.replace("ts)", "ts, batch_size 12), cron '@hourly'")
+    models = {"m.busy": (batched, napping(5)[1]), "m.a": napping(0.5), "m.quick": reads("m.a")}
+    project = pg(models)
+    project = type(project)(project.path, models, {**project.connection, "concurrent_tasks": 2})
+    limit = [{"select": "m.quick", "execution_timeout": timedelta(seconds=3)}]
+    generator = together(project.plan(**DEPLOYED), task_overrides=limit, schedule="@daily")
+
+    airflow.tick(generator.build_dag(), TICK).succeeded()
+
+    assert [project.count(name) for name in models] == [48] * 3
 
 
 def test_a_deferrable_task_that_loads_its_own_model_keeps_its_timeout(airflow, pg):

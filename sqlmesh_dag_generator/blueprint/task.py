@@ -8,6 +8,9 @@ from typing import Any
 
 from sqlmesh_dag_generator.graph.model import Model
 
+#: Runs after a skipped parent, but not when the whole pipeline was branched away.
+AFTER_SKIPS = "none_failed_min_one_success"
+
 
 class Role(Enum):
     HEALTH_CHECK = auto()

@@ -21,16 +21,13 @@ from sqlmesh_dag_generator.blueprint.cards import model_card
 from sqlmesh_dag_generator.blueprint.layout import Blueprint
 from sqlmesh_dag_generator.blueprint.model_checks import warnings_about
 from sqlmesh_dag_generator.blueprint.overrides import shared_arguments
-from sqlmesh_dag_generator.blueprint.task import Role, Task
+from sqlmesh_dag_generator.blueprint.task import AFTER_SKIPS, Role, Task
 from sqlmesh_dag_generator.blueprint.task_groups import group_ids
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.words import listed
 from sqlmesh_dag_generator.workspace import Workspace
 
 log = logging.getLogger(__name__)
-
-#: Runs after a skipped parent, but not when the whole pipeline was branched away.
-AFTER_SKIPS = "none_failed_min_one_success"
 
 #: A loader that failed must not hold up the next run's.
 _UNCONDITIONAL = {"depends_on_past": False, "wait_for_downstream": False}

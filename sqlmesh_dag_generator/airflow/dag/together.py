@@ -16,5 +16,4 @@ def tie_to_loader(loader: Any, loaded: Any, models: list[Any]) -> None:
         if loader.deferrable:
             task.wait_in_triggerer()
         elif may_skip or reporting.keys().isdisjoint(task.upstream_task_ids):
-            loaded.downstream_task_ids.add(task.task_id)
-            task.upstream_task_ids.add(loaded.task_id)
+            task.wait_for(loaded)

@@ -119,7 +119,8 @@ class SQLMeshLoadOperator(BaseSensorOperator, SQLMeshOperator):
     def _load(self, this: Try, handover: Handover, states: States, reporter: Reporter) -> None:
         tasks = {name: self._task_of(name) for name in handover.ready}
         not_ours = {*handover.left, *(name for name, ok in self._dealt_with.items() if not ok)}
-        gated = gated_models(self, this.context, states) | not_ours
+        unfinished = {n for n in not_ours if states.get(self._task_of(n).task_id) != {"success"}}
+        gated = gated_models(self, this.context, states) | unfinished
         request = LoadModels(
             list(tasks),
             self.pipeline.window(this.context),

@@ -35,6 +35,20 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
     #: Its `execution_timeout`, if Airflow must not count the wait against that.
     _own_timeout: timedelta | None = None
     _report: Report | None = None
+    #: The empty task that it follows, if it waits by an edge.
+    _loaded_id: str | None = None
+
+    def wait_for(self, loaded: Any) -> None:
+        loaded.downstream_task_ids.add(self.task_id)
+        self.upstream_task_ids.add(loaded.task_id)
+        self._loaded_id = loaded.task_id
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        if key == "trigger_rule" and self._loaded_id and value != self.trigger_rule:
+            # Another rule could take that edge's success for a source's.
+            self.upstream_task_ids.discard(self._loaded_id)
+            self.dag.task_dict[self._loaded_id].downstream_task_ids.discard(self.task_id)
+        super().__setattr__(key, value)
 
     def wait_in_triggerer(self) -> None:
         self._waits = True

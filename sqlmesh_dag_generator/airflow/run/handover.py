@@ -8,6 +8,7 @@ from graphlib import TopologicalSorter
 from typing import Any
 
 from sqlmesh_dag_generator.airflow_compat import ENDED
+from sqlmesh_dag_generator.blueprint.task import AFTER_SKIPS
 from sqlmesh_dag_generator.graph.model import reach
 
 States = Mapping[str, "set[str | None]"]
@@ -16,8 +17,6 @@ States = Mapping[str, "set[str | None]"]
 _PLACES = ("queue", "pool", "executor", "executor_config", "run_as_user")
 #: Whether a task runs at all, which only Airflow can decide.
 _CONDITIONS = ("depends_on_past", "wait_for_downstream", "_pre_execute_hook")
-#: Under each of these, a task runs once all above it have succeeded.
-_PLAIN_RULES = ("all_success", "none_failed_min_one_success")
 
 
 def own_setting(task: Any, loader: Any) -> str | None:
@@ -27,7 +26,8 @@ def own_setting(task: Any, loader: Any) -> str | None:
 
 
 def _own_condition(task: Any, loader: Any) -> str | None:
-    if task.trigger_rule not in (*_PLAIN_RULES, loader.trigger_rule):
+    ours = AFTER_SKIPS if loader.pipeline.config.generation.mark_skipped else loader.trigger_rule
+    if task.trigger_rule not in ("all_success", ours):
         return "trigger_rule"
     found = next((key for key in _CONDITIONS if getattr(task, key, None)), None)
     return found and found.strip("_").removesuffix("_hook")
@@ -74,6 +74,8 @@ class Handover:
         self._loader, self._states, self._dealt_with = loader, states, dealt_with
         self._idle, self._skipped = {*idle}, {*skipped}
         self._tasks = loader.dag.task_dict
+        # A deferrable task may be running only to give its worker up.
+        self._begun = {"up_for_retry"} if loader.deferrable else {"up_for_retry", "running"}
         self._models = {task_id: name for name, task_id in loader.pipeline.model_tasks.items()}
         self._behind_loader = self._tasks_behind_loader()
 
@@ -108,7 +110,7 @@ class Handover:
             return _Way() if self._dealt_with[name] else self._by_state(task.task_id)
         if setting := own_setting(task, self._loader):
             self.left[name] = f"it has its own {setting}"
-        elif self._states[task.task_id] & {"running", "up_for_retry"}:
+        elif self._states[task.task_id] & self._begun:
             self.left[name] = "its task has begun"
         elif above.shut:
             self.left[name] = above.shut

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +21,8 @@ from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import RunError
 from sqlmesh_dag_generator.protocol.results import AuditResult, AuditStatus
 from sqlmesh_dag_generator.times import Span
+
+Turns = Callable[[], AbstractContextManager[Any]]
 
 
 @dataclass
@@ -91,7 +93,7 @@ class TallyingScheduler(Scheduler):
 
 class _OneModel(TallyingScheduler):
     deployment: Deployment
-    turns: AbstractContextManager[Any]
+    turns: Turns
 
     def batch_intervals(self, *args: Any, **kwargs: Any) -> Any:
         batches = super().batch_intervals(*args, **kwargs)
@@ -101,7 +103,7 @@ class _OneModel(TallyingScheduler):
         return batches
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with self.turns:
+        with self.turns():
             return super().evaluate(*args, **kwargs)
 
     def _check_ready_intervals(
@@ -126,7 +128,7 @@ def run_batches(
     snapshot: Snapshot,
     intervals: list[Span],
     tally: Tally,
-    turns: AbstractContextManager[Any],
+    turns: Turns,
 ) -> None:
     deployment = allowance.deployment
     family = [snapshot, *deployment.read(deployment.parents(snapshot.name))]

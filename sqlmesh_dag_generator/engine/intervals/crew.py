@@ -5,10 +5,12 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
+from functools import partial
 from graphlib import TopologicalSorter
 from typing import Any, Generic, TypeVar
 
@@ -36,6 +38,10 @@ class _Job:
     end: Future[Any] = field(default_factory=Future)
     began: float | None = None
     thread: threading.Thread | None = None
+    #: One entry for each of its batches that has a turn.
+    turns: list[object] = field(default_factory=list)
+    #: Up to when its waiting has been taken off its time.
+    excused_until: float = 0
 
 
 def _chain_lengths(after: Mapping[str, Iterable[str]]) -> dict[str, int]:
@@ -144,7 +150,7 @@ class Crew(Generic[T]):
         try:
             with session.stop.or_by(job.stop):
                 session.stop.raise_if_requested()
-                loader = Loader(session, self._request, self._shared, self._turns)
+                loader = Loader(session, self._request, self._shared, partial(self._turn, job))
                 job.end.set_result(work(loader, job.name))
         except BaseException as error:
             session.recorder.end_attempts(error)
@@ -153,6 +159,28 @@ class Crew(Generic[T]):
                 # Being stopped, it could not roll back.
                 for adapter in self._adapters():
                     adapter._connection_pool.close()
+
+    @contextmanager
+    def _turn(self, job: _Job) -> Iterator[None]:
+        """Bounds the batches of all models. While a job has no turn, its clock stands still."""
+        since = time.monotonic()
+        while not self._turns.acquire(timeout=0.1):
+            self._session.stop.raise_if_requested()
+            now = time.monotonic()
+            if job.began and not job.turns:
+                job.began += now - max(since, job.excused_until)
+            since = job.excused_until = now
+        job.turns.append(self)
+        try:
+            yield
+        finally:
+            self._give_back(job)
+
+    def _give_back(self, job: _Job) -> None:
+        # A job that was given up has none left.
+        with suppress(IndexError):
+            job.turns.pop()
+            self._turns.release()
 
     def _next_ended(self) -> _Job | None:
         for job in self._jobs.values() if self._limits else ():
@@ -170,7 +198,8 @@ class Crew(Generic[T]):
     def _give_up(self, job: _Job) -> _Job:
         """Python code cannot be cancelled. Its thread keeps the lock, and can run no more SQL."""
         self._threads.discard(job.thread)  # type: ignore[arg-type]
-        self._turns.release()
+        while job.turns:
+            self._give_back(job)
         del self._jobs[job.name]
         given_up = _Job(job.name, job.limit)
         given_up.end.set_exception(RunError(job.stop.why))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from sqlmesh.core.snapshot import Snapshot
 
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.intervals.allowance import Allowance, Verdict
-from sqlmesh_dag_generator.engine.intervals.batches import Redeployed, Tally, run_batches
+from sqlmesh_dag_generator.engine.intervals.batches import Redeployed, Tally, Turns, run_batches
 from sqlmesh_dag_generator.engine.intervals.deployment import (
     Deployment,
     SharedDeployment,
@@ -37,18 +37,18 @@ class Load:
 
 
 class Loader:
-    """For one thread. `turns` is shared with the others, and bounds the batches of them all."""
+    """For one thread. Each of its batches runs within `turns()`."""
 
     def __init__(
         self,
         session: Session,
         request: IntervalRequest[Any],
         shared: SharedDeployment,
-        turns: AbstractContextManager[Any] | None = None,
+        turns: Turns = nullcontext,
     ) -> None:
         self._session = session
         self._shared = shared
-        self._turns = turns or nullcontext()
+        self._turns = turns
         self._window = request.window
         self._policy = request.policy
         #: By table, so that what went into a version that a deploy has replaced does not count.

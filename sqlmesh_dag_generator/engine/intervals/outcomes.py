@@ -8,11 +8,12 @@ from contextlib import closing
 from typing import Any
 
 from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.engine.failures import explained, failure_of
 from sqlmesh_dag_generator.engine.intervals.crew import Crew
 from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment, display_name
-from sqlmesh_dag_generator.engine.intervals.loader import Load
+from sqlmesh_dag_generator.engine.intervals.loader import Load, Loader
 from sqlmesh_dag_generator.engine.session.context import Session
-from sqlmesh_dag_generator.errors import RunError, Stopped
+from sqlmesh_dag_generator.errors import Stopped
 from sqlmesh_dag_generator.protocol.requests import IntervalRequest
 from sqlmesh_dag_generator.protocol.results import Reason, Spans
 from sqlmesh_dag_generator.words import listed, unquoted
@@ -62,15 +63,19 @@ def load_each(
     """One that fails stops no other model. Its children load what it has, or else nothing."""
     loads, failures = {}, {}
     crew: Crew[Load | None] = Crew(session, request, shared, names)
-    ends = crew.each(lambda loader, name: loader.load(name, older_gaps_only))
-    with as_a_run(session, request), closing(ends):
+
+    def work(loader: Loader, name: str) -> Load | None:
+        with explained(session.secrets):
+            return loader.load(name, older_gaps_only)
+
+    with as_a_run(session, request), closing(crew.each(work)) as ends:
         for name, end in ends:
             try:
                 load = end.result()
             except Stopped:
                 raise
-            except RunError as error:
-                failures[name] = str(error)
+            except Exception as error:
+                failures[name] = failure_of(error, session.project, request).text
                 if stops_descendants and (left := crew.hold_back(name)):
                     failures[name] += f"\nNot tried because of that: {listed(map(unquoted, left))}."
                 continue

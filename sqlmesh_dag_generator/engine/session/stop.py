@@ -66,6 +66,9 @@ class Stop:
                 stop._cursors[id(pool), threading.get_ident()] = adapter.dialect, pool, cursor
 
         def get_cursor() -> Any:
+            if (part := self._part.get()) and part.requested and pool.is_transaction_active:
+                # It can no longer roll back, and other work may come to use this connection.
+                kind.close(pool)
             self.raise_if_requested()
             note(cursor := kind.get_cursor(pool))
             return cursor
