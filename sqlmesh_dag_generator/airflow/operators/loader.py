@@ -12,6 +12,7 @@ from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
 from sqlmesh_dag_generator.airflow.run.gates import gated_models
 from sqlmesh_dag_generator.airflow.run.handover import Handover, States
+from sqlmesh_dag_generator.airflow.run.pipeline import is_in_turn
 from sqlmesh_dag_generator.airflow.run.reporter import Reporter
 from sqlmesh_dag_generator.protocol.requests import LoadModels
 from sqlmesh_dag_generator.protocol.results import Outcome, Reason, Result
@@ -74,7 +75,7 @@ class SQLMeshLoadOperator(BaseSensorOperator, SQLMeshOperator):
 
     def work(self, this: Try) -> Result:
         context = this.context
-        if context["ti"].try_number > 1 or compat.is_task_test(context):
+        if not is_in_turn(context):
             return Result.skipped(
                 Reason.LEFT_TO_MODEL_TASKS,
                 "Nothing loaded: after a retry or a clear, each model's task loads its own model.",

@@ -13,6 +13,7 @@ from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.lineage import Findings
 from sqlmesh_dag_generator.airflow.operators.base import Try
 from sqlmesh_dag_generator.airflow.operators.model import NEW_DATA, SQLMeshModelOperator
+from sqlmesh_dag_generator.airflow.run.pipeline import is_in_turn
 from sqlmesh_dag_generator.airflow.run.reports import Inbox, Report
 from sqlmesh_dag_generator.errors import RunError
 from sqlmesh_dag_generator.protocol.requests import RunModel
@@ -88,11 +89,8 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
             log.warning("The wait for the loader failed: %s", (next_kwargs or {}).get("error"))
         return self.after_waiting(context)
 
-    def _is_in_turn(self, context: Any) -> bool:
-        return context["ti"].try_number <= 1 and not compat.is_task_test(context)
-
     def _find_report(self, context: Any) -> Report | None:
-        if not self._is_in_turn(context):
+        if not is_in_turn(context):
             return None
         inbox = Inbox(
             lambda key: context["ti"].xcom_pull(task_ids=self.pipeline.load_task, key=key)
@@ -101,7 +99,7 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
         return inbox.report_on(self.model)
 
     def _loader_may_report(self, context: Any) -> bool:
-        if not self._is_in_turn(context) or compat.runs_alone(context):
+        if not is_in_turn(context) or compat.runs_alone(context):
             return False
         loader = str(self.pipeline.load_task)
         return bool(compat.task_states(context, [loader]).get(loader, set()) - compat.ENDED)
@@ -112,7 +110,7 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
         report = self._report
         for level, text in report.lines if report else ():
             log.log(level, "%s", text)
-        if not report and self._is_in_turn(this.context):
+        if not report and is_in_turn(this.context):
             log.info(
                 "%s has no report on this model, so this task loads it.", self.pipeline.load_task
             )

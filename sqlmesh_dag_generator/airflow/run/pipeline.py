@@ -21,6 +21,11 @@ from sqlmesh_dag_generator.workspace import Workspace
 Opening = TypeVar("Opening", bound=RunOpening[Any])
 
 
+def is_in_turn(context: Any) -> bool:
+    """Whether this is a task's first try within a run, for which what others found still holds."""
+    return context["ti"].try_number <= 1 and not compat.is_task_test(context)
+
+
 @dataclass(eq=False, repr=False)
 class Pipeline:
     """An operator that is used by hand has a pipeline of its own, with no other task in it."""
@@ -99,7 +104,7 @@ class Pipeline:
 
     def still_true(self, context: Any) -> Mapping[str, Any]:
         """`at_start`, for a task that runs in its turn. A retried or cleared one reads state."""
-        if context["ti"].try_number > 1 or compat.is_task_test(context):
+        if not is_in_turn(context):
             return {}
         found = self.at_start(context)
         return {} if context["ti"].task_id in found.get("skipped", ()) else found

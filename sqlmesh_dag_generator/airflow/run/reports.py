@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from sqlmesh_dag_generator.airflow.run.xcom import push_packed, stored
+from sqlmesh_dag_generator.airflow.run.xcom import push_packed, stored, stored_by
 from sqlmesh_dag_generator.protocol import VERSION
 
 #: With the version, so that a task finds no report that it could not read after an upgrade.
@@ -40,8 +40,7 @@ class Outbox:
     def __init__(self, context: Any) -> None:
         self._context = context
         # A loader that was deferred goes on where it was.
-        instance = context["ti"]
-        earlier = stored(lambda key: instance.xcom_pull(task_ids=instance.task_id, key=key), INDEX)
+        earlier = stored_by(context["ti"].task_id, context, INDEX)
         self._bundles: list[str] = list(earlier.get("bundles", ()))
 
     def send(self, reports: Mapping[str, Report]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from contextlib import closing
 
-from sqlmesh_dag_generator.engine.failures import explained, failure_of
+from sqlmesh_dag_generator.engine.failures import failure_of
 from sqlmesh_dag_generator.engine.handlers.run_model import load_model
 from sqlmesh_dag_generator.engine.intervals.crew import Crew
 from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment
@@ -24,7 +24,7 @@ def load_models(session: Session, request: LoadModels) -> Result:
     )
 
     def load(loader: Loader, name: str) -> ModelResult:
-        with for_model(name), explained(session.secrets):
+        with for_model(name):
             return load_model(session, request, loader, name, time.monotonic())
 
     with attributing(session.recorder), closing(crew.each(load)) as ends:

@@ -15,6 +15,7 @@ from graphlib import TopologicalSorter
 from typing import Any, Generic, TypeVar
 
 from sqlmesh_dag_generator.collector import collector_slowed
+from sqlmesh_dag_generator.engine.failures import explained
 from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment
 from sqlmesh_dag_generator.engine.intervals.loader import Loader
 from sqlmesh_dag_generator.engine.intervals.tables import look_up_at_once
@@ -151,7 +152,8 @@ class Crew(Generic[T]):
             with session.stop.or_by(job.stop):
                 session.stop.raise_if_requested()
                 loader = Loader(session, self._request, self._shared, partial(self._turn, job))
-                job.end.set_result(work(loader, job.name))
+                with explained(session.secrets):
+                    job.end.set_result(work(loader, job.name))
         except BaseException as error:
             session.recorder.end_attempts(error)
             job.end.set_exception(RunError(job.stop.why) if job.stop.requested else error)

@@ -8,10 +8,10 @@ from contextlib import closing
 from typing import Any
 
 from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.engine.failures import explained, failure_of
+from sqlmesh_dag_generator.engine.failures import failure_of
 from sqlmesh_dag_generator.engine.intervals.crew import Crew
 from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment, display_name
-from sqlmesh_dag_generator.engine.intervals.loader import Load, Loader
+from sqlmesh_dag_generator.engine.intervals.loader import Load
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import Stopped
 from sqlmesh_dag_generator.protocol.requests import IntervalRequest
@@ -63,12 +63,8 @@ def load_each(
     """One that fails stops no other model. Its children load what it has, or else nothing."""
     loads, failures = {}, {}
     crew: Crew[Load | None] = Crew(session, request, shared, names)
-
-    def work(loader: Loader, name: str) -> Load | None:
-        with explained(session.secrets):
-            return loader.load(name, older_gaps_only)
-
-    with as_a_run(session, request), closing(crew.each(work)) as ends:
+    ends = crew.each(lambda loader, name: loader.load(name, older_gaps_only))
+    with as_a_run(session, request), closing(ends):
         for name, end in ends:
             try:
                 load = end.result()
