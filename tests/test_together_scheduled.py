@@ -33,7 +33,9 @@ FED = {
 }
 FEED = HOURS.replace("@start_ts", "'2026-03-0%d'").replace("@end_ts", "'2026-03-0%d 23:00'")
 DAG_FILE = """# An Airflow DAG file.
+import atexit
 import os
+import time
 from datetime import datetime
 from pathlib import Path
 
@@ -64,6 +66,9 @@ with DAG(name, default_args=defaults, **once) as dag:
     tasks["sqlmesh_load"].on_execute_callback = [
         lambda _: Path(project, ".pid").write_text(str(os.getpid()))
     ]
+    if name == "fed_plain":
+        # A worker can be this slow to tell the scheduler that it is free.
+        tasks["sqlmesh_load"].on_execute_callback = [lambda _: atexit.register(time.sleep, 8)]
     if name == "on_workers":
         # As on the versions of Airflow that cannot start a task in the triggerer.
         for task in tasks.values():

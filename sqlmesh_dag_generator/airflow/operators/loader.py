@@ -23,8 +23,9 @@ log = logging.getLogger(__name__)
 
 BaseSensorOperator: Any = compat.BaseSensorOperator
 
-#: Without a triggerer, each look at the tasks that it waits for takes a worker.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=5), timedelta(minutes=1)
+#: Without a triggerer, each look at the tasks that it waits for takes a worker. Airflow fails a
+#: task that is due again before its last worker has reported back, which can take 25 seconds.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=30), timedelta(minutes=1)
 _COUNTS = {
     "loaded": "loaded",
     "idle": "had nothing to load",
