@@ -16,6 +16,7 @@ PLACES = {
     "GenerationConfig": "generation",
     "ModelChecks": "generation.model_checks",
     "TaskOverride": "generation.task_overrides[]",
+    "SourceConfig": "generation.sources[]",
     "ModelTriggerConfig": "generation.model_triggers.*",
     "DAGGroupConfig": "dag_groups[]",
     "ExecutionConfig": "execution",

@@ -24,6 +24,7 @@ _MODULES = {
     "airflow.hooks.sqlmesh": "SQLMeshHook",
     "airflow.operators.model": "SQLMeshModelOperator",
     "airflow.operators.run": "SQLMeshRunOperator",
+    "airflow.operators.environment": "SQLMeshInvalidateOperator",
     "airflow.sensors.model": "SQLMeshModelSensor",
     "airflow.operators.deploy": "SQLMeshLintOperator SQLMeshPlanOperator SQLMeshUnitTestOperator",
     "airflow.operators.maintenance": "SQLMeshAuditOperator SQLMeshBackfillOperator "
@@ -56,6 +57,7 @@ __all__ = [
     "SQLMeshDagError",
     "SQLMeshHealthCheckOperator",
     "SQLMeshHook",
+    "SQLMeshInvalidateOperator",
     "SQLMeshJanitorOperator",
     "SQLMeshLintOperator",
     "SQLMeshModelOperator",
@@ -94,6 +96,7 @@ if TYPE_CHECKING:
         SQLMeshPlanOperator,
         SQLMeshUnitTestOperator,
     )
+    from sqlmesh_dag_generator.airflow.operators.environment import SQLMeshInvalidateOperator
     from sqlmesh_dag_generator.airflow.operators.maintenance import (
         SQLMeshAuditOperator,
         SQLMeshBackfillOperator,

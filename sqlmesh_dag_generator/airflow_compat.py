@@ -203,6 +203,44 @@ def is_task_test(context: Any) -> bool:
     return bool(context.get("test_mode") or os.environ.get("AIRFLOW_TEST_MODE"))
 
 
+def task_being_parsed() -> str | None:
+    """The task that this parse is for, if it is a worker's. Asking Airflow would import it."""
+    return os.environ.get("_AIRFLOW_PARSING_CONTEXT_TASK_ID")
+
+
+def is_backfill(context: Any) -> bool:
+    run_type = context["dag_run"].run_type
+    return getattr(run_type, "value", run_type) == "backfill"
+
+
+#: What Airflow must store of a task to know that it may be rescheduled.
+RESCHEDULING_FIELDS = frozenset({"reschedule", "_is_sensor"})
+
+
+def allow_rescheduling(task: Any) -> None:
+    """Otherwise Airflow would run the task again at once, as it does any that is no sensor."""
+    task.reschedule = True
+    if is_airflow_3():
+        task._is_sensor = True
+    else:
+        task.deps = _find("BaseSensorOperator").deps
+
+
+def first_look(context: Any) -> datetime | None:
+    """When this try first ran, if it has been rescheduled since."""
+    instance = context["ti"]
+    if is_airflow_3():
+        return instance.get_first_reschedule_date(context)
+    from airflow.models import TaskReschedule
+    from airflow.utils.session import create_session
+
+    table: Any = TaskReschedule
+    keys = ("dag_id", "run_id", "task_id", "map_index", "try_number")
+    with create_session() as session:
+        query = session.query(table.start_date).filter_by(**{k: getattr(instance, k) for k in keys})
+        return query.order_by(table.id).limit(1).scalar()
+
+
 def can_push_xcom(context: Any) -> bool:
     """Under `airflow dags test`, Airflow 3 fails a task whose id is not ASCII if it pushes any."""
     return not is_airflow_3() or context["ti"].task_id.isascii() or not runs_alone(context)

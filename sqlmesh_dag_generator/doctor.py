@@ -152,7 +152,7 @@ def _without_start(models: Iterable[Model], lineage: Lineage) -> list[tuple[str,
         (
             f"{model.display_name} is incremental and has no start, nor has any ancestor. SQLMesh "
             "then looks only at the latest period, and what an outage misses is never loaded.",
-            f"Add `start '<date>'` to {model.path}, or to model_defaults.",
+            f"Add `start '<date>'` to {model.home}, or to model_defaults.",
         )
         for model in models
         if model.is_incremental and model.name not in anchored
@@ -160,9 +160,7 @@ def _without_start(models: Iterable[Model], lineage: Lineage) -> list[tuple[str,
 
 
 def _outrunning_parents(models: Iterable[Model], lineage: Lineage) -> list[tuple[str, str]]:
-    see_through = {
-        n: m.dependencies for n, m in lineage.nodes.items() if m.kind in ("VIEW", "EMBEDDED")
-    }
+    see_through = {n: m.dependencies for n, m in lineage.nodes.items() if m.is_see_through}
     return [
         (
             f"{model.display_name} ({model.interval_unit.name}) reads {parent.display_name} "

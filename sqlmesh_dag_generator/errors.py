@@ -1,5 +1,9 @@
 """The errors that users meet. Each message names the cause and, where there is one, the fix."""
 
+from __future__ import annotations
+
+from datetime import datetime
+
 
 class SQLMeshDagError(Exception):
     """Any error whose message is meant for the user, with no traceback needed."""
@@ -27,6 +31,12 @@ class ProjectConfigError(ProjectError, ConfigError):
 
 class RunError(SQLMeshDagError):
     """Work in the warehouse failed. It may succeed on another try."""
+
+    # For failure callbacks. A task fills in those that it knows.
+    model: str | None = None
+    interval: tuple[datetime, datetime] | None = None
+    statement: str | None = None
+    audit: str | None = None
 
 
 class NotDeployed(ProjectError):

@@ -170,6 +170,8 @@ class SQLMeshDAGGenerator:
         plan_only: bool | None = None,
         skip_backfill: bool | None = None,
         task_display_name: str | None = None,
+        environment: str | None = None,
+        select: str | Sequence[str] | None = None,
         **kwargs: Any,
     ) -> Any:
         hours = self.config.generation.replan_timeout_hours
@@ -177,6 +179,7 @@ class SQLMeshDAGGenerator:
         if airflow_compat.supports_display_names():
             kwargs["task_display_name"] = task_display_name
         kwargs.update(plan_only=plan_only, skip_backfill=skip_backfill)
+        kwargs.update(environment=environment, select=select)
         return self._task(
             _airflow("operators.deploy").SQLMeshPlanOperator, dag, task_id, timeout, kwargs
         )
@@ -188,9 +191,10 @@ class SQLMeshDAGGenerator:
         select: str | Sequence[str] | None = None,
         exclude: str | Sequence[str] | None = None,
         execution_timeout: timedelta | None = None,
+        environment: str | None = None,
         **kwargs: Any,
     ) -> Any:
-        kwargs.update(select=select, exclude=exclude)
+        kwargs.update(select=select, exclude=exclude, environment=environment)
         operator = _airflow("operators.run").SQLMeshRunOperator
         return self._task(operator, dag, task_id, execution_timeout, kwargs)
 
@@ -236,9 +240,10 @@ class SQLMeshDAGGenerator:
         models: str | Sequence[str] | None = None,
         execution_timeout: timedelta | None = None,
         blocking: bool = True,
+        environment: str | None = None,
         **kwargs: Any,
     ) -> Any:
-        kwargs.update(models=models, blocking=blocking)
+        kwargs.update(models=models, blocking=blocking, environment=environment)
         return self._task(
             _airflow("operators.maintenance").SQLMeshAuditOperator,
             dag,
@@ -246,6 +251,18 @@ class SQLMeshDAGGenerator:
             execution_timeout,
             kwargs,
         )
+
+    def create_invalidate_task(
+        self,
+        dag: Any,
+        task_id: str = ids.INVALIDATE,
+        environment: str | None = None,
+        execution_timeout: timedelta | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        kwargs.update(environment=environment)
+        operator = _airflow("operators.environment").SQLMeshInvalidateOperator
+        return self._task(operator, dag, task_id, execution_timeout, kwargs)
 
     def create_janitor_task(
         self,

@@ -52,6 +52,11 @@ def subtract(spans: Iterable[Span], removed: Iterable[Span]) -> list[Span]:
     return merge(left)
 
 
+def intersect(spans: Iterable[Span], others: Iterable[Span]) -> list[Span]:
+    merged = merge(spans)
+    return subtract(merged, subtract(merged, others))
+
+
 def overlaps(span: Span, others: Iterable[Span]) -> bool:
     return any(start < span[1] and span[0] < end for start, end in others)
 

@@ -6,6 +6,9 @@ import difflib
 import re
 import signal
 from collections.abc import Iterable
+from datetime import datetime
+
+from sqlmesh_dag_generator import times
 
 _ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|.?)")
 
@@ -64,3 +67,12 @@ def over_time(model: str, seconds: float) -> str:
     return (
         f"{model} was cancelled: it took longer than its execution_timeout of {duration(seconds)}."
     )
+
+
+def lacks(model: str, start: datetime, end: datetime, intervals: int) -> str:
+    span = times.describe([(times.to_millis(start), times.to_millis(end))])
+    return f"{model} lacks {span} ({counted(intervals, 'interval')})"
+
+
+def audit_finds(audit: str, model: str, rows: int) -> str:
+    return f"The audit {audit} found {counted(rows, 'row')} in {model}."

@@ -8,7 +8,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from sqlmesh_dag_generator.blueprint.ids import TaskIds
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
+from sqlmesh_dag_generator.cache.deployed import DeployedGraphCache
 from sqlmesh_dag_generator.cache.graphs import GraphCache
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.config.section import is_template
@@ -19,6 +21,7 @@ from sqlmesh_dag_generator.graph.model import Model, ModelGraph
 from sqlmesh_dag_generator.graph.project import absolute, warn_of_other_gateway
 from sqlmesh_dag_generator.protocol.project import Connection, Project
 from sqlmesh_dag_generator.protocol.requests import Definitions
+from sqlmesh_dag_generator.words import unquoted
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +48,10 @@ def project_of(
     )
 
 
+def _has_task(graph: ModelGraph, task_id: str) -> bool:
+    return TaskIds(graph.lineage).may_have(task_id)
+
+
 class Workspace:
     """`exact` waits for the files as they are, where a parse would make do with an older graph."""
 
@@ -53,7 +60,8 @@ class Workspace:
     ) -> None:
         self.config = config
         self._exact = exact
-        self._may_ask_airflow = may_ask_airflow
+        # No stand-in reaches state.
+        self._may_ask_airflow = may_ask_airflow or config.generation.follows_state
         #: The DAGs that were given tasks of its models, by id.
         self.dags: dict[str, Any] = {}
 
@@ -64,6 +72,8 @@ class Workspace:
     @cached_property
     def cache(self) -> GraphCache:
         project = project_of(self.config, self._reading_connection())
+        if self.config.generation.follows_state:
+            return DeployedGraphCache(project, self.config, self._connected, _has_task)
         return GraphCache(project, self.config.generation, self.config.execution)
 
     @cached_property
@@ -75,6 +85,11 @@ class Workspace:
     @property
     def graph_if_read(self) -> ModelGraph | None:
         return vars(self).get("graph")
+
+    def name_of(self, name: str) -> str:
+        """A quoted name as people write it. This alone never reads the graph."""
+        model = self.graph_if_read and self.graph_if_read.lineage.nodes.get(name)
+        return model.display_name if model else unquoted(name)
 
     @cached_property
     def inventory(self) -> Inventory:
@@ -104,8 +119,7 @@ class Workspace:
             )
         if variables is None and settings.airflow.task_env_vars:
             log.warning("task_env_vars are not set here, since only a task can render them.")
-        connections = (c and for_work(c) for c in (self._connection, self._state_connection))
-        project = project_of(settings, *connections)
+        project = self._connected()
         return replace(
             project,
             environment=environment or project.environment,
@@ -113,6 +127,10 @@ class Workspace:
             # Names were taken from the graph only if it has been read.
             catalog=self.graph_if_read.catalog if self.graph_if_read else None,
         )
+
+    def _connected(self) -> Project:
+        connections = (c and for_work(c) for c in (self._connection, self._state_connection))
+        return project_of(self.config, *connections)
 
     @cached_property
     def _connection(self) -> Resolved | None:

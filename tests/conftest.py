@@ -62,6 +62,12 @@ def duck(tmp_path):
     return lambda models, name="dwh", **config: Project(tmp_path / name, models, **config)
 
 
+@pytest.fixture(params=["per_model", "together"])
+def mode(request):
+    """Settings for a test that must hold in both modes."""
+    return {"execution": {"mode": request.param}}
+
+
 def _server(name):
     from tests.support import servers
 

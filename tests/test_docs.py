@@ -31,6 +31,7 @@ def deployed(tmp_path_factory):
     project = Project.copy_of(EXAMPLES / "bikeshare", folder / "dwh", "warehouse.duckdb").plan()
     for gateway in (None, "prod"):
         warmed(SQLMeshDAGGenerator(project.path, gateway=gateway))
+    warmed(SQLMeshDAGGenerator(project.path, graph_source="deployed"))
     SQLMeshDAGGenerator(project.path)._workspace.cache.compile()
     groups = (EXAMPLES / "dags/groups.yaml").read_text()
     (folder / "dag.yaml").write_text(groups.replace("../bikeshare", "dwh"))

@@ -1,9 +1,12 @@
 """Every example runs."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -17,7 +20,26 @@ def copied(tmp_path):
     return shutil.copytree(EXAMPLES, tmp_path / "examples", ignore=left_out)
 
 
-def test_every_example_dag_imports_through_dagbag_and_runs(airflow, copied, clock):
+@pytest.fixture
+def chat(monkeypatch):
+    """The texts that are posted to a webhook on loopback."""
+    texts = []
+
+    class Webhook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            texts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Webhook) as server:
+        monkeypatch.setenv("CHAT_WEBHOOK_URL", f"http://127.0.0.1:{server.server_port}/hook")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield texts
+        server.shutdown()
+
+
+def test_every_example_dag_imports_through_dagbag_and_runs(airflow, copied, clock, chat):
     from airflow.models.dagbag import DagBag
 
     from sqlmesh_dag_generator import SQLMeshDAGGenerator, is_airflow_3
@@ -57,9 +79,32 @@ def test_every_example_dag_imports_through_dagbag_and_runs(airflow, copied, cloc
     trigger("two_projects")
     trigger("bikeshare_intervals")
 
-    assert list(dags) == ["bikeshare"], "test_twin runs this one"
     assert warehouse.sql("SELECT departures FROM city.monthly_departures") == [(5 * 72,)]
     assert warehouse.sql("SELECT SUM(rides) FROM marts.daily_revenue") == [(5 * 72,)]
+
+    revenue = copied / "bikeshare/models/marts/daily_revenue.sql"
+    in_prod = revenue.read_text()
+    revenue.write_text(in_prod.replace("COUNT(*)::INT", "(2 * COUNT(*))::INT"))
+    assert trigger("bikeshare_pr", {"pr": 12}).outcome("audit") in ("success", "warned")
+    rides = "SELECT MAX(rides) FROM %s.daily_revenue WHERE day = '2026-01-05'"
+    assert warehouse.sql(rides % "marts__pr_12")[0][0] == 2 * warehouse.sql(rides % "marts")[0][0]
+    assert trigger("bikeshare_pr_closed", {"pr": 12}).outcome("invalidate") == "success"
+    revenue.write_text(in_prod)
+
+    clock("2026-01-07 00:10")
+    [(table,)] = warehouse.sql(
+        "SELECT table_name FROM duckdb_tables() WHERE table_name ~ 'staging__stations.*'"
+    )
+    warehouse.sql(f"UPDATE sqlmesh__staging.{table} SET district = NULL")
+    warehouse.sql(f"DELETE FROM sqlmesh__staging.{table} WHERE station_id = 1")
+    assert airflow.trigger(dags.pop("bikeshare_alerts")).state == "failed"
+    [failure] = [text for text in chat if "Failed: " in text]
+    assert "interval: 2026-01-06 00:00 to 2026-01-07 00:00\nmodel: marts.daily_revenue" in failure
+    assert "\naudit: not_null\nstatement: SELECT" in failure
+    assert [
+        t for t in chat if "Warning (audit): The audit rides_start_at_known_stations found" in t
+    ]
+    assert list(dags) == ["bikeshare"], "test_twin runs this one"
 
 
 def test_the_ci_recipe_comments_on_a_change_and_fails_on_lost_history(copied):

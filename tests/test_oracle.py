@@ -5,11 +5,14 @@ Set ORACLE_SEEDS, such as to 0:500, for more seeds than the few that always run.
 
 import os
 import random
+import re
+from datetime import timedelta
 
 import pytest
 
 from tests.support.killing import Killer
-from tests.support.oracle import CHECKED, World
+from tests.support.oracle import CHECKED, HOURLY, WIDENED, World
+from tests.support.projects import moment
 
 SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", "0:3").split(":")))
 TICKS = 5
@@ -30,7 +33,9 @@ def begin_trouble(world, kind):
     """Returns the model whose rows are to be rejected, if any."""
     rng, now = world.rng, f"TIMESTAMP '{world.now:%Y-%m-%d %H:%M}'"
     checked = [model.name for model in world.models if model.kind in CHECKED]
-    if kind == "ingest":
+    if kind == "ingest" and "sources" in world.settings:
+        world.ingest_is_late = True
+    elif kind == "ingest":
         world.ingest_fails = True
     elif kind == "error":
         world.ours.sql(f"INSERT INTO raw.faults VALUES ('{rng.choice(world.models).name}')")
@@ -45,7 +50,7 @@ def begin_trouble(world, kind):
 
 def end_trouble(world):
     world.ours.sql("DELETE FROM raw.faults; DELETE FROM raw.late; DELETE FROM raw.bad")
-    world.ingest_fails = False
+    world.ingest_fails = world.ingest_is_late = False
 
 
 def play(seed, airflow, duck, clock, caplog, before_run=lambda: None, **settings):
@@ -72,6 +77,7 @@ def play(seed, airflow, duck, clock, caplog, before_run=lambda: None, **settings
             if lasting and number < TICKS - 2 and rng.random() < 0.7:
                 trouble_ends = number + rng.randint(1, 3)
                 kind = rng.choice(["ingest", "error", "signal", "audit", "audit"])
+                kind = "ingest" if "sources" in settings and rng.random() < 0.7 else kind
                 victim = begin_trouble(world, kind)
                 # An earlier victim cannot mend its rows while this one, above it, is red.
                 unmended = {*world.tables_with_bad_rows()} - {victim} if victim else set()
@@ -149,9 +155,62 @@ def test_together_with_a_loader_that_is_killed_at_random_gives_the_same(
     [
         {"interval_window": "sqlmesh", "no_auto_upstream": True},
         {"mark_skipped": True, "schedule_interval": "30 */6 * * *"},
+        {
+            "sources": {
+                "select": "raw.ingested",
+                "column": "ts",
+                "lag_minutes": 60,
+                "timeout_minutes": 0,
+            }
+        },
     ],
-    ids=["sqlmesh_window", "skips"],
+    ids=["sqlmesh_window", "skips", "late_source"],
 )
 @pytest.mark.parametrize("seed", SEEDS[::4])
 def test_other_ways_to_run_give_the_same(seed, settings, airflow, duck, clock, caplog):
     play(seed + 10_000, airflow, duck, clock, caplog, **settings)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_a_clear_that_restates_ends_as_a_twin_that_restates(
+    seed, airflow, duck, clock, caplog, record_property
+):
+    rng = random.Random(f"clears {seed}")
+    execution = {"mode": rng.choice(["per_model", "together"])}
+    world = World(rng, airflow, duck, clock, True, {"on_clear": "restate", "execution": execution})
+    ours, twin, runs, restated = world.ours, world.twin, [], 0
+    for project in (ours, twin):
+        world.ingest(project)
+        project.plan()
+
+    for number in range(4):
+        world.pass_time(rng.choice([1, 24, 24, 100]))
+        runs.append(airflow.tick(world.dag, world.now).succeeded())
+        world.ingest(twin)
+        run_natively(twin, caplog, has_start=True)
+        if number in (0, 3):
+            continue
+        for project in (ours, twin):
+            project.sql("UPDATE raw.version SET v = v + 1")
+        run, model = rng.choice(runs), rng.choice(world.models)
+        task = model.name.replace(".", "_")
+        if model.kind not in ("embedded", "partial") and run.clear(run.id(task)).state == "failed":
+            assert world.widens(model), run.error(task)
+            runs.remove(run)
+        elif reloads := re.search(
+            r"Reloading (.{16}) → (.{16})(.*)", "\n".join(run.logs.pop(run.id(task), ""))
+        ):
+            # One that SQLMesh would widen may be downstream, if it does not have that time yet.
+            following = [m for m in world.models if m is model or m.name in reloads[3]]
+            assert not [m for m in following if m.kind in WIDENED]
+            start, end = moment(reloads[1]), moment(reloads[2])
+            start -= timedelta(
+                hours=2 * (1 if model.cron == HOURLY else 24) * (model.kind == "lookback")
+            )
+            assert end <= world.now
+            twin.plan(restate_models=[model.name], start=start, end=end)
+            restated += 1
+
+    assert ours.recorded() == twin.recorded()
+    assert ours.tables() == twin.tables()
+    record_property("restated", restated)

@@ -19,7 +19,17 @@ from sqlmesh_dag_generator import (
 )
 from sqlmesh_dag_generator.airflow_compat import DAG
 from sqlmesh_dag_generator.cli import main
-from tests.support.projects import BY_TIME, HOURS, ROOT, Project, moment, reads, ticks
+from tests.support.projects import (
+    BY_TIME,
+    HOURS,
+    ROOT,
+    Project,
+    carries,
+    feed,
+    moment,
+    reads,
+    ticks,
+)
 from tests.support.servers import PASSWORD, wait_until
 from tests.test_concurrency import DEPLOYED, SLOW, locks, sleepers
 
@@ -98,6 +108,30 @@ def test_the_loader_does_all_models_in_one_engine(airflow, pg, execution):
     assert '"m__b__' not in run.log("m_a")
     with_pods = {task for task in run.logs if " the pod " in run.log(task)}
     assert with_pods == ({"sqlmesh_start", "sqlmesh_load"} if "pod" in execution else set())
+
+
+@remote
+def test_a_run_is_steered_through_the_engine(airflow, pg, execution):
+    warns = "audits forall(criteria := (v > 1), blocking := false)"
+    project, heard = feed(pg({"m.a": carries("raw.feed", warns)}), "2026-03-03"), []
+    dag = generator_of(
+        project.plan(**DEPLOYED),
+        execution,
+        graph_source="deployed",
+        sources={"select": "raw.feed", "column": "ts"},
+        on_clear="restate",
+        on_warning_callback=lambda context: heard.extend(context["sqlmesh_warnings"]),
+        recovery_mode="disabled",
+        schedule="@daily",
+    ).build_dag()
+
+    run = airflow.tick(dag, "2026-03-03").succeeded()
+    feed(project, "2026-03-03", version=2)
+    run.clear(run.id("m_a")).succeeded()
+
+    assert "has 2026-03-03 00:00:00 as its newest value" in run.log("raw_feed")
+    assert [warning["message"] for warning in heard] == ["The audit forall found 24 rows in m.a."]
+    assert project.sql("SELECT v, COUNT(*) FROM m.a GROUP BY v ORDER BY v") == [(1, 24), (2, 24)]
 
 
 @remote

@@ -242,7 +242,7 @@ def test_the_manuals_templates_render_in_a_run_with_no_logical_date(airflow):
     pages = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     templates = [t for t in re.findall(r"{{ .*? }}", pages) if "var.value" not in t]
     assert templates
-    with new_dag() as dag:
+    with new_dag(params={"pr": 12}) as dag:
         airflow_compat.PythonOperator(task_id="show", python_callable=print, op_args=templates)
 
     airflow.trigger(dag).succeeded()

@@ -416,6 +416,7 @@ def test_a_deferrable_task_that_loads_its_own_model_keeps_its_timeout(airflow, p
 
 
 def test_no_credential_reaches_the_loaders_xcom(airflow, pg, monkeypatch):
+    from sqlmesh_dag_generator.airflow.run.reports import INDEX
     from sqlmesh_dag_generator.airflow.run.xcom import stored
     from sqlmesh_dag_generator.airflow_compat import mask_secret
 
@@ -427,7 +428,7 @@ def test_no_credential_reaches_the_loaders_xcom(airflow, pg, monkeypatch):
 
     run = airflow.tick(dag, TICK)
 
-    reports = str(stored(lambda key: run.xcom("sqlmesh_load", key), "reports_v2_0"))
+    reports = str(stored(lambda key: run.xcom("sqlmesh_load", key), f"{INDEX}_0"))
     assert "invalid input syntax" in reports
     assert "*** ***" in reports
     assert PASSWORD not in reports

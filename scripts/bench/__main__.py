@@ -1,6 +1,6 @@
 import argparse
 
-from scripts.bench import processes, report, scheduled, together
+from scripts.bench import following, processes, report, scheduled, together
 from scripts.bench.lab import Lab
 from scripts.workbench import ROOT
 from sqlmesh_dag_generator import is_airflow_3
@@ -11,7 +11,10 @@ ON_AIRFLOW_2 = [
     *(processes.parse, processes.task, processes.idle, processes.cold, processes.observe),
     *(processes.runners, scheduled.run, scheduled.skip, scheduled.arrive),
 ]
-ON_AIRFLOW_3 = [together.together, together.together_large, together.together_waiting]
+ON_AIRFLOW_3 = [
+    *(together.together, together.together_large, together.together_waiting),
+    *(following.deployed_parse, following.deployed_arrive),
+]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*ON_AIRFLOW_2, *ON_AIRFLOW_3)}
 
 parser = argparse.ArgumentParser("make bench BENCH=")

@@ -24,6 +24,7 @@ END = "sqlmesh_end"
 UNIT_TESTS = "sqlmesh_unit_tests"
 LINT = "sqlmesh_lint"
 AUDIT = "sqlmesh_audit"
+INVALIDATE = "sqlmesh_invalidate"
 RESTATE = "sqlmesh_restate"
 MANUAL_BACKFILL = "sqlmesh_manual_backfill"
 
@@ -72,6 +73,12 @@ class TaskIds:
 
     def of(self, name: str) -> str:
         return self._own[name]
+
+    def may_have(self, task_id: str) -> bool:
+        """False for an id that looks like a model's or a source's, and is none of these."""
+        bare = task_id.removesuffix("__audit")
+        known = (*self._own.values(), *_HELPERS, LOAD, RUN, INVALIDATE)
+        return not re.search("sqlmesh_|source__", bare) or bare.endswith(known)
 
     def outside(self, name: str) -> str:
         """The id of the node that stands for a parent outside the selection."""

@@ -8,12 +8,13 @@ from typing import Any
 
 from sqlmesh_dag_generator.blueprint import ids
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
-from sqlmesh_dag_generator.blueprint.overrides import arguments_by_model
+from sqlmesh_dag_generator.blueprint.overrides import arguments_by_model, without_model_arguments
+from sqlmesh_dag_generator.blueprint.sources import readers_of, watched_sources
 from sqlmesh_dag_generator.blueprint.task import Role, Task
 from sqlmesh_dag_generator.blueprint.triggers import asset_uri, triggers_by_model, whole_dag_trigger
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.graph.model import Model
+from sqlmesh_dag_generator.graph.model import Model, inverted
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,14 @@ class Neighbours:
     #: Other DAGs' models that it waits for with a sensor, and the sensors' arguments.
     sensed: frozenset[str] = frozenset()
     sensor_arguments: dict[str, Any] = field(default_factory=dict)
+
+
+def _audit_key(name: str) -> str:
+    return f"{name}__audit"
+
+
+def _audit_label(model: Model) -> str:
+    return f"{model.display_name} (audits)"
 
 
 class Blueprint:
@@ -48,8 +57,11 @@ class Blueprint:
         self.tasks: dict[str, Task] = {}
         self._settings = config.generation
         self._neighbours = neighbours or Neighbours()
-        self._arguments = arguments_by_model(
-            models, self._settings, inventory.selector, inventory.lineage
+        self._watched = watched_sources(inventory, self._settings)
+        self._arguments = arguments_by_model(models, self._watched, self._settings, inventory)
+        #: The sources that a model reads through a view.
+        self._watched_behind = inverted(
+            {name: readers_of(name, inventory.lineage) - {name} for name in self._watched}
         )
         self._triggers = triggers_by_model(models, self._settings, inventory.selector)
 
@@ -91,11 +103,11 @@ class Blueprint:
         """The chain of helpers before the models. Returns its last link."""
         settings, recovery = self._settings, self.config.airflow.recovery.mode
         windowed = settings.interval_window == "airflow"
-        deploys = settings.auto_replan_on_change and self._neighbours.leads
+        deploys = settings.auto_replan_on_change and not settings.follows_state
         last: list[str] = []
         for wanted, role, task_id in (
             (settings.enable_health_check, Role.HEALTH_CHECK, ids.HEALTH_CHECK),
-            (deploys, Role.PLAN_APPLY, ids.PLAN_APPLY),
+            (deploys and self._neighbours.leads, Role.PLAN_APPLY, ids.PLAN_APPLY),
             (True, Role.START, ids.START),
             (windowed and recovery != "disabled", Role.GUARD, ids.GUARD),
             (windowed and recovery == "bounded_auto", Role.RECOVERY, ids.RECOVERY),
@@ -123,34 +135,41 @@ class Blueprint:
             upstream.append(self._gate)
         label = f"{model.display_name} (source)" if model.is_source else model.display_name
 
+        key = name
+        if name in self._watched:
+            # The wait takes the source's id, so the source's own audits need another.
+            upstream = [self._add_source(model)]
+            key, task_id, label = _audit_key(name), f"{task_id}__audit", _audit_label(model)
         if not (model.has_intervals or emits or triggers):
-            if settings.include_source_tables or not model.is_source:
+            if key == name and (settings.include_source_tables or not model.is_source):
                 self._add(Role.PLACEHOLDER, task_id, upstream, name, label, model)
             return
         arguments = self._arguments[name]
         asset = {"asset_uri": asset_uri(model, settings)} if emits else {}
-        self._add(Role.MODEL, task_id, upstream, name, label, model, **arguments, **asset)
-        last = name
-        if settings.audit_tasks and model.audits and model.kind != "AUDIT":
-            own = {
-                k: v for k, v in arguments.items() if k not in ("fail_if_late_minutes", "outlets")
-            }
-            label = f"{model.display_name} (audits)"
+        last = self._add(Role.MODEL, task_id, upstream, key, label, model, **arguments, **asset)
+        if settings.audit_tasks and model.audits and model.kind != "AUDIT" and key == name:
+            own, label = without_model_arguments(arguments), _audit_label(model)
             last = self._add(
-                Role.AUDIT, f"{task_id}__audit", [name], f"{name}__audit", label, model, **own
+                Role.AUDIT, f"{task_id}__audit", [name], _audit_key(name), label, model, **own
             )
         for trigger in triggers:
             self._add_trigger([last], model, **trigger)
 
     def _stand_in(self, parent: str) -> list[str]:
         """The tasks that a reader of `parent` waits for. They are added on first need."""
+        if parent in self._watched and _audit_key(parent) in self.tasks:
+            return [_audit_key(parent)]
         if parent in self.tasks:
             return [parent]
         if parent in self.models:
             return []
         model = self.inventory.lineage.nodes[parent]
+        if parent in self._watched and parent not in self._neighbours.sensed:
+            return [self._add_source(model)]
         # What is selected further up still comes first: a → b → c keeps its order without b.
         upstream = [name for name in self._own_above[parent] if name in self.tasks]
+        for name in self._watched_behind.get(parent, ()) if model.is_see_through else ():
+            upstream += self._stand_in(name)
         if parent in self._neighbours.sensed:
             return [self._add_sensor(model, upstream)]
         for name in sorted(self._sensed_above.get(parent, frozenset()) & self._neighbours.sensed):
@@ -161,6 +180,12 @@ class Blueprint:
         return [
             self._add(Role.PLACEHOLDER, task_id, upstream or [self._gate], parent, label, model)
         ]
+
+    def _add_source(self, model: Model) -> str:
+        name, label = model.name, f"{model.display_name} (source)"
+        own = without_model_arguments(self._arguments[name])
+        task_id = self.inventory.ids.of(name)
+        return self._add(Role.SOURCE, task_id, [self._gate], name, label, model, **own)
 
     def _add_sensor(self, model: Model, upstream: list[str]) -> str:
         readers = [
@@ -192,7 +217,7 @@ class Blueprint:
         self._add(Role.TRIGGER, task_id, upstream, None, f"trigger {target}", model, **arguments)
 
     def _add_closing(self, has_run_end: bool) -> None:
-        work = self.keys(Role.MODEL, Role.AUDIT, Role.PLACEHOLDER, Role.SENSOR)
+        work = self.keys(Role.MODEL, Role.AUDIT, Role.PLACEHOLDER, Role.SOURCE, Role.SENSOR)
         if not self._settings.mark_skipped:
             # Otherwise all of them: a failure does not pass through a child that was skipped.
             awaited = {key for name in work for key in self.tasks[name].upstream}

@@ -23,7 +23,7 @@ def broken_rules(models: Iterable[Model], checks: ModelChecks) -> list[tuple[str
             problems.append(
                 (
                     f"{model.display_name} has no start (model_checks.require_explicit_start).",
-                    f"Add `start '<date>'` to {model.path}, or to model_defaults.",
+                    f"Add `start '<date>'` to {model.home}, or to model_defaults.",
                 )
             )
         if finest and unit and model.kind == "FULL" and unit.minutes < finest.minutes:
@@ -31,7 +31,7 @@ def broken_rules(models: Iterable[Model], checks: ModelChecks) -> list[tuple[str
                 (
                     f"{model.display_name} is rebuilt in full every {unit.name}, more often than "
                     f"every {finest.name} (model_checks.full_min_interval).",
-                    f"Give it a coarser cron or an incremental kind in {model.path}.",
+                    f"Give it a coarser cron or an incremental kind in {model.home}.",
                 )
             )
     return problems
@@ -42,7 +42,7 @@ def missing_merges(models: Iterable[Model]) -> list[tuple[str, str]]:
         (
             f"{model.display_name} has when_matched or merge_filter, and its engine cannot MERGE, "
             "so its task will fail.",
-            f"Remove the clause from {model.path}; on Redshift, set enable_merge: true.",
+            f"Remove the clause from {model.home}; on Redshift, set enable_merge: true.",
         )
         for model in models
         if model.needs_missing_merge

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
 from pydantic import TypeAdapter
 
 from sqlmesh_dag_generator import airflow_compat
+from sqlmesh_dag_generator.blueprint.inventory import Inventory
 from sqlmesh_dag_generator.config import GenerationConfig, TaskOverride
 from sqlmesh_dag_generator.config.airflow import AirflowConfig
 from sqlmesh_dag_generator.config.section import checked_callback, is_callback
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.graph.model import Lineage
-from sqlmesh_dag_generator.selection import Selector
 from sqlmesh_dag_generator.words import did_you_mean, listed
 
 log = logging.getLogger(__name__)
@@ -28,6 +27,8 @@ _DURATIONS = {
 }
 #: Each task gets its own from the blueprint.
 _TAKEN = ("task_id", "dag", "task_group")
+#: Only the task that loads a model takes these.
+_FOR_MODELS = ("fail_if_late_minutes", "wait_minutes", "on_clear")
 #: By a word in the type that Airflow declares: how to read a value, and what to call it.
 _READERS: dict[str, tuple[Any, str]] = {
     "timedelta": (lambda value: timedelta(seconds=float(value)), "a number of seconds"),
@@ -50,10 +51,11 @@ def shared_arguments(settings: GenerationConfig) -> dict[str, Any]:
 
 
 def arguments_by_model(
-    names: Iterable[str], settings: GenerationConfig, selector: Selector, lineage: Lineage
+    names: Iterable[str], watched: Collection[str], settings: GenerationConfig, inventory: Inventory
 ) -> dict[str, dict[str, Any]]:
-    shared = shared_arguments(settings)
-    arguments = {name: dict(shared) for name in names}
+    """`watched` are the sources that are waited for, whose tasks take arguments too."""
+    shared, selector, lineage = shared_arguments(settings), inventory.selector, inventory.lineage
+    arguments = {name: dict(shared) for name in (*names, *watched)}
     for number, override in enumerate(settings.task_overrides):
         where = f"task_overrides[{number}]"
         values = _arguments(override, where)
@@ -62,21 +64,27 @@ def arguments_by_model(
         models = [lineage.nodes[name] for name in sorted(chosen)]
         if models and not any(model.has_intervals or model.kind == "SEED" for model in models):
             idle = listed(model.display_name for model in models)
-            if "fail_if_late_minutes" in values:
+            if void := sorted(values.keys() & _FOR_MODELS):
                 raise ConfigError(
-                    f"{where}: fail_if_late_minutes does nothing for {idle}, which no task loads. "
-                    "Set it on the models that read it, or put a sensor of your own above it."
+                    f"{where}: {void[0]} does nothing for {idle}, which no task loads. Set it on "
+                    "the models that read it, or wait for it with sources."
                 )
-            log.warning("%s does nothing, since no task loads %s.", where, idle)
+            if chosen.isdisjoint(watched):
+                log.warning("%s does nothing, since no task loads %s.", where, idle)
         for name in chosen & arguments.keys():
             arguments[name].update(values)
     return arguments
 
 
+def without_model_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """For a task that is about a model, and does not load it."""
+    return {key: v for key, v in arguments.items() if key not in (*_FOR_MODELS, "outlets")}
+
+
 def default_arguments(default_args: Mapping[str, Any]) -> dict[str, Any]:
     """A key that Airflow's BaseOperator lacks may be meant for another operator, and stays."""
     known = airflow_compat.operator_arguments() if default_args else {}
-    for key in default_args.keys() - known.keys() - {"fail_if_late_minutes"}:
+    for key in default_args.keys() - known.keys() - {*_FOR_MODELS, "on_warning_callback"}:
         if hint := did_you_mean(key, known, cutoff=0.75):
             log.warning("default_args.%s is no argument of these tasks.%s", key, hint)
     return {key: _read(key, value, "default_args") for key, value in default_args.items()}

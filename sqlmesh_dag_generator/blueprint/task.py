@@ -23,6 +23,8 @@ class Role(Enum):
     LOADED = auto()
     #: A source, a parent outside the selection, or a model with nothing to run.
     PLACEHOLDER = auto()
+    #: A source that is waited for.
+    SOURCE = auto()
     SENSOR = auto()
     MODEL = auto()
     AUDIT = auto()

@@ -17,6 +17,7 @@ from sqlmesh_dag_generator.cache.rebuild import Rebuild
 from sqlmesh_dag_generator.cache.store import GraphStore, read_graph, shared_folder
 from sqlmesh_dag_generator.config import ExecutionConfig, GenerationConfig
 from sqlmesh_dag_generator.errors import ProjectConfigError, ProjectError
+from sqlmesh_dag_generator.graph.fingerprint import content_hash
 from sqlmesh_dag_generator.graph.model import ModelGraph
 from sqlmesh_dag_generator.graph.project import require_files, writable
 from sqlmesh_dag_generator.protocol.project import Project
@@ -37,7 +38,8 @@ class GraphCache:
         self._project = project
         self._settings = settings
         self._execution = execution
-        self._shared = GraphStore.at(shared_folder(project, settings.graph_cache_dir), project)
+        folder = shared_folder(project, settings.graph_cache_dir)
+        self._shared = GraphStore.at(folder, project, settings.follows_state)
 
     def for_parse(self) -> ModelGraph:
         """The graph for a DAG file: in time for Airflow, and the last good one if need be."""
@@ -68,10 +70,15 @@ class GraphCache:
         with suppress(OSError, ProjectError):
             self._shared.lasting(self._project).keep_copy_of(file)
         if graph.loaded_at < job.since:
-            # No change is known, so this parse need not wait.
             job.raise_if_failed()
+            if not self._will_do(graph):
+                return _rebuild(job, _seconds_to_spare())
             _refresh(job, graph)
         return graph
+
+    def _will_do(self, old: ModelGraph) -> bool:
+        """No change is known, so this parse need not wait."""
+        return True
 
     def current(self) -> ModelGraph:
         """The graph of the files as they are, however long that takes."""
@@ -110,7 +117,10 @@ class GraphCache:
     def key(self) -> str:
         require_files(self._project)
         variables, python = self._settings.graph_cache_env, self._execution.python
-        return project_key(self._project, variables, self._shared.folder, python)
+        return project_key(self._project, self._content(), variables, python)
+
+    def _content(self) -> str:
+        return content_hash(self._project.paths, str(self._shared.folder))
 
     def _job(self, failed_since: float) -> Rebuild:
         if not self.can_read:

@@ -9,16 +9,16 @@ from importlib import metadata
 from pathlib import Path
 
 from sqlmesh_dag_generator.config.execution import SAME
-from sqlmesh_dag_generator.graph.fingerprint import content_hash, file_hash
+from sqlmesh_dag_generator.graph.fingerprint import file_hash
 from sqlmesh_dag_generator.graph.project import digest
 from sqlmesh_dag_generator.protocol.project import Project
 from sqlmesh_dag_generator.version import __version__
 
 
 def project_key(
-    project: Project, named_variables: Iterable[str], cache_folder: Path, python: list[str]
+    project: Project, content: str, named_variables: Iterable[str], python: list[str]
 ) -> str:
-    """The same wherever the project is copied to."""
+    """The same wherever the project is copied to. `content` is the hash of its files."""
     home = Path(os.environ.get("SQLMESH_HOME") or "~/.sqlmesh").expanduser()
     outside = (project.config_path, home / "config.yaml", home / "config.yml")
     environment = {**os.environ, **project.env_vars}
@@ -26,7 +26,7 @@ def project_key(
     names.update(name for name in environment if name.upper().startswith("SQLMESH"))
     return digest(
         [
-            content_hash(project.paths, str(cache_folder)),
+            content,
             [file and file_hash(str(file)) for file in outside],
             {name: environment.get(name) for name in names},
             project.gateway,

@@ -6,7 +6,10 @@ import gc
 import pickle
 import subprocess
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import partial
 
 from sqlmesh_dag_generator.cache.store import GraphStore, read_failure, read_graph
 from sqlmesh_dag_generator.errors import (
@@ -19,7 +22,8 @@ from sqlmesh_dag_generator.graph.fingerprint import opened_hash
 from sqlmesh_dag_generator.graph.model import ModelGraph
 from sqlmesh_dag_generator.protocol.messages import Open
 from sqlmesh_dag_generator.protocol.project import Project
-from sqlmesh_dag_generator.protocol.requests import ReadGraph
+from sqlmesh_dag_generator.protocol.requests import ReadDeployedGraph, ReadGraph, Request
+from sqlmesh_dag_generator.protocol.results import GraphResult
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,10 @@ class Rebuild:
     key: str
     since: float
     failed_since: float
+    #: For a graph from state: gives the project with the connections that reach it.
+    connected: Callable[[], Project] | None = None
+    #: What to add to the error if state cannot be read.
+    advice: str = ""
 
     def matches(self, graph: ModelGraph) -> bool:
         """Whether the graph is of the files as they are, however old it is."""
@@ -54,6 +62,8 @@ class Rebuild:
     def spawn(self) -> subprocess.Popen[bytes]:
         from sqlmesh_dag_generator.runners.process import same_surroundings
 
+        # Only this process can ask Airflow for a connection.
+        job = replace(self, connected=self.connected and partial(copy, self.connected()))
         child = subprocess.Popen(
             [sys.executable, "-c", f"import {__name__} as rebuild; rebuild.main()"],
             stdin=subprocess.PIPE,
@@ -67,7 +77,7 @@ class Rebuild:
         assert child.stdin
         with child.stdin as pipe:
             # To a copy of this interpreter, where `config_overrides` may hold any object.
-            pipe.write(pickle.dumps(self))
+            pipe.write(pickle.dumps(job))
         return child
 
     def run(self) -> None:
@@ -82,15 +92,26 @@ class Rebuild:
                 return
             try:
                 runner = local_runner(self.python, quotes_project=False)
-                result = ask(runner, Open(self.project), ReadGraph(self.key))
+                project = self.connected() if self.connected else self.project
+                result = ask(runner, Open(project), self._request())
             except SQLMeshDagError as error:
                 cause, root = str(error), self.project.root
-                if str(root) not in cause:
+                if self.connected:
+                    cause = f"The deployed models of {root} cannot be read. {cause}{self.advice}"
+                elif str(root) not in cause:
                     cause = f"The SQLMesh project at {root} cannot be read. {cause}"
                 self.store.write_failure(self.key, cause, isinstance(error, ConfigError))
             else:
                 self.store.write(self.store.latest, {"graph": result.graph})
                 self.store.failure.unlink(missing_ok=True)
+
+    def _request(self) -> Request[GraphResult]:
+        if not self.connected:
+            return ReadGraph(self.key)
+        known = read_graph(self.store.latest)
+        return ReadDeployedGraph(
+            self.key, known.to_json() if known and self.matches(known) else None
+        )
 
 
 def main() -> None:

@@ -44,13 +44,14 @@ class GraphStore:
     target: str
 
     @classmethod
-    def at(cls, folder: Path, project: Project) -> GraphStore:
+    def at(cls, folder: Path, project: Project, follows_state: bool = False) -> GraphStore:
         # A folder outside the project may serve several projects. Their paths stay out of
         # the name, so that a compiled graph is found after the project was copied.
         owner = "" if folder.is_relative_to(project.root) else project.root.name
         config_file = project.config_path and Path(project.config_path).name
         gateway = (project.gateway or "").lower()
         settings = [owner, len(project.paths), gateway, config_file, project.config_overrides]
+        settings += [project.environment] * follows_state
         return cls(folder, digest([*settings, project.env_vars])[:12], digest(project.target)[:8])
 
     def private(self, project: Project) -> GraphStore:

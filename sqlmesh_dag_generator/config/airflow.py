@@ -116,6 +116,9 @@ class AirflowConfig(Section):
     on_success_callback: Optional[Callback] = Field(
         None, description="The same, when a task succeeds."
     )
+    on_warning_callback: Optional[Callback] = Field(
+        None, description="The same, when a task has warnings. They are in `sqlmesh_warnings`."
+    )
     sla: Optional[Seconds] = Field(None, description="Each task's SLA in seconds (Airflow 2).")
     sla_miss_callback: Optional[Callback] = Field(
         None, description="The same, on a missed SLA (Airflow 2)."

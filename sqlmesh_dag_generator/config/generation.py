@@ -20,6 +20,7 @@ from pydantic import (
 from sqlmesh_dag_generator.config import legacy
 from sqlmesh_dag_generator.config.section import (
     AnyCase,
+    Callback,
     DagId,
     PathText,
     Section,
@@ -29,6 +30,7 @@ from sqlmesh_dag_generator.config.section import (
 )
 
 Unit = Literal["five_minute", "quarter_hour", "half_hour", "hour", "day", "month", "year"]
+OnClear = Annotated[Literal["keep", "restate"], AnyCase]
 
 
 class TaskOverride(Section):
@@ -57,6 +59,32 @@ class TaskOverride(Section):
     fail_if_late_minutes: Optional[NonNegativeFloat] = Field(
         None, description="As in `generation`, for these models."
     )
+    wait_minutes: Optional[NonNegativeFloat] = Field(None, description="The same.")
+    on_clear: Optional[OnClear] = Field(None, description="The same.")
+    on_warning_callback: Optional[Callback] = Field(
+        None, description="As in `airflow`, for the warnings about these models."
+    )
+
+
+class SourceConfig(Section):
+    """Sources whose tasks wait until their tables are fresh enough for their readers."""
+
+    select: Strings = Field(min_length=1, description="The sources that this entry is for.")
+    column: Optional[str] = Field(None, description="The column whose newest value counts.")
+    sql: Optional[str] = Field(None, description="Or a query that returns that value.")
+    lag_minutes: NonNegativeFloat = Field(
+        0, description="How far that value may be behind the end of what is about to be loaded."
+    )
+    timeout_minutes: NonNegativeFloat = Field(60, description="How long to wait; 0 asks once.")
+    on_timeout: Annotated[Literal["fail", "warn"], AnyCase] = Field(
+        "fail", description="`warn`: go on, and load what is there."
+    )
+
+    @model_validator(mode="after")
+    def _one_way_to_ask(self) -> SourceConfig:
+        if bool(self.column) == bool(self.sql):
+            raise ValueError("needs either a column or sql, to tell the source's newest value")
+        return self
 
 
 class ModelTriggerConfig(Section):
@@ -119,6 +147,17 @@ class GenerationConfig(Section):
     fail_if_late_minutes: Optional[NonNegativeFloat] = Field(
         None, description="Fail a model task that ends with data overdue by more than this."
     )
+    wait_minutes: Optional[NonNegativeFloat] = Field(
+        None,
+        description="How long a model waits for a signal or a parent before its task fails. "
+        "Unset, it does not wait.",
+    )
+    sources: Annotated[list[SourceConfig], BeforeValidator(as_list)] = Field(
+        [], description="The sources to wait for. Later entries win."
+    )
+    on_clear: OnClear = Field(
+        "keep", description="`restate`: clearing a model's task loads that run's window again."
+    )
     plan_wait_seconds: NonNegativeInt = Field(
         300, description="How long a task waits for a plan in progress before it fails."
     )
@@ -175,6 +214,11 @@ class GenerationConfig(Section):
     )
     model_checks: ModelChecks = Field(default_factory=ModelChecks)
 
+    graph_source: Annotated[Literal["files", "deployed"], AnyCase] = Field(
+        "files",
+        description="`deployed`: the tasks are those of the environment in SQLMesh's state, and "
+        "the DAG has no plan task.",
+    )
     graph_cache: Annotated[Literal["auto", "frozen", "off"], AnyCase] = Field(
         "auto", description="`auto` rebuilds on change; `frozen` reads what `--compile` wrote."
     )
@@ -203,6 +247,18 @@ class GenerationConfig(Section):
         section = validate(values)
         section._older_execution = older
         return section
+
+    @model_validator(mode="after")
+    def _state_knows_no_files(self) -> GenerationConfig:
+        if self.follows_state and self.task_groups == "folder":
+            raise ValueError("with graph_source: deployed, models have no folders; group by schema")
+        if self.follows_state and self.on_drift == "fail":
+            raise ValueError("with graph_source: deployed, no files can drift; remove on_drift")
+        return self
+
+    @property
+    def follows_state(self) -> bool:
+        return self.graph_source == "deployed"
 
     def older_execution(self) -> dict[str, Any]:
         """What `operator_type` means, for the config that this section becomes part of."""

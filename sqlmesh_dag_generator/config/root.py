@@ -16,7 +16,7 @@ from sqlmesh_dag_generator.config.airflow import AirflowConfig, DAGGroupConfig, 
 from sqlmesh_dag_generator.config.execution import ExecutionConfig
 from sqlmesh_dag_generator.config.generation import GenerationConfig
 from sqlmesh_dag_generator.config.observer import ObserverConfig
-from sqlmesh_dag_generator.config.section import Section, as_list
+from sqlmesh_dag_generator.config.section import Section, as_list, is_template
 from sqlmesh_dag_generator.config.sqlmesh import SQLMeshConfig
 from sqlmesh_dag_generator.config.yaml_file import read_yaml
 from sqlmesh_dag_generator.errors import ConfigError
@@ -74,8 +74,20 @@ class DAGGeneratorConfig(Section):
                 raise ValueError(f'dag_groups: two groups have the dag_id "{group.dag_id}"')
             seen.add(group.dag_id)
             where = f"dag_groups.{group.dag_id}.generation_overrides: "
-            if GenerationConfig.checked(group.generation_overrides, where).older_execution():
+            own = GenerationConfig.checked(group.generation_overrides, where)
+            if own.older_execution():
                 raise ValueError(f"{where}in place of operator_type, give the group `execution`")
+            if "graph_source" in own.model_fields_set:
+                raise ValueError(f"{where}all groups share one graph_source; set it in generation")
+        return self
+
+    @model_validator(mode="after")
+    def _check_graph_source(self) -> DAGGeneratorConfig:
+        if self.generation.follows_state and is_template(self.sqlmesh.environment):
+            raise ValueError(
+                "with graph_source: deployed, the environment is read before any run could "
+                "render it; give its name"
+            )
         return self
 
     @classmethod

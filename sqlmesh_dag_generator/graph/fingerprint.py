@@ -6,7 +6,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator
 
-from sqlmesh_dag_generator.graph.project import digest
+from sqlmesh_dag_generator.graph.project import CONFIG_FILES, digest
 
 #: Database files and logs change with every run, so only these are read unasked. Any other file
 #: counts once reading the project has opened it.
@@ -23,6 +23,11 @@ def content_hash(roots: Iterable[str], cache_folder: str = "") -> str:
         for path in project_files(root, cache_folder):
             content.update(os.fsencode(path[len(root) :]) + b"\0" + _read(path) + b"\0")
     return content.hexdigest()
+
+
+def config_hash(roots: Iterable[str]) -> str:
+    """Of the files that shape a graph whose models come from state."""
+    return digest([opened_hash(root, [*CONFIG_FILES, ".env"]) for root in roots])
 
 
 def file_hash(path: str) -> str:

@@ -95,6 +95,16 @@ class Model:
         return self.kind == "EXTERNAL"
 
     @property
+    def is_see_through(self) -> bool:
+        """Whether its readers in fact read its parents."""
+        return self.kind in ("VIEW", "EMBEDDED")
+
+    @property
+    def home(self) -> str:
+        """Where to edit it, for a message. State does not know a model's file."""
+        return self.path or "its file"
+
+    @property
     def is_incremental(self) -> bool:
         return self.kind.startswith(("INCREMENTAL", "SCD"))
 
@@ -191,6 +201,9 @@ class ModelGraph:
     #: The files that reading the project opened and `key` leaves out, from the project's folder.
     opened_files: list[str] = field(default_factory=list)
     opened_hash: str | None = None
+    #: For a graph that was read from state: the plan that left it so, and each model's snapshot.
+    plan_id: str | None = None
+    fingerprints: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def lineage(self) -> Lineage:

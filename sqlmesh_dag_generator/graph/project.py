@@ -15,7 +15,7 @@ from sqlmesh_dag_generator.protocol.project import Project
 
 log = logging.getLogger(__name__)
 
-_CONFIG_FILES = ("config.py", "config.yaml", "config.yml", "sqlmesh.yaml", "sqlmesh.yml")
+CONFIG_FILES = ("config.py", "config.yaml", "config.yml", "sqlmesh.yaml", "sqlmesh.yml")
 
 
 def digest(value: Any) -> str:
@@ -46,7 +46,7 @@ def require_files(project: Project) -> None:
                 f"No SQLMesh project at {path}: there is no such folder. "
                 "Set project_path to the folder that holds the project's config."
             )
-        if not project.config_path and not any((path / name).exists() for name in _CONFIG_FILES):
+        if not project.config_path and not any((path / name).exists() for name in CONFIG_FILES):
             start = "sqlmesh init -t dbt" if (path / "dbt_project.yml").exists() else "sqlmesh init"
             raise ProjectConfigError(
                 f"No SQLMesh project at {path}: it has no config.yaml or config.py. "

@@ -70,6 +70,25 @@ class Logged(Message):
     text: str
 
 
+class Concern(str, Enum):
+    """What a warning is about."""
+
+    AUDIT = "audit"
+    GAP = "gap"
+    DRIFT = "drift"
+    STALE_SOURCE = "stale_source"
+    PLAN_HELD = "plan_held"
+
+
+@record
+class Warned(Message):
+    """For `on_warning_callback`. The log has it already."""
+
+    kind: Concern
+    model: Optional[str]
+    text: str
+
+
 @record
 class Printed(Message):
     """SQLMesh's console text, if `Open` asked for it."""

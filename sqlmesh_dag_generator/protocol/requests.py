@@ -1,7 +1,7 @@
 """What can be asked of the engine. Models are named by quoted FQN, and times are epoch ms."""
 
 from collections.abc import Mapping, Sequence
-from typing import Generic, Optional
+from typing import Any, Generic, Optional
 
 from sqlmesh_dag_generator.protocol import results
 from sqlmesh_dag_generator.protocol.messages import Message
@@ -76,6 +76,13 @@ class LoadModels(IntervalRequest[results.Result]):
     timeout_seconds: Mapping[str, float]
     #: A model that is later than this holds back those after it, as one that fails does.
     late_minutes: Mapping[str, float]
+    #: So does one of these while it waits for a signal or a parent.
+    patient: frozenset[str]
+
+
+@record
+class ReopenWindow(IntervalRequest[results.LoadResult]):
+    """Makes the window due again, for the one model in `models` and all that lie downstream."""
 
 
 @record
@@ -86,6 +93,10 @@ class RunOpening(IntervalRequest[R]):
     fail_on_drift: bool
     #: False if tasks have variables that `definitions` were read without.
     knows_variables: bool = True
+    #: False if `definitions` are those of an earlier reading of state.
+    has_files: bool = True
+    #: The models' tasks are about to make their windows due again.
+    reloads: bool = False
 
 
 @record
@@ -121,8 +132,28 @@ class CheckCoverage(IntervalRequest[results.CoverageResult]):
 
 
 @record
+class Source:
+    """A table, and how to tell its newest value: by `column`, or else by `sql`."""
+
+    name: str
+    readers: Sequence[str]
+    column: Optional[str]
+    sql: Optional[str]
+    lag: int
+
+
+@record
+class CheckSources(IntervalRequest[results.SourcesResult]):
+    """Is each source fresh enough for what its readers are about to load?"""
+
+    sources: Sequence[Source]
+
+
+@record
 class RunAudits(IntervalRequest[results.AuditsResult]):
     blocking: bool
+    #: Leaves out the models that a virtual environment has only taken over from prod.
+    only_changed: bool = False
 
 
 @record
@@ -154,6 +185,10 @@ class Deploy(Request[results.PlanResult]):
     extras_hash: Optional[str] = None
     #: As the graph has them.
     opened_files: Sequence[str] = ()
+    #: The models whose changes are deployed. All, if empty.
+    select: Sequence[str] = ()
+    #: A virtual environment gets no view of a model that is the same as in prod.
+    only_changed: bool = False
 
 
 @record
@@ -183,6 +218,11 @@ class CleanUp(Request[results.Result]):
 
 
 @record
+class Invalidate(Request[results.Result]):
+    """Expires the environment that was opened."""
+
+
+@record
 class CheckHealth(Request[results.HealthResult]):
     require_deployed: bool
 
@@ -193,6 +233,15 @@ class ReadGraph(Request[results.GraphResult]):
 
     #: The cache's name for these files, which the graph will carry.
     key: str
+
+
+@record
+class ReadDeployedGraph(Request[results.GraphResult]):
+    """Reads the environment's models from state, with none of their files."""
+
+    key: str
+    #: The last answer, from which all that has not changed is taken over.
+    known: Optional[dict[str, Any]]
 
 
 @record

@@ -28,6 +28,7 @@ class Reason(str, Enum):
     """Why a task did nothing."""
 
     NOT_DUE = "not_due"
+    NOT_SELECTED = "not_selected"
     UP_TO_DATE = "up_to_date"
     NOT_DEPLOYED = "not_deployed"
     WAITING_ON_SIGNAL = "waiting_on_signal"
@@ -78,12 +79,18 @@ class ModelResult(Result):
     #: What is due and still missing, and for how long the oldest of it has been due.
     missing: Spans = field(default_factory=list, metadata=PRIVATE)
     overdue_seconds: float = field(default=0, metadata=PRIVATE)
+    #: The signal or the parent that holds back some of what the task was to load, in words.
+    waits: Optional[str] = field(default=None, metadata=PRIVATE)
 
     def is_later_than(self, minutes: Optional[float]) -> bool:
         if minutes is None:
             return False
         is_overdue = bool(self.missing) and self.overdue_seconds > 60 * minutes
         return is_overdue or self.reason is Reason.NOT_DEPLOYED
+
+    def lets_children_go(self, late_minutes: Optional[float], is_patient: bool) -> bool:
+        """Whether a task with these settings ends in success on this result."""
+        return not (self.is_later_than(late_minutes) or (is_patient and self.waits))
 
 
 @record
@@ -146,6 +153,12 @@ class LoadResult(Result):
 @record
 class CoverageResult(Result):
     covered: bool = False
+
+
+@record
+class SourcesResult(Result):
+    #: The sources that are not fresh enough, each with what was seen of it.
+    stale: dict[str, str] = field(default_factory=dict, metadata=PRIVATE)
 
 
 class Standing(str, Enum):

@@ -100,7 +100,7 @@ class Story:
             return
         self._running.pop(key, None)
         sql = self._sql.pop(key)
-        if notes := self._notes.get(_key(event)):
+        if notes := self._notes.get(step_key(event)):
             notes.sql.append(sql)
         elif not sql.startswith("SELECT") or event["payload"]["duration_ms"] >= 1000:
             # A quick SELECT between steps is SQLMesh looking a table up, and no step itself.
@@ -112,7 +112,7 @@ class Story:
         audit = {**event["payload"], "sql": detail["sql"]}
         if audit["status"] == "failed":
             self._blame(event, f"This query finds the rows that fail {audit['name']}", audit["sql"])
-        if notes := self._notes.get(_key(event)):
+        if notes := self._notes.get(step_key(event)):
             notes.audits.append(audit)
         else:
             self._show_audits([audit])
@@ -121,13 +121,13 @@ class Story:
         self._evidence = self._evidence or (self._about(event) + what, _unmarked(sql))
 
     def _step_started(self, event: Event) -> None:
-        self._notes[_key(event)] = _Notes()
+        self._notes[step_key(event)] = _Notes()
         if event["payload"].get("kind") == "stage":
             words = re.findall("[A-Z][a-z]*", event["payload"]["action"].removesuffix("Stage"))
             self._log.info("Stage: %s", " ".join(words).lower())
 
     def _step_ended(self, event: Event, failed: bool) -> None:
-        payload, notes = event["payload"], self._notes.pop(_key(event))
+        payload, notes = event["payload"], self._notes.pop(step_key(event))
         if "interval" in payload:
             parts = [
                 f"{self._about(event)}batch {payload['batch_index'] + 1}/{payload['batch_count']}",
@@ -174,7 +174,7 @@ class Story:
                 self._log.error("  audit %s could not run", audit["name"])
 
 
-def _key(event: Event) -> Any:
+def step_key(event: Event) -> Any:
     """Names the step that has a line for this event: its batch, or else its operation."""
     index = event["payload"].get("batch_index")
     return event.get("operation_id") if index is None else (event["resource_attempt_id"], index)

@@ -69,7 +69,15 @@ class Selector:
 
     def find(self, names: str | Iterable[str]) -> set[str]:
         """Models by any spelling or selector, where one that matches nothing is an error."""
+        found, complaints = self.search(names)
+        if complaints:
+            raise SelectionError(next(iter(complaints.values())))
+        return found
+
+    def search(self, names: str | Iterable[str]) -> tuple[set[str], dict[str, str]]:
+        """What `find` finds, and for each term that matches nothing, the words that say so."""
         found: set[str] = set()
+        unmatched: list[Term] = []
         for name in [names] if isinstance(names, str) else names:
             # A whole name needs no quotes, whatever characters it has.
             if name in self._lineage.nodes:
@@ -77,11 +85,8 @@ class Selector:
             elif exact := self._index("name").get(unquoted(name).lower()):
                 found |= exact
             else:
-                unmatched: list[Term] = []
                 found |= self._evaluate(parse(name), unmatched)
-                if unmatched:
-                    raise SelectionError(self._no_match(unmatched[0]))
-        return found
+        return found, {term.text: self._no_match(term) for term in unmatched}
 
     def one(self, name: str) -> Model:
         found = sorted(self.find(name))
@@ -209,6 +214,8 @@ class Selector:
         return changed
 
     def _no_match(self, term: Term) -> str:
+        if term.method == "path" and not self._index("path"):
+            return f'"{term.text}" matches no model: a graph from state knows no paths. Use tags.'
         has_words = term.method in METHODS and not METHODS[term.method].choices
         if has_words and term not in self._hints and len(self._hints) < _MAX_HINTS:
             prefix = f"{term.method}:" if f"{term.method}:" in term.text.lower() else ""

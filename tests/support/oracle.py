@@ -48,6 +48,8 @@ DAILY_AT_LEAST = ("self", "scd")
 WHOLE = ("full", "view", "embedded")
 #: These have no row for each hour, or not only whole intervals, so no model reads them.
 LEAVES = ("partial", "self", "key", "scd")
+#: SQLMesh restates all their history.
+WIDENED = ("key", "partition", "self")
 #: These can be loaded twice, so they get an audit and a signal.
 CHECKED = ("time", "lookback", "batched", "rolling")
 
@@ -160,16 +162,19 @@ class World:
         self._open = [duckdb.connect(str(p.path / "wh.duckdb")) for p in (self.ours, self.twin)]
         for connection in self._open:
             connection.execute("SET threads = 1")
-        self.ingest_fails = self.mend_on_retry = False
+        self.ingest_fails = self.ingest_is_late = self.mend_on_retry = False
         self.ingest_id = rng.choice(["slow_ingest", "slow_ingest", "ingest"])
         self.parse()
 
     def parse(self):
+        has_ingest, settings = any(model.ingested for model in self.models), {**self.settings}
+        if not has_ingest:
+            settings.pop("sources", None)
         self.generator = self.ours.generator(
-            default_args={"retries": 1, "retry_delay": 0}, **self.settings
+            default_args={"retries": 1, "retry_delay": 0}, **settings
         )
         self.dag = self.generator.build_dag()
-        if any(model.ingested for model in self.models):
+        if has_ingest:
             ingest = PythonOperator(
                 task_id=self.ingest_id, python_callable=self._ingest, dag=self.dag
             )
@@ -182,7 +187,8 @@ class World:
     def _ingest(self):
         if self.ingest_fails:
             raise RuntimeError("the ingest failed")
-        self.ingest(self.ours)
+        if not self.ingest_is_late:
+            self.ingest(self.ours)
 
     def ingest(self, project):
         project.sql(INGEST % f"{self.now:%Y-%m-%d %H:%M}")
@@ -201,6 +207,10 @@ class World:
     def change_files(self, source_changes):
         """Adds a model, or gives one a finer cron."""
         coarse = [model for model in self.models if model.can_be_hourly()]
+        if source_changes:
+            # Its table is built anew. As below, a slower reader would see that in only one of us.
+            slower = [p for m in self.models for p in m.parents if p.cron != m.cron]
+            coarse = [model for model in coarse if model not in slower]
         if coarse and self.rng.random() < 0.5:
             model = self.rng.choice(coarse)
             model.cron = HOURLY
@@ -221,6 +231,13 @@ class World:
             roots = [model.name for model in self.models if not model.parents]
             self.generator.create_manual_backfill_task(dag, default_models=roots)
         self.airflow.trigger(dag).succeeded()
+
+    def widens(self, model):
+        """Whether SQLMesh, restating this model, would reload more of one than was asked for."""
+        if model.kind in ("append", "scd"):
+            return False
+        children = [other for other in self.models if model in other.parents]
+        return model.kind in WIDENED or any(map(self.widens, children))
 
     def tables_with_bad_rows(self):
         tables = [m.name for m in self.models if m.kind not in ("view", "embedded")]

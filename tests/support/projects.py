@@ -173,6 +173,22 @@ class Project:
         }
 
 
+def feed(project, through, version=1):
+    """raw.feed gets a row for each hour from March 1 up to then, all with this `v`."""
+    project.sql(
+        f"CREATE SCHEMA IF NOT EXISTS raw; DROP TABLE IF EXISTS raw.feed; CREATE TABLE raw.feed AS "
+        f"SELECT ts, {version} AS v FROM GENERATE_SERIES(TIMESTAMP '2026-03-01', TIMESTAMP "
+        f"'{through}', INTERVAL '1 hour') AS g(ts)"
+    )
+    return project
+
+
+def carries(parent, more="", kind=BY_TIME):
+    """As `reads`, with the column `v`."""
+    properties, query = reads(parent, more, kind)
+    return properties, query.replace("AS ts", "AS ts, v::INT AS v", 1)
+
+
 def warmed(generator):
     """Rebuilds the graph cache in this process, which has SQLMesh imported, to save seconds."""
     generator._workspace.cache._job(failed_since=float("inf")).run()

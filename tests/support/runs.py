@@ -175,7 +175,7 @@ class Run:
             }
             if waiting and not scheduled and self.states != seen_by_loaders:
                 seen_by_loaders, poked = self.states, poked - waiting
-                _end_pauses()
+                _end_pauses(waiting)
                 continue
             waits_to_retry = any(
                 state == "up_for_retry" and self.dag.get_task(task_id).retry_delay.seconds < 600
@@ -280,12 +280,15 @@ class Run:
         return self
 
 
-def _end_pauses():
+def _end_pauses(task_ids):
+    from airflow.models import TaskInstance
     from airflow.models.taskreschedule import TaskReschedule
     from airflow.utils.session import create_session
 
     with create_session() as session:
-        session.query(TaskReschedule).update({"reschedule_date": TaskReschedule.start_date})
+        pauses = session.query(TaskReschedule).join(TaskInstance)
+        for pause in pauses.filter(TaskInstance.task_id.in_(task_ids)):
+            pause.reschedule_date = pause.start_date
 
 
 def _run_task(instance, task, stored):

@@ -7,14 +7,17 @@ from typing import Any
 from sqlmesh_dag_generator.airflow.operators.model import SQLMeshModelOperator
 from sqlmesh_dag_generator.airflow.operators.placeholder import SQLMeshPlaceholderOperator
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
+from sqlmesh_dag_generator.airflow.sensors.source import SQLMeshSourceSensor
 
 
 def join_projects(dag: Any, newest: Pipeline, rule_after_skips: str) -> None:
     nodes: dict[Pipeline, dict[str, Any]] = {}
     for task in dag.task_dict.values():
-        is_node = isinstance(task, (SQLMeshModelOperator, SQLMeshPlaceholderOperator))
+        is_node = isinstance(
+            task, (SQLMeshModelOperator, SQLMeshPlaceholderOperator, SQLMeshSourceSensor)
+        )
         if is_node and task.model and task.pipeline.start_task:
-            nodes.setdefault(task.pipeline, {})[task.model] = task
+            nodes.setdefault(task.pipeline, {}).setdefault(task.model, task)
     for other in nodes:
         if other is not newest and newest in nodes:
             _join(nodes, newest, other, rule_after_skips)

@@ -35,7 +35,8 @@ def add_task(dag: Any, workspace: Workspace, operator: Any, arguments: dict[str,
         dag=dag, pipeline=Pipeline(workspace, workspace.config), **{**defaults, **given}
     )
     add_form(dag, task.form())
-    if isinstance(task, AnnouncingOperator):
+    # What is loaded into an environment apart is no news for those who read prod.
+    if isinstance(task, AnnouncingOperator) and not getattr(task, "is_apart", False):
         announce_after(task, workspace)
     return task
 

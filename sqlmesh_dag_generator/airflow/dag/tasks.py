@@ -15,8 +15,10 @@ from sqlmesh_dag_generator.airflow.operators import around_models, deploy, maint
 from sqlmesh_dag_generator.airflow.operators.model import SQLMeshModelOperator
 from sqlmesh_dag_generator.airflow.operators.placeholder import SQLMeshPlaceholderOperator
 from sqlmesh_dag_generator.airflow.operators.reporting_model import SQLMeshReportingModelOperator
+from sqlmesh_dag_generator.airflow.run import narrowing
 from sqlmesh_dag_generator.airflow.run.conf import add_form
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
+from sqlmesh_dag_generator.airflow.sensors.source import SQLMeshSourceSensor
 from sqlmesh_dag_generator.blueprint.cards import model_card
 from sqlmesh_dag_generator.blueprint.layout import Blueprint
 from sqlmesh_dag_generator.blueprint.model_checks import warnings_about
@@ -88,6 +90,8 @@ class Builder:
         self._inherited = {**dag.default_args, **self._outer_group.default_args}
         self._owners = _owners_that_fit(blueprint, dag)
         self._groups: dict[str, Any] = {}
+        #: The task that loads each model.
+        self._loading: dict[str, Any] = {}
         self._defaults = task_defaults(blueprint.config.airflow)
         self._labels = settings.task_display_names and compat.supports_display_names()
         # Only the UI shows cards, and it never gets the parse that a task does for itself.
@@ -106,13 +110,17 @@ class Builder:
 
         operators: dict[str, Any] = {}
         for key, task in blueprint.tasks.items():
-            operator = operators[key] = self._operator(task, operators)
+            operator = operators[key] = self._operator(task)
             # As `set_upstream` does, short of hashing the DAG for each edge.
             for parent in map(operators.__getitem__, task.upstream):
                 parent.downstream_task_ids.add(operator.task_id)
                 operator.upstream_task_ids.add(parent.task_id)
-            if task.role is Role.MODEL:
-                pipeline.model_tasks[key] = operator.task_id
+            if task.model and task.role is Role.MODEL:
+                pipeline.model_tasks[task.model.name] = operator.task_id
+                pipeline.restates |= operator.on_clear == "restate"
+                self._loading[task.model.name] = operator
+            if task.model and task.role in (Role.MODEL, Role.SOURCE):
+                pipeline.warning_callbacks[task.model.display_name] = operator.on_warning_callback
             elif task.role is Role.START:
                 pipeline.start_task = operator.task_id
             elif task.role is Role.PLAN_APPLY:
@@ -121,8 +129,9 @@ class Builder:
                 pipeline.load_task = operator.task_id
         if pipeline.load_task:
             loader, loaded = (operators[key] for key in blueprint.keys(Role.LOAD, Role.LOADED))
-            tie_to_loader(loader, loaded, [operators[key] for key in pipeline.model_tasks])
+            tie_to_loader(loader, loaded, list(self._loading.values()))
         # Last, because each new task copies the DAG's params.
+        add_form(self._dag, narrowing.FORM)
         for key in blueprint.keys(Role.PLAN_APPLY):
             add_form(self._dag, operators[key].form())
         if self._settings.max_parallel_tasks:
@@ -143,7 +152,7 @@ class Builder:
                     "projects or selections in one DAG, give each generator its own task_id_prefix."
                 )
 
-    def _operator(self, task: Task, built: dict[str, Any]) -> Any:
+    def _operator(self, task: Task) -> Any:
         arguments = self._arguments(task)
         operator: Any
         if task.role in (Role.PLACEHOLDER, Role.LOADED):
@@ -151,8 +160,8 @@ class Builder:
             operator.model, operator.pipeline = task.model and task.model.name, self._pipeline
         else:
             arguments = {**self._defaults, **arguments, "pipeline": self._pipeline}
-            operator = self._working_operator(task, arguments, built)
-        if task.model and task.role in (Role.MODEL, Role.PLACEHOLDER):
+            operator = self._working_operator(task, arguments)
+        if task.model and task.role in (Role.MODEL, Role.PLACEHOLDER, Role.SOURCE):
             outside = task.model.name not in self._blueprint.models
             kind = "EXTERNAL" if outside else task.model.kind
             operator.ui_color = _COLOURS.get(kind.partition("_")[0], "#ffccbc")
@@ -160,9 +169,7 @@ class Builder:
             operator.custom_operator_name = kind
         return operator
 
-    def _working_operator(
-        self, task: Task, arguments: dict[str, Any], built: dict[str, Any]
-    ) -> Any:
+    def _working_operator(self, task: Task, arguments: dict[str, Any]) -> Any:
         name = task.model.name if task.model else ""
         if task.role is Role.MODEL:
             # A second run's task could only wait for the lock, or write twice if there is none.
@@ -171,6 +178,8 @@ class Builder:
             if self._pipeline.load_task:
                 return SQLMeshReportingModelOperator(model=name, **arguments)
             return SQLMeshModelOperator(model=name, **arguments)
+        if task.role is Role.SOURCE:
+            return SQLMeshSourceSensor(model=name, **arguments)
         if task.role is Role.AUDIT:
             audit = maintenance.SQLMeshAuditOperator(**arguments)
             audit.follows = name
@@ -189,7 +198,7 @@ class Builder:
 
             models = [name] if name else list(self._pipeline.model_tasks)
             for model in models:
-                built[model].has_triggers = True
+                self._loading[model].has_triggers = True
             return SQLMeshTriggerOperator(models=models, **arguments)
         return _HELPERS[task.role](**arguments)
 

@@ -8,8 +8,9 @@ import shlex
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.airflow.run.narrowing import require_matches
+from sqlmesh_dag_generator.airflow.run.pipeline import is_repeat
 from sqlmesh_dag_generator.airflow.run.skipping import tasks_to_skip
 from sqlmesh_dag_generator.airflow.run.xcom import storable
 from sqlmesh_dag_generator.errors import PermanentError
@@ -24,7 +25,7 @@ from sqlmesh_dag_generator.protocol.results import (
     Status,
 )
 from sqlmesh_dag_generator.reporting.results import values_of
-from sqlmesh_dag_generator.words import counted, listed
+from sqlmesh_dag_generator.words import counted, lacks, listed
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +36,17 @@ class SQLMeshStartOperator(SQLMeshOperator):
     command = "start"
 
     def work(self, this: Try) -> Result:
-        pipeline = self.pipeline
-        return this.perform(pipeline.opening(StartRun, list(pipeline.model_tasks), this.context))
+        pipeline, context = self.pipeline, this.context
+        require_matches(context)
+        return this.perform(pipeline.opening(StartRun, pipeline.models(context), self, context))
 
     def execute(self, context: Any) -> Any:
-        found = values_of(self.observed_work(context))
-        if self.pipeline.config.generation.mark_skipped and (
-            idle := tasks_to_skip(self, context, found["idle"])
+        pipeline, found = self.pipeline, values_of(self.observed_work(context))
+        if pipeline.restates and is_repeat(self, context):
+            found["reloads"] = True
+        left_out = pipeline.model_tasks.keys() - pipeline.models(context)
+        if pipeline.config.generation.mark_skipped and (
+            idle := tasks_to_skip(self, context, [*found["idle"], *left_out])
         ):
             found["skipped"] = sorted(idle)
             # Pushed by hand, because on Airflow 3 skipping others is the last thing a task does.
@@ -58,7 +63,7 @@ class SQLMeshGuardOperator(SQLMeshOperator):
     def work(self, this: Try) -> Result:
         pipeline, recovery = self.pipeline, self.pipeline.config.airflow.recovery
         found = pipeline.still_true(this.context)
-        models = list(found["gaps"] if found else pipeline.model_tasks)
+        models = list(found["gaps"] if found else pipeline.models(this.context))
         reports: list[GapReport] = []
         if models:
             window, policy = pipeline.window(this.context), pipeline.policy_of(self, this.context)
@@ -69,8 +74,7 @@ class SQLMeshGuardOperator(SQLMeshOperator):
         for report in reports:
             gap, name = report.gap, nodes[report.model].display_name
             gaps.setdefault(report.model, []).append(gap)
-            span = times.describe([(times.to_millis(gap.start), times.to_millis(gap.end))])
-            line = f"{name} lacks {span} ({counted(gap.intervals, 'interval')})"
+            line = lacks(name, **vars(gap))
             if report.outlook:
                 log.warning("%s. %s.", line, report.outlook)
             else:
@@ -110,7 +114,7 @@ class SQLMeshRecoveryOperator(SQLMeshOperator):
     def work(self, this: Try) -> Result:
         pipeline = self.pipeline
         # A run that an earlier release began has no such list.
-        models = pipeline.still_true(this.context).get("recoverable", list(pipeline.model_tasks))
+        models = pipeline.still_true(this.context).get("recoverable", pipeline.models(this.context))
         if not models:
             return LoadResult.skipped(
                 Reason.NO_GAPS, "There is no gap within the recovery bound.", left=[]
@@ -130,4 +134,5 @@ class SQLMeshFinishOperator(SQLMeshOperator):
         deciding = self.get_flat_relative_ids(upstream=True) - {self.pipeline.load_task}
         above = compat.task_states(this.context, deciding)
         failed = sorted(task_id for task_id, states in above.items() if "failed" in states)
-        return this.perform(FinishRun(had_work=bool(found.get("due")), failed_tasks=failed))
+        had_work = bool(found.get("due") or found.get("reloads"))
+        return this.perform(FinishRun(had_work, failed))

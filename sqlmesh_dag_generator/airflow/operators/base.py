@@ -15,6 +15,7 @@ from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.dag.settings import with_callbacks
 from sqlmesh_dag_generator.airflow.hooks.sqlmesh import SQLMeshHook, workspace_for
 from sqlmesh_dag_generator.airflow.metrics import report_metrics
+from sqlmesh_dag_generator.airflow.run.callbacks import add_fields, call_with_warnings
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
 from sqlmesh_dag_generator.airflow.run.xcom import storable
 from sqlmesh_dag_generator.config import DAGGeneratorConfig, ExecutionConfig
@@ -25,6 +26,7 @@ from sqlmesh_dag_generator.protocol.messages import Message, Send
 from sqlmesh_dag_generator.protocol.requests import Request
 from sqlmesh_dag_generator.protocol.results import R, Result
 from sqlmesh_dag_generator.reporting.events import View
+from sqlmesh_dag_generator.reporting.incidents import Incidents
 from sqlmesh_dag_generator.reporting.invocation import Invocation, watch
 from sqlmesh_dag_generator.reporting.results import values_of
 from sqlmesh_dag_generator.reporting.story import Story
@@ -41,6 +43,7 @@ class Try:
     hook: SQLMeshHook
     invocation: Invocation
     story: Story
+    incidents: Incidents
     execution: ExecutionConfig
 
     def perform(
@@ -53,6 +56,7 @@ class Try:
 
         def take(message: Message) -> None:
             self.invocation.take(message)
+            self.incidents.take(message)
             listener(message)
 
         def while_waiting() -> None:
@@ -83,6 +87,7 @@ class SQLMeshOperator(BaseOperator):
         state_connection: Any = None,
         config: DAGGeneratorConfig | None = None,
         pipeline: Pipeline | None = None,
+        on_warning_callback: Any = None,
         **kwargs: Any,
     ) -> None:
         defaults = kwargs.get("default_args") or {}
@@ -115,6 +120,12 @@ class SQLMeshOperator(BaseOperator):
             pipeline = Pipeline(workspace, workspace.config)
         self.pipeline = pipeline
         self.sqlmesh_environment = pipeline.config.sqlmesh.environment
+        callback = on_warning_callback or pipeline.config.airflow.on_warning_callback
+        [self.on_warning_callback] = with_callbacks({"on_warning_callback": callback}).values()
+
+    @classmethod
+    def get_serialized_fields(cls) -> frozenset[str]:
+        return super().get_serialized_fields() | compat.RESCHEDULING_FIELDS
 
     @abstractmethod
     def work(self, this: Try) -> Result: ...
@@ -135,21 +146,36 @@ class SQLMeshOperator(BaseOperator):
 
     def observed_work(self, context: Any) -> Any:
         """Returns what `work` does."""
-        with _without_traceback():
-            subject, heading = self.heading()
-            story = Story(subject)
-            self._hook = SQLMeshHook(workspace=self.pipeline.workspace)
-            self._hook.rendered(self._environment(), self._variables(context))
-            settings = self.pipeline.config.observer
-            with (
-                watch(settings, _integration(context), story, self.views()) as invocation,
-                self._announcing_retry(context, invocation),
-                invocation.running(self.command, heading) as closing,
-            ):
-                execution = self.pipeline.config.execution
-                result = self.work(Try(context, self._hook, invocation, story, execution))
-                closing["summary"] = result.summary
-            return result
+        incidents, subject = Incidents(self.pipeline.workspace.name_of), None
+        try:
+            with _without_traceback():
+                subject, heading = self.heading()
+                return self._watched_work(context, Story(subject), heading, incidents)
+        except Exception as error:
+            add_fields(error, subject, incidents.failure)
+            raise
+        finally:
+            self.tell_of(incidents.warnings, context)
+
+    def tell_of(self, warnings: list[dict[str, Any]], context: Any) -> None:
+        call_with_warnings(self, context, warnings)
+
+    def _watched_work(
+        self, context: Any, story: Story, heading: Sequence[str], incidents: Incidents
+    ) -> Any:
+        self._hook = SQLMeshHook(workspace=self.pipeline.workspace)
+        self._hook.rendered(self._environment(), self._variables(context))
+        config = self.pipeline.config
+        views: list[View] = [*self.views(), incidents]
+        with (
+            watch(config.observer, _integration(context), story, views) as invocation,
+            self._announcing_retry(context, invocation),
+            invocation.running(self.command, heading) as closing,
+        ):
+            this = Try(context, self._hook, invocation, story, incidents, config.execution)
+            result = self.work(this)
+            closing["summary"] = result.summary
+        return result
 
     def _environment(self) -> str:
         written, rendered = self.pipeline.config.sqlmesh.environment, self.sqlmesh_environment

@@ -6,22 +6,33 @@ from collections.abc import Sequence
 from typing import Any
 
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
-from sqlmesh_dag_generator.airflow.run.conf import Conf
+from sqlmesh_dag_generator.airflow.operators.environment import InEnvironment
+from sqlmesh_dag_generator.airflow.run.conf import Conf, require_rendered
 from sqlmesh_dag_generator.airflow.run.gates import gated_models
+from sqlmesh_dag_generator.airflow.run.narrowing import is_narrowed, require_matches
+from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.protocol.requests import Deploy, Lint, RunTests
-from sqlmesh_dag_generator.protocol.results import Result
+from sqlmesh_dag_generator.protocol.results import Reason, Result
 
 
-class SQLMeshPlanOperator(SQLMeshOperator):
-    """Plans the whole project and applies the plan. It never prompts."""
+class SQLMeshPlanOperator(InEnvironment):
+    """Plans the project, or the changes of a selection, and applies the plan. It never prompts."""
 
     command = "plan"
+    template_fields: Sequence[str] = (*InEnvironment.template_fields, "select")
     ui_color = "#ffe0b2"
 
     def __init__(
-        self, *, plan_only: bool | None = None, skip_backfill: bool | None = None, **kwargs: Any
+        self,
+        *,
+        plan_only: bool | None = None,
+        skip_backfill: bool | None = None,
+        select: str | Sequence[str] | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.select = select
+        self._has_selection = bool(select)
         settings = self.pipeline.config.generation
         self.plan_only = settings.plan_only if plan_only is None else plan_only
         self.skip_backfill = settings.skip_backfill if skip_backfill is None else skip_backfill
@@ -37,25 +48,48 @@ class SQLMeshPlanOperator(SQLMeshOperator):
 
     def work(self, this: Try) -> Result:
         conf, settings = Conf(this.context), self.pipeline.config.generation
+        if is_narrowed(this.context):
+            return self._not_in_a_narrowed_run(this, conf)
         workspace = self.pipeline.workspace
         destructive = conf.names("allow_destructive_models", None)
-        current = self._graph_is_current()
+        # One that was read from state says nothing about the files, and may not exist yet.
+        graph = None if settings.follows_state else workspace.graph
         return this.perform(
             Deploy(
                 plan_only=self._restraint(conf, "plan_only"),
                 skip_backfill=self._restraint(conf, "skip_backfill"),
                 backfill_all=settings.backfill_scope == "all",
                 forward_only=conf.flag("forward_only", False),
-                allow_destructive=sorted(workspace.inventory.selector.find(destructive)),
+                allow_destructive=sorted(workspace.inventory.selector.find(destructive))
+                if destructive
+                else (),
                 log_details=settings.log_plan_details,
-                gated=gated_models(self, this.context),
+                # No model's task follows in an environment apart, to load what a gate holds back.
+                gated=frozenset() if self.is_apart else gated_models(self, this.context),
                 in_run=bool(self.pipeline.plan_task),
                 force=settings.force_deploy or conf.flag("force_deploy", False),
-                definitions=workspace.definitions if current else None,
-                extras_hash=workspace.graph.extras_hash,
-                opened_files=workspace.graph.opened_files,
+                definitions=workspace.definitions if graph and self._graph_is_current() else None,
+                extras_hash=graph.extras_hash if graph else None,
+                opened_files=graph.opened_files if graph else (),
+                select=self._selected() if self._has_selection else (),
+                only_changed=self.is_apart,
             )
         )
+
+    def _not_in_a_narrowed_run(self, this: Try, conf: Conf) -> Result:
+        require_matches(this.context)
+        if asked := [key for key in ("force_deploy", "forward_only") if conf.flag(key, False)]:
+            raise ConfigError(
+                f"A run with select or exclude does not deploy, so {asked[0]} would do nothing. "
+                "Trigger the DAG with one or the other."
+            )
+        return Result.skipped(
+            Reason.NOT_SELECTED, "Nothing was deployed, since this run has select or exclude."
+        )
+
+    def _selected(self) -> list[str]:
+        require_rendered(self.select)
+        return sorted(self.pipeline.workspace.inventory.selector.select(self.select))
 
     def _restraint(self, conf: Conf, key: str) -> bool:
         """Conf lifts it only if every plan task has it. If not, false is the form's default."""

@@ -5,15 +5,14 @@ from __future__ import annotations
 import logging
 from collections import Counter, defaultdict
 from dataclasses import replace
-from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
 from sqlmesh_dag_generator.airflow.run.gates import gated_models
 from sqlmesh_dag_generator.airflow.run.handover import Handover, States
-from sqlmesh_dag_generator.airflow.run.pipeline import is_in_turn
 from sqlmesh_dag_generator.airflow.run.reporter import Reporter
+from sqlmesh_dag_generator.airflow.run.waiting import look_again_later
 from sqlmesh_dag_generator.protocol.requests import LoadModels
 from sqlmesh_dag_generator.protocol.results import Outcome, Reason, Result
 from sqlmesh_dag_generator.reporting.results import values_of
@@ -21,11 +20,6 @@ from sqlmesh_dag_generator.words import counted, listed
 
 log = logging.getLogger(__name__)
 
-BaseSensorOperator: Any = compat.BaseSensorOperator
-
-#: Without a triggerer, each look at the tasks that it waits for takes a worker. Airflow fails a
-#: task that is due again before its last worker has reported back, which can take 25 seconds.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=30), timedelta(minutes=1)
 _COUNTS = {
     "loaded": "loaded",
     "idle": "had nothing to load",
@@ -34,17 +28,15 @@ _COUNTS = {
 }
 
 
-class SQLMeshLoadOperator(BaseSensorOperator, SQLMeshOperator):
-    """It only speeds the run up: a model's failure is for the model's task to report.
-
-    It is a sensor so that Airflow 2 frees its worker while it waits for the user's tasks.
-    """
+class SQLMeshLoadOperator(SQLMeshOperator):
+    """It only speeds the run up: a model's failure is for the model's task to report."""
 
     command = "load"
     ui_color = "#dcedc8"
 
     def __init__(self, *, deferrable: bool, **kwargs: Any) -> None:
-        super().__init__(mode="reschedule", **kwargs)
+        super().__init__(**kwargs)
+        compat.allow_rescheduling(self)
         self.deferrable = deferrable
         self._dealt_with: dict[str, bool] = {}
         self._counts: Counter[str] = Counter()
@@ -66,25 +58,30 @@ class SQLMeshLoadOperator(BaseSensorOperator, SQLMeshOperator):
                 method_name="go_on",
                 kwargs={"dealt_with": self._dealt_with, "counts": dict(self._counts)},
             )
-        now = datetime.now(timezone.utc)
-        pause = (now - (context["dag_run"].start_date or now)) / 10
-        pause = min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-        raise compat.AirflowRescheduleException(now + pause)
+        return look_again_later(context)
+
+    def tell_of(self, warnings: list[dict[str, Any]], context: Any) -> None:
+        """That is for the models' tasks, which get them with their reports."""
 
     def _can_defer(self, context: Any) -> bool:
         return self.deferrable and not compat.runs_alone(context)
 
     def work(self, this: Try) -> Result:
         context = this.context
-        if not is_in_turn(context):
+        if not self.pipeline.is_in_turn(context):
             return Result.skipped(
                 Reason.LEFT_TO_MODEL_TASKS,
-                "Nothing loaded: after a retry or a clear, each model's task loads its own model.",
+                "Nothing loaded: after a retry or a clear, and in a backfill that restates, each "
+                "model's task loads its own model.",
             )
         can_defer = self._can_defer(context)
         reporter = Reporter(self.pipeline, context, this.invocation, can_defer)
         reporter.dealt_with, reporter.counts = self._dealt_with, self._counts
-        idle, skipped = self.pipeline.idle(context), reporter.at_start.get("skipped", ())
+        left_out = self.pipeline.model_tasks.keys() - self.pipeline.models(context)
+        idle, skipped = (
+            {*self.pipeline.idle(context), *left_out},
+            reporter.at_start.get("skipped", ()),
+        )
         while True:
             states = compat.task_states(context, self.dag.task_dict)
             handover = Handover(self, states, idle, skipped, self._dealt_with)
@@ -92,7 +89,7 @@ class SQLMeshLoadOperator(BaseSensorOperator, SQLMeshOperator):
             # A task that is rescheduled loses its XCom, so then it must load all in one go.
             if self._awaited and not can_defer:
                 break
-            self._hand_over(handover, reporter)
+            self._hand_over(handover, left_out, reporter)
             if handover.ready:
                 self._load(this, handover, states, reporter)
             if not (handover.ready and self._awaited):
@@ -106,11 +103,14 @@ class SQLMeshLoadOperator(BaseSensorOperator, SQLMeshOperator):
     def _task_of(self, name: str) -> Any:
         return self.dag.task_dict[self.pipeline.model_tasks[name]]
 
-    def _hand_over(self, handover: Handover, reporter: Reporter) -> None:
+    def _hand_over(self, handover: Handover, left_out: set[str], reporter: Reporter) -> None:
         """Reports on the models that need no engine."""
         nodes, by_reason = self.pipeline.workspace.inventory.lineage.nodes, defaultdict(list)
         for name in handover.idle:
-            reporter.take(Outcome(name, self._task_of(name).not_due()))
+            task = self._task_of(name)
+            reporter.take(
+                Outcome(name, task.not_selected() if name in left_out else task.not_due())
+            )
         for name, why in handover.left.items():
             reporter.leave(name, why)
             by_reason[why].append(nodes[name].display_name)
@@ -134,6 +134,7 @@ class SQLMeshLoadOperator(BaseSensorOperator, SQLMeshOperator):
             late_minutes={
                 n: t.late_minutes for n, t in tasks.items() if t.late_minutes is not None
             },
+            patient=frozenset(n for n, t in tasks.items() if t.wait_minutes is not None),
         )
         try:
             this.perform(request, reporter.take, reporter.send_now_and_then)

@@ -9,6 +9,7 @@ from typing import Any
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.operators.announcing import AnnouncingOperator
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.airflow.operators.environment import InEnvironment
 from sqlmesh_dag_generator.airflow.run.conf import Conf
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.protocol.requests import (
@@ -102,10 +103,11 @@ class SQLMeshRestateOperator(_OnRequest, AnnouncingOperator):
         return found.union(*(lineage.children[name] for name in found - lineage.declared.keys()))
 
 
-class SQLMeshAuditOperator(_OnRequest):
+class SQLMeshAuditOperator(_OnRequest, InEnvironment):
     """Runs audits on loaded data: all of it, unless a window is given."""
 
     command = "audit"
+    template_fields: Sequence[str] = (*_OnRequest.template_fields, "environment")
     ui_color = "#fff9c4"
     #: For one of `audit_tasks`, its model. Not in `models`, which Airflow runs as a template.
     follows: str | None = None
@@ -114,14 +116,19 @@ class SQLMeshAuditOperator(_OnRequest):
         super().__init__(**kwargs)
         self.blocking = blocking
 
+    def heading(self) -> tuple[str | None, Sequence[str]]:
+        return self.follows and self.pipeline.workspace.name_of(self.follows), ()
+
     def work(self, this: Try) -> Result:
-        pipeline = self.pipeline
-        if self.follows:
+        pipeline, conf = self.pipeline, Conf(this.context)
+        if not self.follows:
+            models, window = self.chosen_models(conf), self.chosen_window(conf)
+        elif pipeline.narrowing(this.context).keeps(self.follows):
             models, window = [self.follows], pipeline.tick(this.context)
         else:
-            conf = Conf(this.context)
-            models, window = self.chosen_models(conf), self.chosen_window(conf)
-        return this.perform(RunAudits(models, window, pipeline.policy, self.blocking))
+            return Result.skipped(Reason.NOT_SELECTED, "Nothing audited: this run leaves it out.")
+        only_changed = self.is_apart and not conf.names("models", self.models)
+        return this.perform(RunAudits(models, window, pipeline.policy, self.blocking, only_changed))
 
 
 class SQLMeshJanitorOperator(SQLMeshOperator):

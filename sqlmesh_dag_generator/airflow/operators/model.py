@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,17 +13,25 @@ from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.lineage import Findings, operator_lineage
 from sqlmesh_dag_generator.airflow.metrics import report_lateness
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
-from sqlmesh_dag_generator.errors import RunError
+from sqlmesh_dag_generator.airflow.run.pipeline import is_repeat
+from sqlmesh_dag_generator.airflow.run.waiting import has_waited, look_again_later
+from sqlmesh_dag_generator.errors import ConfigError, PermanentError, RunError
 from sqlmesh_dag_generator.graph.model import Model
-from sqlmesh_dag_generator.protocol.requests import RunModel
+from sqlmesh_dag_generator.protocol.requests import ReopenWindow, RunModel
 from sqlmesh_dag_generator.protocol.results import ModelResult, Reason
 from sqlmesh_dag_generator.protocol.steps import resource_id
 from sqlmesh_dag_generator.reporting.events import View
 from sqlmesh_dag_generator.reporting.results import values_of
 from sqlmesh_dag_generator.words import duration, listed
 
+log = logging.getLogger(__name__)
+
 #: The XCom key under which a model's task tells triggers of its new intervals.
 NEW_DATA = "new_data"
+_HOW_TO_RELOAD = (
+    "Clearing or backfilling a task does not reload data. To do that, set on_clear: restate, or "
+    "use a restate task (create_restate_task)."
+)
 
 
 class SQLMeshModelOperator(SQLMeshOperator):
@@ -38,12 +47,21 @@ class SQLMeshModelOperator(SQLMeshOperator):
         *,
         model: str,
         fail_if_late_minutes: float | None = None,
+        wait_minutes: float | None = None,
+        on_clear: str | None = None,
         asset_uri: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.model = model
         self.fail_if_late_minutes = fail_if_late_minutes
+        settings = self.pipeline.config.generation
+        self.wait_minutes = settings.wait_minutes if wait_minutes is None else wait_minutes
+        if self.wait_minutes:
+            compat.allow_rescheduling(self)
+        self.on_clear = str(on_clear or settings.on_clear).lower()
+        if self.on_clear not in ("keep", "restate"):
+            raise ConfigError(f"{self.task_id}: on_clear should be keep or restate.")
         self.has_triggers = False
         self._asset = asset_uri and compat.make_dataset(asset_uri)
         if self._asset:
@@ -77,6 +95,8 @@ class SQLMeshModelOperator(SQLMeshOperator):
 
     def _returned(self, context: Any) -> Any:
         result = self.observed_work(context)
+        if self.waits_on(result):
+            look_again_later(context)
         wanted = self.pipeline.config.generation.return_value and compat.can_push_xcom(context)
         return values_of(result) if wanted else None
 
@@ -94,16 +114,48 @@ class SQLMeshModelOperator(SQLMeshOperator):
         )
         report_lateness(model.display_name, result.overdue_seconds)
         self._refuse_lateness(result)
+        if self.waits_on(result):
+            return self._keep_waiting(this.context, result)
         if self._asset or self.has_triggers:
             self._announce(this.context, result)
         return result
 
     def _load(self, this: Try) -> ModelResult:
-        if self._model.name in self.pipeline.idle(this.context):
+        pipeline, context, name = self.pipeline, this.context, self._model.name
+        if not pipeline.narrowing(context).keeps(name):
+            return self.not_selected()
+        repeats = is_repeat(self, context)
+        restates = repeats and self.on_clear == "restate"
+        if restates and not compat.first_look(context):
+            self._reopen_window(this)
+        elif not restates and name in pipeline.idle(context):
             return self.not_due()
-        window = self.pipeline.window(this.context)
-        request = RunModel([self._model.name], window, self.pipeline.policy_of(self, this.context))
-        return self.completed(self._perform(this, request))
+        request = RunModel([name], pipeline.window(context), pipeline.policy_of(self, context))
+        result = self.completed(self._perform(this, request))
+        if repeats and not restates and result.reason is Reason.UP_TO_DATE:
+            return replace(result, summary=f"{result.summary} {_HOW_TO_RELOAD}")
+        return result
+
+    def _reopen_window(self, this: Try) -> None:
+        request = ReopenWindow(
+            [self._model.name], self.pipeline.tick(this.context), self.pipeline.policy
+        )
+        try:
+            log.info("%s", this.perform(request).summary)
+        except RunError as error:
+            # A retry would find the window loaded, and turn green.
+            raise PermanentError(f"{error}\nNothing was reloaded. Clear the task again.") from None
+
+    def waits_on(self, result: ModelResult) -> bool:
+        return self.wait_minutes is not None and bool(result.waits)
+
+    def _keep_waiting(self, context: Any, result: ModelResult) -> ModelResult:
+        if has_waited(context, self.wait_minutes or 0):
+            raise PermanentError(
+                f"{self._model.display_name} gave up waiting after {self.wait_minutes:g} min "
+                f"(wait_minutes): {result.waits}. A later run loads that time too."
+            )
+        return replace(result, summary=f"{result.summary} Waiting, without holding a worker.")
 
     def _perform(self, this: Try, request: RunModel) -> ModelResult:
         return this.perform(request)
@@ -113,6 +165,11 @@ class SQLMeshModelOperator(SQLMeshOperator):
         why = f"it has all that its cron ({model.cron}) made due by this run"
         summary = f"Nothing loaded into {model.display_name}: {why}."
         return ModelResult.skipped(Reason.NOT_DUE, summary, model=model.name, cron=model.cron)
+
+    def not_selected(self) -> ModelResult:
+        model = self._model
+        summary = f"Nothing loaded into {model.display_name}: this run's conf leaves it out."
+        return ModelResult.skipped(Reason.NOT_SELECTED, summary, model=model.name, cron=model.cron)
 
     def completed(self, result: ModelResult) -> ModelResult:
         """With what only the project's files know."""

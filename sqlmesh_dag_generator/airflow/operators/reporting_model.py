@@ -13,7 +13,6 @@ from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.lineage import Findings
 from sqlmesh_dag_generator.airflow.operators.base import Try
 from sqlmesh_dag_generator.airflow.operators.model import NEW_DATA, SQLMeshModelOperator
-from sqlmesh_dag_generator.airflow.run.pipeline import is_in_turn
 from sqlmesh_dag_generator.airflow.run.reports import Inbox, Report
 from sqlmesh_dag_generator.errors import RunError
 from sqlmesh_dag_generator.protocol.requests import RunModel
@@ -90,7 +89,7 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
         return self.after_waiting(context)
 
     def _find_report(self, context: Any) -> Report | None:
-        if not is_in_turn(context):
+        if not self.pipeline.is_in_turn(context):
             return None
         inbox = Inbox(
             lambda key: context["ti"].xcom_pull(task_ids=self.pipeline.load_task, key=key)
@@ -99,7 +98,7 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
         return inbox.report_on(self.model)
 
     def _loader_may_report(self, context: Any) -> bool:
-        if not is_in_turn(context) or compat.runs_alone(context):
+        if not self.pipeline.is_in_turn(context) or compat.runs_alone(context):
             return False
         loader = str(self.pipeline.load_task)
         return bool(compat.task_states(context, [loader]).get(loader, set()) - compat.ENDED)
@@ -108,9 +107,14 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
         from sqlmesh_dag_generator.protocol import wire
 
         report = self._report
+        if self.wait_minutes and compat.first_look(this.context):
+            # The report was told at the first look.
+            return super()._load(this)
+        if report:
+            this.incidents.take_over(report.warnings, report.failure)
         for level, text in report.lines if report else ():
             log.log(level, "%s", text)
-        if not report and is_in_turn(this.context):
+        if not report and self.pipeline.is_in_turn(this.context):
             log.info(
                 "%s has no report on this model, so this task loads it.", self.pipeline.load_task
             )
@@ -135,11 +139,14 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
         if limit and not self.execution_timeout and time.monotonic() - began > limit:
             raise RunError(over_time(self._model.display_name, limit))
 
+    def ends_well(self, result: ModelResult) -> bool:
+        return result.lets_children_go(self.late_minutes, self.wait_minutes is not None)
+
     def xcoms_if_plain(self, result: ModelResult, new_data: list[Any]) -> dict[str, Any] | None:
         """None if the task needs a worker, since a trigger can do no more than end it."""
         hooks = (self.on_success_callback, self.on_execute_callback, self._post_execute_hook)
         emitted = [outlet for outlet in self.outlets if new_data or outlet is not self._asset]
-        if any(hooks) or emitted or self.inlets or result.is_later_than(self.late_minutes):
+        if any(hooks) or emitted or self.inlets or not self.ends_well(result):
             return None
         returns = self.pipeline.config.generation.return_value and self.do_xcom_push
         return {

@@ -6,18 +6,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.operators.announcing import AnnouncingOperator
-from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
-from sqlmesh_dag_generator.errors import SelectionError
+from sqlmesh_dag_generator.airflow.operators.base import Try
+from sqlmesh_dag_generator.airflow.operators.environment import InEnvironment
+from sqlmesh_dag_generator.airflow.run import narrowing
+from sqlmesh_dag_generator.airflow.run.conf import require_rendered
+from sqlmesh_dag_generator.airflow.run.sources import look_at
+from sqlmesh_dag_generator.airflow.run.waiting import look_again_later
+from sqlmesh_dag_generator.errors import PermanentError, SelectionError
+from sqlmesh_dag_generator.graph.model import reach
 from sqlmesh_dag_generator.protocol.requests import RunAll
-from sqlmesh_dag_generator.protocol.results import Result
+from sqlmesh_dag_generator.protocol.results import LoadResult, Reason, Result
 
 
-class SQLMeshRunOperator(AnnouncingOperator):
+class SQLMeshRunOperator(InEnvironment, AnnouncingOperator):
     """Loads what is due of these models, and is red if any of them failed."""
 
     command = "run_all"
-    template_fields: Sequence[str] = (*SQLMeshOperator.template_fields, "select", "exclude")
+    template_fields: Sequence[str] = (*InEnvironment.template_fields, "select", "exclude")
     ui_color = "#dcedc8"
 
     def __init__(
@@ -30,20 +37,43 @@ class SQLMeshRunOperator(AnnouncingOperator):
         super().__init__(**kwargs)
         self.select = select
         self.exclude = exclude
-        self._is_narrowed = bool(select)
+        self._has_selection = bool(select)
+        self._waits = False
+        if self.pipeline.config.generation.sources:
+            compat.allow_rescheduling(self)
+
+    def form(self) -> dict[str, Any]:
+        return narrowing.FORM
+
+    def execute(self, context: Any) -> Any:
+        returned = super().execute(context)
+        if self._waits:
+            look_again_later(context)
+        return returned
 
     def work(self, this: Try) -> Result:
-        models = self._models()
-        policy = replace(self.pipeline.policy_of(self, this.context), scheduled=frozenset(models))
-        request = replace(self.pipeline.opening(RunAll, models, this.context), policy=policy)
-        return self.announced(this.perform(request), this.context)
+        pipeline, context = self.pipeline, this.context
+        narrowing.require_matches(context)
+        if not (models := list(filter(pipeline.narrowing(context).keeps, self._models()))):
+            nothing = LoadResult.skipped(Reason.NOT_SELECTED, "This run leaves its models out.")
+            return self.announced(nothing, context)
+        look = look_at(this, pipeline, pipeline.sources, models)
+        self._waits = look.waits
+        if look.waits:
+            return Result(look.summary)
+        held = reach(look.failed, pipeline.workspace.inventory.lineage.children)
+        models = [name for name in models if name not in held]
+        policy = replace(pipeline.policy_of(self, context), scheduled=frozenset(models))
+        request = replace(pipeline.opening(RunAll, models, self, context), policy=policy)
+        result = this.perform(request)
+        if look.failed:
+            raise PermanentError("\n".join([*look.failed.values(), result.summary]))
+        return self.announced(result, context)
 
     def _models(self) -> list[str]:
         workspace = self.pipeline.workspace
-        if self._is_narrowed and not "".join(self.select or ()).strip():
-            raise SelectionError(
-                "select renders as nothing in this run. To mean all models, have it render as *."
-            )
+        if self._has_selection:
+            require_rendered(self.select)
         selector, among = workspace.inventory.selector, workspace.models
         chosen = selector.select(self.select or "*", self.exclude or None, among=among)
         if not chosen:

@@ -10,12 +10,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.errors import ConfigError, SelectionError
 
 _DAYS_AGO = {"today": 0, "yesterday": 1}
 
 #: Each key's JSON type and help text. Text is allowed for all, since conf is often typed.
 _FIELDS = {
+    "select": ("array", "Load only these models: names or selectors, one per line. No deploy."),
+    "exclude": ("array", "Leave these models out: names or selectors, one per line. No deploy."),
     "models": ("array", "Model names or selectors, one per line. Empty for the task's default."),
     "start": ("string", "Such as 2026-01-31 or 2026-01-31T06:00, in UTC unless it says otherwise."),
     "end": ("string", "A date counts whole, a time is not included. Empty for up to now."),
@@ -44,12 +46,24 @@ def _is_ours(dag: Any, key: str) -> bool:
     return key in dag.params and dag.params.get_param(key).description == _FIELDS[key][1]
 
 
+def require_rendered(select: Any) -> None:
+    """For a task that was given a selection, since an empty one would mean all models."""
+    if not "".join(select or ()).strip():
+        raise SelectionError(
+            "select renders as nothing in this run. To mean all models, have it render as *."
+        )
+
+
 class Conf:
     def __init__(self, context: Any) -> None:
         self._values = context["dag_run"].conf or {}
         # Only the user's. A field of our form has the default of whichever task came first.
         params, dag = context["params"], context["dag"]
         self._params = {key: params.get(key) for key in _FIELDS if not _is_ours(dag, key)}
+
+    def is_in_form(self, key: str) -> bool:
+        """Whether the DAG has our field of this name."""
+        return key not in self._params
 
     def get(self, key: str, default: Any) -> Any:
         """From the run's conf, else the task's own default, else the DAG's params."""

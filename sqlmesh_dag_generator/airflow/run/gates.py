@@ -28,7 +28,12 @@ def gated_models(task: Any, context: Any, states: Any = None) -> frozenset[str]:
             there = _Gates(dag, workspace)
             if behind := there.behind(there.edges):
                 gated |= behind - here.loaded()
-    return frozenset(gated)
+    if sources := task.pipeline.sources:
+        # Only a task that has waited for a source may write what lies behind it.
+        lineage = workspace.inventory.lineage
+        behind = reach(sources, lineage.children) - here.loaded()
+        gated |= {name for name in behind if not lineage.nodes[name].is_see_through}
+    return frozenset(gated.union(task.pipeline.narrowing(context).excluded))
 
 
 class _Gates:

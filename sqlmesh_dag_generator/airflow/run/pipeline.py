@@ -11,8 +11,11 @@ from typing import Any, TypeVar
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.run.gates import gated_models
+from sqlmesh_dag_generator.airflow.run.narrowing import Narrowing, narrowing_of
 from sqlmesh_dag_generator.airflow.run.xcom import stored_by
+from sqlmesh_dag_generator.blueprint.sources import watched_sources
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
+from sqlmesh_dag_generator.config.generation import SourceConfig
 from sqlmesh_dag_generator.protocol.requests import Bound, Policy, RunOpening, Window
 from sqlmesh_dag_generator.protocol.results import Status
 from sqlmesh_dag_generator.ticks import Ticks
@@ -21,9 +24,13 @@ from sqlmesh_dag_generator.workspace import Workspace
 Opening = TypeVar("Opening", bound=RunOpening[Any])
 
 
-def is_in_turn(context: Any) -> bool:
-    """Whether this is a task's first try within a run, for which what others found still holds."""
-    return context["ti"].try_number <= 1 and not compat.is_task_test(context)
+def is_repeat(task: Any, context: Any) -> bool:
+    """Whether this try follows a clear or begins a backfill. A retry does neither."""
+    instance = context["ti"]
+    # A clear gives a task all its retries again.
+    first_try = instance.max_tries - (task.retries or 0) + 1
+    is_first = instance.try_number == first_try and not compat.is_task_test(context)
+    return is_first and (first_try > 1 or compat.is_backfill(context))
 
 
 @dataclass(eq=False, repr=False)
@@ -37,6 +44,10 @@ class Pipeline:
     start_task: str | None = None
     plan_task: str | None = None
     load_task: str | None = None
+    #: Whether any model's task loads its window again when it is cleared.
+    restates: bool = False
+    #: The `on_warning_callback` of each model that has a task, by its name as people write it.
+    warning_callbacks: dict[str, Any] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: Any) -> Pipeline:
         return self
@@ -52,9 +63,31 @@ class Pipeline:
             concurrency=self.config.execution.concurrency,
         )
 
+    @cached_property
+    def sources(self) -> dict[str, SourceConfig]:
+        """Those that are waited for."""
+        settings = self.config.generation
+        return watched_sources(self.workspace.inventory, settings) if settings.sources else {}
+
     def policy_of(self, task: Any, context: Any) -> Policy:
         """For a task that may write other models than its own."""
         return replace(self.policy, gated=gated_models(task, context))
+
+    def narrowing(self, context: Any) -> Narrowing:
+        return narrowing_of(self.workspace, context)
+
+    def models(self, context: Any) -> list[str]:
+        """Those of this run, parents first."""
+        return list(filter(self.narrowing(context).keeps, self.model_tasks))
+
+    def at_work(self, context: Any) -> set[str]:
+        """Those that may have something to load."""
+        return {*self.models(context)} - {*self.still_true(context).get("idle", ())}
+
+    def is_in_turn(self, context: Any) -> bool:
+        """Whether what other tasks of the run have found, or done, holds for this try."""
+        is_first = context["ti"].try_number <= 1 and not compat.is_task_test(context)
+        return is_first and not (self.restates and compat.is_backfill(context))
 
     def tick(self, context: Any) -> Window:
         """From the tick before this run to the run's end. A run that is no tick has no start."""
@@ -85,7 +118,7 @@ class Pipeline:
         step = found or (minutes and timedelta(minutes=minutes))
         return tick - step if step else None
 
-    def opening(self, kind: type[Opening], models: list[str], context: Any) -> Opening:
+    def opening(self, kind: type[Opening], models: list[str], task: Any, context: Any) -> Opening:
         """The request that starts a run of these models."""
         graph = self.workspace.graph
         return kind(
@@ -96,6 +129,8 @@ class Pipeline:
             projects=frozenset(model.project or "" for model in graph.models.values()),
             knows_variables=not self.config.airflow.task_env_vars,
             fail_on_drift=self.config.generation.on_drift == "fail",
+            has_files=not self.config.generation.follows_state,
+            reloads=self.restates and is_repeat(task, context),
         )
 
     def at_start(self, context: Any) -> Mapping[str, Any]:
@@ -104,7 +139,7 @@ class Pipeline:
 
     def still_true(self, context: Any) -> Mapping[str, Any]:
         """`at_start`, for a task that runs in its turn. A retried or cleared one reads state."""
-        if not is_in_turn(context):
+        if not self.is_in_turn(context):
             return {}
         found = self.at_start(context)
         return {} if context["ti"].task_id in found.get("skipped", ()) else found

@@ -13,12 +13,14 @@ from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.lineage import Findings
 from sqlmesh_dag_generator.airflow.metrics import report_lateness
+from sqlmesh_dag_generator.airflow.run.callbacks import callback_for, hidden
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
 from sqlmesh_dag_generator.airflow.run.reports import Outbox, Report
 from sqlmesh_dag_generator.protocol import wire
 from sqlmesh_dag_generator.protocol.messages import Happened, Message, Noted
 from sqlmesh_dag_generator.protocol.results import ModelResult, Outcome
 from sqlmesh_dag_generator.protocol.steps import resource_id
+from sqlmesh_dag_generator.reporting.incidents import Incidents
 from sqlmesh_dag_generator.reporting.invocation import Invocation
 from sqlmesh_dag_generator.reporting.transcript import Transcript
 from sqlmesh_dag_generator.runners.asking import error_of
@@ -46,7 +48,7 @@ class Reporter:
         self._may_be_plain = may_end_in_trigger and not compat.get_listener_manager().has_listeners
         self._outbox = Outbox(context)
         self._lock = threading.RLock()
-        self._watching: dict[str, tuple[Transcript, Findings]] = {}
+        self._watching: dict[str, tuple[Transcript, Findings, Incidents]] = {}
         self._ended: list[Outcome] = []
         self._reports: dict[str, Report] = {}
         self._sent_at = 0.0
@@ -77,15 +79,16 @@ class Reporter:
             if outcome.result or outcome.failure:
                 self._reports[outcome.model] = self._report(outcome)
             else:
-                self.leave(outcome.model, "a model before it had failed")
+                self.leave(outcome.model, "a model before it had failed, or must wait")
         if self._reports:
             self._outbox.send(self._reports)
             self._reports, self._sent_at = {}, time.monotonic()
 
-    def _views(self, name: str) -> tuple[Transcript, Findings]:
+    def _views(self, name: str) -> tuple[Transcript, Findings, Incidents]:
         if name not in self._watching:
             subject = self._nodes[name].display_name
-            self._watching[name] = Transcript(subject), Findings(resource_id(subject))
+            incidents = Incidents(self._pipeline.workspace.name_of)
+            self._watching[name] = Transcript(subject), Findings(resource_id(subject)), incidents
             self._watching[name][0].log.info(
                 "%s took this model up at %s UTC.",
                 self._pipeline.load_task,
@@ -94,10 +97,11 @@ class Reporter:
         return self._watching[name]
 
     def _show(self, name: str, message: Happened) -> None:
-        transcript, findings = self._views(name)
+        transcript, findings, incidents = self._views(name)
         event = {"event_type": message.event_type, **message.scopes, "payload": message.payload}
         try:
             findings(event, {})
+            incidents(event, {"sql": message.sql})
             if self._tells_story:
                 transcript.story(event, {"sql": message.sql})
         except Exception:
@@ -107,8 +111,10 @@ class Reporter:
         name, model = outcome.model, self._nodes[outcome.model]
         task = self._context["dag"].task_dict[self._pipeline.model_tasks[name]]
         with self._lock:
-            transcript, findings = self._watching.pop(name, (None, None))
+            transcript, findings, incidents = self._watching.pop(name, (None, None, None))
         report = Report()
+        if incidents:
+            report.failure, *report.warnings = hidden([incidents.failure, *incidents.warnings])
         if outcome.failure:
             log.error("%s", outcome.failure.text)
             self._invocation.conclude(
@@ -121,13 +127,11 @@ class Reporter:
             result = task.completed(outcome.result)
             outcome = replace(outcome, result=result)
             self._add_result(report, task, result)
-        self.dealt_with[name] = bool(
-            outcome.result and not outcome.result.is_later_than(task.late_minutes)
-        )
+        self.dealt_with[name] = bool(outcome.result and task.ends_well(outcome.result))
         # What Airflow would hide in a log must not stand in its database either.
         if outcome.failure:
-            hidden = replace(outcome.failure, text=compat.redact(outcome.failure.text))
-            outcome = replace(outcome, failure=hidden)
+            failure = replace(outcome.failure, text=compat.redact(outcome.failure.text))
+            outcome = replace(outcome, failure=failure)
         report.outcome = wire.encode(outcome).decode()
         lines = transcript.lines() if transcript else []
         report.lines = [(level, compat.redact(text)) for level, text in lines]
@@ -145,7 +149,7 @@ class Reporter:
         self.counts["idle" if result.reason else "loaded"] += 1
         if result.intervals or result.missing:
             log.info("%s", result.summary)
-        if self._may_be_plain:
+        if self._may_be_plain and not any(callback_for(task, each) for each in report.warnings):
             report.xcoms = task.xcoms_if_plain(
                 result, task.new_data(result, self.at_start, self._by_plan)
             )

@@ -26,6 +26,9 @@ class Report:
     outcome: str | None = None
     #: What OpenLineage needs: the `Findings`, and the warehouses.
     lineage: dict[str, Any] | None = None
+    #: For callbacks, as `Incidents` has them.
+    warnings: list[dict[str, Any]] = field(default_factory=list)
+    failure: dict[str, Any] = field(default_factory=dict)
     #: If the task has nothing left to do on a worker: its XComs, and its log's first and last.
     xcoms: dict[str, Any] | None = None
     heading: list[str] = field(default_factory=list)

@@ -36,7 +36,9 @@ class SQLMeshModelSensor(BaseSensorOperator, SQLMeshOperator):
     def work(self, this: Try) -> CoverageResult:
         pipeline, selector = self.pipeline, self.pipeline.workspace.inventory.selector
         name, readers = selector.one(self.model).name, selector.find(self.needed_by)
-        if readers and readers <= {*pipeline.still_true(this.context).get("idle", ())}:
+        narrowing = pipeline.narrowing(this.context)
+        asked, readers = bool(readers), {*filter(narrowing.keeps, readers)}
+        if asked and readers <= {*pipeline.still_true(this.context).get("idle", ())}:
             return CoverageResult(
                 "No model that reads it is due, so there is nothing to wait for.", covered=True
             )

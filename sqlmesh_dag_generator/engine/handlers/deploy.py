@@ -10,7 +10,7 @@ from sqlmesh.core.plan import Plan
 from sqlmesh.core.snapshot import SnapshotChangeCategory
 
 from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.engine.handlers.read_graph import extras_hash
+from sqlmesh_dag_generator.engine.describing import extras_hash
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.plans.allowance import PlanAllowance
 from sqlmesh_dag_generator.engine.plans.applying import apply, explained, live_allowance, only_plan
@@ -19,8 +19,9 @@ from sqlmesh_dag_generator.engine.plans.holding import reason_to_hold
 from sqlmesh_dag_generator.engine.plans.log import changes_of, log_plan
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import NotDeployed, ProjectError, RunError
+from sqlmesh_dag_generator.protocol.messages import Concern
 from sqlmesh_dag_generator.protocol.requests import Deploy
-from sqlmesh_dag_generator.protocol.results import PlanResult, Reason, Status
+from sqlmesh_dag_generator.protocol.results import Changes, PlanResult, Reason, Status
 from sqlmesh_dag_generator.words import listed, unquoted
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,10 @@ def deploy(session: Session, request: Deploy) -> PlanResult:
     with only_plan(session):
         if not request.backfill_all and _state_matches(session, request):
             return unchanged
-        log.info("Planning the whole project for %s, whatever this DAG selects.", environment)
+        if request.select:
+            log.info("Planning %s for %s.", listed(map(unquoted, request.select)), environment)
+        else:
+            log.info("Planning the whole project for %s, whatever this DAG selects.", environment)
         plan = _plan_of_still_files(session, request)
         if not plan.has_changes and not (request.backfill_all and plan.requires_backfill):
             return unchanged
@@ -45,7 +49,7 @@ def deploy(session: Session, request: Deploy) -> PlanResult:
         changes = changes_of(plan, allowance)
         if not request.plan_only and (held := reason_to_hold(session, request, plan, allowance)):
             log.warning("%s", held[1])
-            return PlanResult.skipped(held[0], f"Nothing was deployed. {held[1]}", changes=changes)
+            return _held_back(session, held[0], f"Nothing was deployed. {held[1]}", changes)
         if plan.uncategorized:
             raise ProjectError(
                 "SQLMesh cannot tell whether these changes break the models downstream: "
@@ -60,12 +64,17 @@ def deploy(session: Session, request: Deploy) -> PlanResult:
             )
         if request.skip_backfill and plan.requires_backfill:
             summary = "The plan needs a backfill and skip_backfill is set, so nothing was applied."
-            return PlanResult.skipped(Reason.BACKFILL_SKIPPED, summary, changes=changes)
+            return _held_back(session, Reason.BACKFILL_SKIPPED, summary, changes)
         changes = replace(changes, backfill=apply(session, plan, allowance))
         _note_time_of_deploy(session, plan)
     return PlanResult(
         f"Deployed to {environment}.", Status.APPLIED, plan_id=plan.plan_id, changes=changes
     )
+
+
+def _held_back(session: Session, reason: Reason, summary: str, changes: Changes) -> PlanResult:
+    session.warn(Concern.PLAN_HELD, None, summary)
+    return PlanResult.skipped(reason, summary, changes=changes)
 
 
 def _plan_of_still_files(session: Session, request: Deploy) -> Plan:
@@ -128,11 +137,19 @@ def _build(session: Session, request: Deploy) -> Plan:
             run=request.backfill_all or None,
             forward_only=request.forward_only or None,
             allow_destructive_models=request.allow_destructive or None,
-            include_unmodified=session.environment != "prod" or None,
+            include_unmodified=(session.environment != "prod" and not request.only_changed) or None,
+            select_models=request.select or None,
         )
         diff = builder._context_diff
+        is_whole = diff.is_new_environment and not (request.only_changed or request.select)
+        if request.only_changed and not diff.has_snapshot_changes:
+            # SQLMesh would refuse to make the environment, and the tasks after this one need it.
+            builder._include_unmodified = True
         # After a plan that died, state no longer shows which models it changed.
-        if not (request.backfill_all or diff.is_new_environment or diff.is_unfinalized_environment):
+        if request.backfill_all or is_whole or diff.is_unfinalized_environment:
+            # Given a selection, SQLMesh would leave the tables downstream of it empty.
+            builder._backfill_models = None if request.select else builder._backfill_models
+        else:
             # Modified includes all that a change reaches downstream; SQLMesh adds the parents.
             builder._backfill_models = {*diff.modified_snapshots, *(s.name for s in diff.added)}
         for snapshot in builder.build().uncategorized if request.forward_only else ():

@@ -8,9 +8,10 @@ from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.intervals.allowance import Allowance, Fate, Gap
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
 from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.protocol.messages import Concern
 from sqlmesh_dag_generator.protocol.requests import FindGaps
 from sqlmesh_dag_generator.protocol.results import GapReport, GapsResult, Hole
-from sqlmesh_dag_generator.words import counted
+from sqlmesh_dag_generator.words import counted, lacks
 
 
 def describe_gap(gap: Gap) -> Hole:
@@ -31,6 +32,12 @@ def find_gaps(session: Session, request: FindGaps) -> GapsResult:
         for snapshot in deployment.read(name for name in request.models if name in deployment)
         for gap in allowance.older_gaps(snapshot)
     ]
+    for report in reports:
+        if not report.outlook:
+            name = display_name(deployment[report.model])
+            session.warn(
+                Concern.GAP, report.model, f"{lacks(name, **vars(report.gap))}. It is left alone."
+            )
     return GapsResult(f"{counted(len(reports), 'gap')}.", reports=reports)
 
 

@@ -35,7 +35,8 @@ def load_models(session: Session, request: LoadModels) -> Result:
             else:
                 outcome = Outcome(name, end.result())
             session.recorder.send(outcome)
-            if not outcome.result or outcome.result.is_later_than(request.late_minutes.get(name)):
+            late_minutes, is_patient = request.late_minutes.get(name), name in request.patient
+            if not (outcome.result and outcome.result.lets_children_go(late_minutes, is_patient)):
                 for descendant in crew.hold_back(name):
                     session.recorder.send(Outcome(descendant))
     return Result(f"Went through {counted(len(request.models), 'model')}.")

@@ -30,19 +30,20 @@ def restate(session: Session, request: Restate) -> LoadResult:
                 "Apply a plan first."
             )
         with explained(session):
-            plan = (
-                session.load()
-                .plan_builder(
-                    session.environment,
-                    restate_models=request.models,
-                    start=times.to_datetime(request.start),
-                    end=times.to_datetime(request.end) if request.end else None,
-                    # What is restated is what is deployed, whatever state the files are in.
-                    skip_tests=True,
-                    skip_linter=True,
-                )
-                .build()
-            )
+            context = session.load()
+            # SQLMesh finds the models to restate among the files, which need not be here.
+            for snapshot in deployment.read(deployment.entries.keys() - context.models.keys()):
+                if snapshot.is_model:
+                    context._models[snapshot.name] = snapshot.model
+            plan = context.plan_builder(
+                session.environment,
+                restate_models=request.models,
+                start=times.to_datetime(request.start),
+                end=times.to_datetime(request.end) if request.end else None,
+                # What is restated is what is deployed, whatever state the files are in.
+                skip_tests=True,
+                skip_linter=True,
+            ).build()
         allowance = PlanAllowance(plan)
         changes = changes_of(plan, allowance)
         _require(deployment, request, changes.backfill, "Nothing was restated.")

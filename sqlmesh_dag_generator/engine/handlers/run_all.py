@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from sqlmesh_dag_generator.engine.handlers.find_gaps import find_gaps
 from sqlmesh_dag_generator.engine.handlers.finish_run import finish_run
 from sqlmesh_dag_generator.engine.handlers.start_run import start_run
 from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment
 from sqlmesh_dag_generator.engine.intervals.outcomes import load_each, loaded_by_model, why_not_all
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import RunError
-from sqlmesh_dag_generator.protocol.requests import FinishRun, RunAll
+from sqlmesh_dag_generator.protocol.requests import FindGaps, FinishRun, RunAll
 from sqlmesh_dag_generator.protocol.results import LoadResult, Reason
 from sqlmesh_dag_generator.words import counted, listed, unquoted
 
 
 def run_all(session: Session, request: RunAll) -> LoadResult:
     found = start_run(session, request)
+    if found.gaps:
+        # For its warnings.
+        find_gaps(session, FindGaps(list(found.gaps), request.window, request.policy))
     if not found.due:
         return LoadResult.skipped(Reason.NOT_DUE, f"Nothing loaded. {found.summary}")
     shared = SharedDeployment(session, request.policy.plan_wait_seconds)

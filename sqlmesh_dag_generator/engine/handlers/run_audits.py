@@ -10,6 +10,7 @@ from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, displa
 from sqlmesh_dag_generator.engine.intervals.tables import audit
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import PermanentError
+from sqlmesh_dag_generator.protocol.messages import Concern
 from sqlmesh_dag_generator.protocol.requests import RunAudits
 from sqlmesh_dag_generator.protocol.results import (
     AuditResult,
@@ -18,7 +19,7 @@ from sqlmesh_dag_generator.protocol.results import (
     Reason,
     Status,
 )
-from sqlmesh_dag_generator.words import counted, listed
+from sqlmesh_dag_generator.words import audit_finds, counted, listed
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,9 @@ def run_audits(session: Session, request: RunAudits) -> AuditsResult:
     audits: dict[str, dict[str, AuditResult]] = {}
     blocking: list[str] = []
     others: list[str] = []
-    for snapshot in deployment.read(name for name in request.models if name in deployment):
+    promoted = deployment.environment.promoted_snapshot_ids if request.only_changed else None
+    names = deployment.entries.keys() if promoted is None else {each.name for each in promoted}
+    for snapshot in deployment.read(name for name in request.models if name in names):
         recorded = calendar.recorded(snapshot)
         start = calendar.opening(snapshot) or (
             recorded[0][0] if recorded else calendar.first_moment(snapshot)
@@ -50,11 +53,15 @@ def run_audits(session: Session, request: RunAudits) -> AuditsResult:
                 own[name] = AuditResult(status, before.failing_rows + rows)
                 finding = f"{name} on {display_name(snapshot)} ({counted(rows, 'row')})"
                 (blocking if result.blocking else others).append(finding)
+                if not (result.blocking and request.blocking):
+                    text = audit_finds(name, display_name(snapshot), rows)
+                    session.warn(Concern.AUDIT, snapshot.name, text)
     if blocking and request.blocking:
         raise PermanentError(f"Audits failed: {listed(blocking)}. Mend the data, then restate it.")
     if not audits:
+        which = "deployed" if promoted is None else "changed"
         return AuditsResult.skipped(
-            Reason.NO_AUDITS, "Nothing was audited: no deployed model here has an audit."
+            Reason.NO_AUDITS, f"Nothing was audited: no {which} model here has an audit."
         )
     found = [*blocking, *others]
     summary = (

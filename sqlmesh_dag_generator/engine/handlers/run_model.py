@@ -39,12 +39,16 @@ def load_model(
             model=name,
         )
     snapshot, calendar = load.snapshot, loader.allowance.calendar
+    rest = why_not_all(load)
     if load.tally.intervals:
         result = _success(load, time.monotonic() - began)
+        if rest:
+            result = replace(result, summary=f"{result.summary} The rest must wait: {rest[1]}.")
     else:
-        reason, why = why_not_all(load) or (Reason.UP_TO_DATE, "it has all that is due in this run")
+        reason, why = rest or (Reason.UP_TO_DATE, "it has all that is due in this run")
         summary = f"Nothing loaded into {display_name(snapshot)}: {why}."
         result = ModelResult.skipped(reason, summary, model=name, cron=snapshot.node.cron)
+    result = replace(result, waits=rest and rest[1])
     if not (gaps := calendar.gaps(snapshot)):
         return result
     older = [gap for gap in gaps if not times.overlaps(gap, load.verdict.wanted)]
@@ -65,8 +69,6 @@ def _success(load: Load, seconds: float) -> ModelResult:
     )
     if warned := [name for name, audit in audits.items() if audit.failing_rows]:
         summary += f" Audits that warn: {listed(warned)}."
-    if rest := why_not_all(load):
-        summary += f" The rest must wait: {rest[1]}."
     return ModelResult(
         summary,
         model=load.snapshot.name,

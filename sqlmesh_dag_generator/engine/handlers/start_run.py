@@ -16,16 +16,19 @@ from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.intervals.statements import execute_statements
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ProjectError
+from sqlmesh_dag_generator.protocol.messages import Concern
 from sqlmesh_dag_generator.protocol.requests import RunOpening
 from sqlmesh_dag_generator.protocol.results import StartResult
 from sqlmesh_dag_generator.words import counted, listed, unquoted
 
 log = logging.getLogger(__name__)
 
+_NO_FILE = "deployed, but not in the files"
+
 
 def start_run(session: Session, request: RunOpening[Any]) -> StartResult:
     deployment = Deployment.settled(session, request.policy.plan_wait_seconds)
-    drift = _drift(deployment, request)
+    drift = _drift(session, deployment, request)
     session.context.notification_target_manager.notify(
         NotificationEvent.RUN_START, environment=session.environment
     )
@@ -37,9 +40,10 @@ def start_run(session: Session, request: RunOpening[Any]) -> StartResult:
     due = {s.name: wanted for s in snapshots if (wanted := allowance.wanted(s))}
     behind = [snapshot for snapshot in snapshots if allowance.calendar.gaps(snapshot)]
     older = {s.name: gaps for s in behind if (gaps := allowance.older_gaps(s))}
-    if due:
+    if due or request.reloads:
         execute_statements(session, deployment, RuntimeStage.BEFORE_ALL)
     busy = {*due, *(snapshot.name for snapshot in behind)}
+    idle = [] if request.reloads else [s.name for s in snapshots if s.name not in busy]
     summary = (
         f"Up to {times.describe_moment(request.window.end)} UTC, "
         f"{len(due):,} of {counted(len(request.models), 'model')} "
@@ -50,14 +54,14 @@ def start_run(session: Session, request: RunOpening[Any]) -> StartResult:
         f"{summary}: {listed(names)}." if due else f"{summary}.",
         boundary=times.to_datetime(request.window.end),
         due={name: times.merge(intervals) for name, intervals in due.items()},
-        idle=[snapshot.name for snapshot in snapshots if snapshot.name not in busy],
+        idle=idle,
         gaps={name: [describe_gap(gap) for gap in gaps] for name, gaps in older.items()},
         recoverable=[n for n, gaps in older.items() if Fate.RECOVERED in (g.fate for g in gaps)],
         drift=drift,
     )
 
 
-def _drift(deployment: Deployment, request: RunOpening[Any]) -> dict[str, str]:
+def _drift(session: Session, deployment: Deployment, request: RunOpening[Any]) -> dict[str, str]:
     drift = {
         name: how for name in request.models if (how := deployment.drift(name, request.definitions))
     }
@@ -65,17 +69,29 @@ def _drift(deployment: Deployment, request: RunOpening[Any]) -> dict[str, str]:
         drift = {name: how for name, how in drift.items() if name not in deployment}
     for snapshot in deployment.read(deployment.entries.keys() - request.definitions.keys()):
         if snapshot.node.project in request.projects:
-            drift[snapshot.name] = "deployed, but not in the files"
-    if drift:
-        message = (
-            f"The project's files and {deployment.environment.name} disagree: "
-            f"{listed(f'{unquoted(name)} ({how})' for name, how in sorted(drift.items()))}. "
-            "Tasks run what is deployed. Deploy with `sqlmesh plan` or the plan task."
+            drift[snapshot.name] = _NO_FILE
+    if drift and not request.has_files:
+        log.info(
+            "A plan has changed %s since the DAG was parsed. The DAG follows within two minutes.",
+            listed(map(unquoted, sorted(drift))),
         )
-        if request.fail_on_drift:
-            raise ProjectError(message)
-        log.warning("%s", message)
+    elif drift:
+        _warn_of(session, drift, request.fail_on_drift)
     return drift
+
+
+def _warn_of(session: Session, drift: dict[str, str], fails: bool) -> None:
+    advice = "Tasks run what is deployed. Deploy with `sqlmesh plan` or the plan task."
+    if _NO_FILE in drift.values():
+        advice += " A model without a file has no task, unless you set graph_source: deployed."
+    disagree = f"The project's files and {session.environment} disagree"
+    found = {name: f"{unquoted(name)} ({how})" for name, how in sorted(drift.items())}
+    message = f"{disagree}: {listed(found.values())}. {advice}"
+    if fails:
+        raise ProjectError(message)
+    log.warning("%s", message)
+    for name, words in found.items():
+        session.warn(Concern.DRIFT, name, f"{disagree}: {words}.")
 
 
 def _auto_restate(session: Session, deployment: Deployment) -> None:

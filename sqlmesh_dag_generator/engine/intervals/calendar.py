@@ -61,6 +61,19 @@ class Calendar:
         start = self._floor(snapshot, moment)
         return start, to_timestamp(snapshot.node.interval_unit.cron_next(times.to_datetime(start)))
 
+    def came_due(self, snapshot: Snapshot) -> Span:
+        """What the model's cron made due within the window. With no start, its latest period."""
+        start, end = (
+            moment and self._floor(snapshot, to_timestamp(snapshot.node.cron_floor(moment)))
+            for moment in (self.window.start, self.window.end)
+        )
+        return start or self.latest(snapshot), end or 0
+
+    def fitted(self, snapshot: Snapshot, span: Span) -> Span:
+        """Widened to whole intervals of the model, and cut off at its start."""
+        start = max(span[0], self.first_moment(snapshot))
+        return self.interval_at(snapshot, start)[0], self.interval_at(snapshot, span[1] - 1000)[1]
+
     def due_at(self, snapshot: Snapshot, interval: Span) -> int:
         return to_timestamp(snapshot.node.cron_next(interval[1] - 1000))
 

@@ -100,11 +100,13 @@ class Reloads:
         """The part of `span` that the reader lacks, and that its scheduled runs may never load."""
         if reader.depends_on_past:
             return []
-        lacking = times.subtract([self._fitted(reader, span)], self._calendar.recorded(reader))
+        lacking = times.subtract(
+            [self._calendar.fitted(reader, span)], self._calendar.recorded(reader)
+        )
         if not (self._calendar.window.bound and self._calendar.window.start):
             return lacking
         left = [gap.span for gap in self._allowance.older_gaps(reader) if gap.fate is Fate.LEFT]
-        return times.subtract(lacking, times.subtract(lacking, left))
+        return times.intersect(lacking, left)
 
     def _built_on(self, snapshot: Snapshot, span: Span) -> dict[Snapshot, list[Span]]:
         """Downstream: that time, and all after it, since a query may look back at any length."""
@@ -116,15 +118,11 @@ class Reloads:
             recorded = self._calendar.recorded(reader)
             repeatable = is_rebuilt_whole(reader) or not reader.depends_on_past
             if recorded and repeatable and reader.is_model and not reader.disable_restatement:
-                spans[reader] = [self._fitted(reader, (span[0], max(span[1], recorded[-1][1])))]
+                onward = span[0], max(span[1], recorded[-1][1])
+                spans[reader] = [self._calendar.fitted(reader, onward)]
             else:
                 spans[reader] = self._would_leave(reader, span)
         return spans
-
-    def _fitted(self, reader: Snapshot, span: Span) -> Span:
-        start = max(span[0], self._calendar.first_moment(reader))
-        interval_at = self._calendar.interval_at
-        return interval_at(reader, start)[0], interval_at(reader, span[1] - 1000)[1]
 
     def _mark(self, cause: Snapshot, spans: Mapping[Snapshot, list[Span]]) -> None:
         new = {

@@ -56,6 +56,7 @@ class _Thread(threading.local):
     """What is known between two calls that SQLMesh makes on the same thread."""
 
     in_query: str | None = None
+    last_engine: str | None = None
     statement: _Step | None = None
     batch: tuple[_Step, BaseException | None] | None = None
 
@@ -151,7 +152,7 @@ class Recorder:
 
     def _query(self, engine: str | None, query_id: Any, error: BaseException | None) -> None:
         statement, self._thread.statement = self._thread.statement, None
-        self._thread.in_query = engine
+        self._thread.in_query, self._thread.last_engine = engine, engine or self._thread.last_engine
         if statement:
             self._end(statement, error, {"query_id": str(query_id)} if query_id else {})
 
@@ -189,7 +190,9 @@ class Recorder:
             rows, blocking = int(result.count or 0), bool(result.blocking)
             status = "passed" if not rows else "failed" if blocking else "warned"
             payload.update(status=status, failing_rows=rows, blocking=blocking)
-            query = result.query.sql(result.audit.dialect, identify=True) if rows else None
+            # A built-in audit has no dialect, and the query is for pasting into the warehouse.
+            dialect = self._thread.last_engine or result.audit.dialect
+            query = result.query.sql(dialect, identify=True) if rows else None
         elif error:
             payload["error_type"] = type(error).__name__
         step = self._step("audit", {}, payload)

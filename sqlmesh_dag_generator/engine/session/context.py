@@ -34,7 +34,7 @@ from sqlmesh_dag_generator.graph.project import (
     warn_of_other_gateway,
     writable,
 )
-from sqlmesh_dag_generator.protocol.messages import Connected
+from sqlmesh_dag_generator.protocol.messages import Concern, Connected, Warned
 from sqlmesh_dag_generator.protocol.project import Project
 
 #: The servers' own words for what no retry mends. Any other failure to connect may be an outage.
@@ -124,6 +124,9 @@ class Session:
 
     def new_console(self) -> TaskConsole:
         return console_for(self.recorder, self.secrets.hide)
+
+    def warn(self, kind: Concern, model: str | None, text: str) -> None:
+        self.recorder.send(Warned(kind, model, self.secrets.hide(text)))
 
     @property
     def environment(self) -> str:

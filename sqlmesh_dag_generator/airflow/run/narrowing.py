@@ -1,0 +1,65 @@
+"""A run whose conf has `select` or `exclude`, and so loads only some of the DAG's models."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from sqlmesh_dag_generator.airflow.run.conf import Conf
+from sqlmesh_dag_generator.errors import SelectionError
+from sqlmesh_dag_generator.selection import Selector
+
+FORM = dict.fromkeys(["select", "exclude"])
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    #: None for all.
+    selected: Collection[str] | None = None
+    excluded: Collection[str] = ()
+
+    def keeps(self, name: str) -> bool:
+        return (self.selected is None or name in self.selected) and name not in self.excluded
+
+
+def is_narrowed(context: Any) -> bool:
+    return any(_asked(context))
+
+
+def narrowing_of(workspace: Any, context: Any) -> Narrowing:
+    select, exclude = _asked(context)
+    if not (select or exclude):
+        return Narrowing()
+    search = workspace.inventory.selector.search
+    return Narrowing(search(select)[0] if select else None, search(exclude)[0])
+
+
+def require_matches(context: Any) -> None:
+    """Among several projects in one DAG, a selector need only match in one."""
+    select, exclude = _asked(context)
+    if not (select or exclude):
+        return
+    tasks = context["dag"].tasks
+    pipelines = [t.pipeline for t in tasks if getattr(t, "command", "") in ("start", "run_all")]
+    selectors: list[Selector] = [each.workspace.inventory.selector for each in pipelines]
+    complaints = [selector.search([*select, *exclude])[1] for selector in selectors]
+    for term in complaints[0]:
+        if all(term in others for others in complaints):
+            # The one with a suggestion, if any has one.
+            raise SelectionError(max((others[term] for others in complaints), key=len))
+    for pipeline in pipelines:
+        narrowing = narrowing_of(pipeline.workspace, context)
+        if any(map(narrowing.keeps, pipeline.model_tasks or pipeline.workspace.models)):
+            return
+    raise SelectionError(
+        "This run's select and exclude leave no model that this DAG loads. Trigger it with others; "
+        "to select the readers of a source, put + after it."
+    )
+
+
+def _asked(context: Any) -> tuple[list[str], list[str]]:
+    """A param of the user's that has one of these names keeps its own meaning."""
+    conf = Conf(context)
+    select, exclude = (conf.names(key, None) if conf.is_in_form(key) else [] for key in FORM)
+    return select, exclude

@@ -1,0 +1,56 @@
+"""One look at the sources that are waited for."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
+from sqlmesh_dag_generator.airflow.run.waiting import has_waited
+from sqlmesh_dag_generator.blueprint.sources import readers_of
+from sqlmesh_dag_generator.protocol.messages import Concern, Warned
+from sqlmesh_dag_generator.protocol.requests import CheckSources, Source
+from sqlmesh_dag_generator.words import unquoted
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Look:
+    summary: str
+    #: Whether a source is not fresh enough, and still has time.
+    waits: bool = False
+    #: Those whose time is over: the ones to fail on, each with the error, and whether others warn.
+    failed: dict[str, str] = field(default_factory=dict)
+    warned: bool = False
+
+
+def look_at(this: Any, pipeline: Pipeline, names: Iterable[str], models: Collection[str]) -> Look:
+    """`models` are those that may have something to load."""
+    lineage, context, sources = pipeline.workspace.inventory.lineage, this.context, []
+    for name in names:
+        if readers := sorted(readers_of(name, lineage).intersection(models)):
+            entry = pipeline.sources[name]
+            lag = round(entry.lag_minutes * 60_000)
+            sources.append(Source(name, readers, entry.column, entry.sql, lag))
+    if not sources:
+        return Look("No model that reads it is due, so there is nothing to wait for.")
+    found = this.perform(CheckSources([], pipeline.window(context), pipeline.policy, sources))
+    if not all(has_waited(context, pipeline.sources[n].timeout_minutes) for n in found.stale):
+        return Look(f"Waiting, without holding a worker: {' '.join(found.stale.values())}", True)
+    look = Look(found.summary)
+    for name, seen in found.stale.items():
+        entry = pipeline.sources[name]
+        text = f"Gave up waiting after {entry.timeout_minutes:g} min: {seen}"
+        if entry.on_timeout == "fail":
+            look.failed[name] = (
+                f"{text} Nothing is recorded for its readers, so a later run loads this time too. "
+                f"If {unquoted(name)} is often this far behind, raise its lag_minutes."
+            )
+        else:
+            log.warning("%s Its readers go on, since on_timeout is warn.", text)
+            this.incidents.take(Warned(Concern.STALE_SOURCE, name, text))
+            look.warned = True
+    return look

@@ -1,0 +1,96 @@
+"""Makes a run's window due again, as `sqlmesh plan --restate-model` would for that window.
+
+Nothing is loaded here. Each model's own task does that, in this run or in its next.
+"""
+
+from __future__ import annotations
+
+from graphlib import TopologicalSorter
+
+from sqlmesh.core.snapshot import Snapshot
+
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.engine.intervals.calendar import Calendar, is_rebuilt_whole
+from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
+from sqlmesh_dag_generator.engine.intervals.reloads import make_due_again
+from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.errors import PermanentError
+from sqlmesh_dag_generator.graph.model import reach
+from sqlmesh_dag_generator.protocol.requests import ReopenWindow
+from sqlmesh_dag_generator.protocol.results import LoadResult, Reason
+from sqlmesh_dag_generator.times import Span
+from sqlmesh_dag_generator.words import listed
+
+_INSTEAD = "use a restate task (create_restate_task)"
+
+
+def reopen_window(session: Session, request: ReopenWindow) -> LoadResult:
+    [name] = request.models
+    deployment = Deployment.settled(session, request.policy.plan_wait_seconds)
+    if name not in deployment:
+        return LoadResult.skipped(Reason.NOT_DEPLOYED, "There is nothing to reload.")
+    snapshot, calendar = deployment[name], Calendar(deployment, request.window)
+    start, end = calendar.came_due(snapshot)
+    loaded = times.intersect([(start, end)], calendar.recorded(snapshot))
+    if why := _why_not(snapshot, start < end, bool(loaded)):
+        return LoadResult.skipped(Reason.UP_TO_DATE, f"Nothing is reloaded: {why}.")
+    if session.environment != "prod":
+        raise PermanentError(
+            f"Nothing was reloaded: {session.environment} may share its tables with prod, so "
+            f"on_clear: restate works in prod only. Here, {_INSTEAD}."
+        )
+    # The lookback is loaded with the window, so that time changes for the readers too.
+    window = calendar.look_back(snapshot, loaded[0][0]), loaded[-1][1]
+    readers = _due_downstream(calendar, snapshot, window)
+    if widened := [s for s in (snapshot, *readers) if _reloads_all_history(s)]:
+        raise PermanentError(
+            f"Nothing was reloaded. Restating {display_name(snapshot)} would reload more than "
+            f"this run's window of {listed(map(display_name, widened))}, whose rows depend on the "
+            f"order in which they were loaded. If you want that, {_INSTEAD}. If not, mark this "
+            "task as a success."
+        )
+    make_due_again(session.state, {snapshot: loaded, **readers})
+    summary = f"Reloading {times.describe(loaded)}, since on_clear is restate."
+    if readers:
+        summary += (
+            f" These follow, in this run or their next: {listed(map(display_name, readers))}."
+        )
+    return LoadResult(summary)
+
+
+def _why_not(snapshot: Snapshot, came_due: bool, is_loaded: bool) -> str | None:
+    name = display_name(snapshot)
+    if snapshot.is_seed:
+        return f"{name} is a seed, which changes only when its file is deployed"
+    if not snapshot.is_model or snapshot.is_symbolic:
+        return f"{name} has no rows of its own"
+    if not came_due:
+        return f"no period of {name} came due in this run. Clear the run in which one did"
+    if not is_loaded:
+        return f"{name} does not have this run's window yet"
+    return f"{name} has disable_restatement set" if snapshot.disable_restatement else None
+
+
+def _reloads_all_history(snapshot: Snapshot) -> bool:
+    return snapshot.depends_on_past and not is_rebuilt_whole(snapshot)
+
+
+def _due_downstream(calendar: Calendar, top: Snapshot, window: Span) -> dict[Snapshot, list[Span]]:
+    """As in SQLMesh, only an incremental parent passes on more than the window."""
+    deployment = calendar.deployment
+    below = reach([top.name], deployment.children) - {top.name}
+    deployment.read(below)
+    passed_on, due = {top.name: window}, {}
+    parents = {name: deployment.parents(name) for name in sorted(below)}
+    for name in TopologicalSorter(parents).static_order():
+        spans = [passed_on[parent] for parent in parents.get(name, ()) if parent in passed_on]
+        if not spans or (reader := deployment[name]).disable_restatement:
+            continue
+        span = calendar.fitted(reader, (min(s[0] for s in spans), max(s[1] for s in spans)))
+        passed_on[name] = span if reader.is_incremental and span[0] < span[1] else window
+        recorded = calendar.recorded(reader) if reader.evaluatable else []
+        if stale := times.intersect([span], recorded):
+            due[reader] = stale
+        elif recorded and is_rebuilt_whole(reader):
+            due[reader] = [calendar.interval_at(reader, recorded[-1][1] - 1000)]
+    return due
