@@ -28,7 +28,7 @@ test-system: $(READY)  ## The tests that start a scheduler or Kubernetes, instal
 # uv finds each Python, or downloads it. PYENV_VERSION lets it see pyenv's.
 # dbt does not run on Python 3.14, so its tests go with 3.11.
 NEWEST := PYENV_VERSION=3.14 $(MAKE) PYTHON=3.14 VENV=.venv-3.14
-FACING := $(addprefix tests/test_,$(addsuffix .py,twin failures dags examples)) \
+FACING := $(addprefix tests/test_,$(addsuffix .py,twin failures dags examples status)) \
 	$(addprefix tests/test_clearing.py::test_,a_retry_never_reloads without_the_setting_the_log_says_how_to_reload) \
 	tests/test_waiting.py::test_a_source_that_stays_stale_is_red_and_no_day_is_lost \
 	$(addprefix tests/test_together.py::test_, \

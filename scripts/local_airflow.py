@@ -11,10 +11,10 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from pathlib import Path
 
-from scripts.workbench import ROOT, deploy_example, run, set_up
+from scripts.showroom import furnish
+from scripts.workbench import ROOT, preloading, run, set_up
 from sqlmesh_dag_generator import is_airflow_3
 
 
@@ -99,14 +99,17 @@ def main() -> None:
         sys.exit(f"Port {port} is taken. Choose another: make ui PORT=8081")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     environment = {**set_up(folder), **settings(port)}
-    deploy_example(folder, environment, folder / "setup.log", ago=timedelta(hours=3))
+    furnish(folder, environment)
     print("Starting Airflow, which takes about half a minute…", flush=True)
     with (
         suppress(KeyboardInterrupt),
+        preloading(folder),
         started(folder, environment, port) as services,
     ):
         print(
-            f"Open http://127.0.0.1:{port}/dags/bikeshare and switch the DAG on. Ctrl-C stops it.",
+            f"Open http://127.0.0.1:{port}/dags/on_call/plugin/sqlmesh. Within a minute, that DAG "
+            "has a failed model and a late source.\nThe other DAGs are healthy: switch any on. "
+            "Ctrl-C stops Airflow.",
             flush=True,
         )
         while services.all_alive():

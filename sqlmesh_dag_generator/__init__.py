@@ -25,6 +25,7 @@ _MODULES = {
     "airflow.operators.model": "SQLMeshModelOperator",
     "airflow.operators.run": "SQLMeshRunOperator",
     "airflow.operators.environment": "SQLMeshInvalidateOperator",
+    "airflow.operators.status": "SQLMeshStatusOperator",
     "airflow.sensors.model": "SQLMeshModelSensor",
     "airflow.operators.deploy": "SQLMeshLintOperator SQLMeshPlanOperator SQLMeshUnitTestOperator",
     "airflow.operators.maintenance": "SQLMeshAuditOperator SQLMeshBackfillOperator "
@@ -65,6 +66,7 @@ __all__ = [
     "SQLMeshPlanOperator",
     "SQLMeshRestateOperator",
     "SQLMeshRunOperator",
+    "SQLMeshStatusOperator",
     "SQLMeshUnitTestOperator",
     "SelectionError",
     "TaskOverride",
@@ -106,6 +108,7 @@ if TYPE_CHECKING:
     )
     from sqlmesh_dag_generator.airflow.operators.model import SQLMeshModelOperator
     from sqlmesh_dag_generator.airflow.operators.run import SQLMeshRunOperator
+    from sqlmesh_dag_generator.airflow.operators.status import SQLMeshStatusOperator
     from sqlmesh_dag_generator.airflow.sensors.model import SQLMeshModelSensor
     from sqlmesh_dag_generator.airflow_compat import (
         BaseHook,

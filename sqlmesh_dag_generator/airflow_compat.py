@@ -126,6 +126,15 @@ def supports_display_names() -> bool:
     return _version() >= (2, 9)
 
 
+def has_plugin_tabs() -> bool:
+    return _version() >= (3, 1)
+
+
+def infers_a_fields_type() -> bool:
+    """Whether the trigger form shows a param with no type by the type of its default."""
+    return is_airflow_3()
+
+
 def triggers_can_end_tasks() -> bool:
     """They can start them too, though 3.1 and 3.2 ignore the wish."""
     return _version() >= (2, 10)
@@ -330,6 +339,12 @@ def xcom_in(dag_id: str, run_id: str, task_id: str, key: str) -> Any:
 def set_xcom_in(dag_id: str, run_id: str, task_id: str, key: str, value: Any) -> None:
     """Airflow 3 would store the XCom of a trigger's event as text, and past a custom backend."""
     _xcom().set(key=key, value=value, dag_id=dag_id, run_id=run_id, task_id=task_id)
+
+
+def set_xcom_in_database(context: Any, key: str, value: Any) -> None:
+    """Past a custom backend, which the API server may not reach. For Airflow 3."""
+    owner = {k: getattr(context["ti"], k) for k in ("dag_id", "run_id", "task_id", "map_index")}
+    importlib.import_module("airflow.sdk.bases.xcom").BaseXCom.set(key=key, value=value, **owner)
 
 
 def _xcom() -> Any:

@@ -264,6 +264,18 @@ class SQLMeshDAGGenerator:
         operator = _airflow("operators.environment").SQLMeshInvalidateOperator
         return self._task(operator, dag, task_id, execution_timeout, kwargs)
 
+    def create_status_task(
+        self,
+        dag: Any,
+        task_id: str = ids.STATUS,
+        fail_if_behind: bool = False,
+        execution_timeout: timedelta | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        kwargs.update(fail_if_behind=fail_if_behind)
+        operator = _airflow("operators.status").SQLMeshStatusOperator
+        return self._task(operator, dag, task_id, execution_timeout, kwargs)
+
     def create_janitor_task(
         self,
         dag: Any,

@@ -5,11 +5,12 @@ from __future__ import annotations
 import difflib
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from sqlmesh_dag_generator import times
 
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|.?)")
 
 
@@ -23,6 +24,13 @@ def did_you_mean(typed: str, known: Iterable[str], prefix: str = "", cutoff: flo
 def counted(number: int, noun: str) -> str:
     plural = "es" if noun.endswith("ch") else "s"
     return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def so_many(some: int, total: int, noun: str) -> str:
+    """The subject and verb of "2 of 5 models are due"."""
+    if not some:
+        return f"no {noun} is"
+    return f"{some:,} of {counted(total, noun)} {'is' if some == 1 else 'are'}"
 
 
 def listed(names: Iterable[str], limit: int = 8) -> str:
@@ -76,3 +84,20 @@ def lacks(model: str, start: datetime, end: datetime, intervals: int) -> str:
 
 def audit_finds(audit: str, model: str, rows: int) -> str:
     return f"The audit {audit} found {counted(rows, 'row')} in {model}."
+
+
+def on_one_line(text: str) -> str:
+    """A project's own words must not move the cursor or break a line."""
+    return _CONTROL.sub(" ", text)
+
+
+def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """By hand, because rich takes a second to lay out a thousand rows."""
+    cells = [[on_one_line(cell) for cell in row] for row in (head, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def nothing_done(model: str, is_audited: bool, why: str) -> str:
+    """`is_audited` is for what has no rows of its own: a source or a standalone audit."""
+    return f"Nothing {'audited for' if is_audited else 'loaded into'} {model}: {why}."

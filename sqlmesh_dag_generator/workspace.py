@@ -64,6 +64,8 @@ class Workspace:
         self._may_ask_airflow = may_ask_airflow or config.generation.follows_state
         #: The DAGs that were given tasks of its models, by id.
         self.dags: dict[str, Any] = {}
+        #: The ids of the DAGs that were given its `restate` and its `backfill` task.
+        self.forms: dict[str, str] = {}
 
     def __deepcopy__(self, memo: Any) -> Workspace:
         # Airflow copies DAGs, and a thousand tasks share this.

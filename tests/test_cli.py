@@ -313,7 +313,9 @@ def test_status_says_why_a_table_is_stale_and_writes_nothing(cli, duck, clock):
 
     assert cli("-p", project.path, "--status") == 1
     assert "████░░░░·  2026-03-03 00:00      30.0 h behind" in cli.out
-    assert "m.b lacks 2026-03-03 00:00 → 2026-03-05 00:00 (2 intervals): it reads m.a" in cli.out
+    assert (
+        "m.b lacks 2026-03-03 00:00 → 2026-03-05 00:00 (2 intervals): it waits for m.a" in cli.out
+    )
     assert cli("-p", project.path, "--status", "-s", "monthly", "--format", "json") == 0
     assert json.loads(cli.out)[0]["loaded_through"] == "2026-03-01T00:00:00+00:00"
     assert (project.path / "wh.duckdb").read_bytes() == before

@@ -61,7 +61,7 @@ def test_tasks_say_what_they_are_and_take_the_dags_defaults_unless_overridden(ex
     assert not supports_display_names() or rides.task_display_name == "staging.rides"
     assert "| revenue\\_cents | INT | Before tax |" in revenue.doc_md
     assert "**Read by:** marts.revenue\\_forecast" in revenue.doc_md
-    assert revenue.operator_name == "INCREMENTAL_BY_TIME_RANGE"
+    assert revenue.operator_name == "BY_TIME_RANGE"
     assert (
         revenue.ui_color == rides.ui_color != tasks['"warehouse"."marts"."member_value"'].ui_color
     )

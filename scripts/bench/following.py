@@ -13,7 +13,7 @@ from tests.support.servers import wait_until
 SOURCES = ("files", "deployed")
 
 
-def _plan(lab: Lab, project: Synthetic) -> None:
+def deploy_empty(lab: Lab, project: Synthetic) -> None:
     """State is all that counts here, so no table gets a row."""
     options = ["--auto-apply", "--no-prompts", "--empty-backfill", "--execution-time"]
     lab.time(["sqlmesh", "plan", *options, f"{END} 00:00"], cwd=project.path)
@@ -24,7 +24,7 @@ def deployed_parse(lab: Lab) -> Table:
     table = Table("cpu", f"A warm parse of {size:,} models")
     project = lab.project(size)
     if not project.deployed:
-        _plan(lab, project)
+        deploy_empty(lab, project)
     for turn in range(2 if lab.quick else 10):
         for source in SOURCES:
             cost = lab.probe("ours", lab.dag_file("ours", project, graph_source=source))
@@ -38,7 +38,7 @@ def deployed_arrive(lab: Lab) -> Table:
     size = 30 if lab.quick else 3000
     table = Table("wall", f"The DAG processor follows a state of {size:,} models")
     project = lab.project(size)
-    _plan(lab, project)
+    deploy_empty(lab, project)
     shutil.rmtree(project.path / ".sqlmesh-dag-gen", ignore_errors=True)
     lab.forget_runs()
     lab.dag_file("ours", project, graph_source="deployed")
@@ -58,7 +58,7 @@ def deployed_arrive(lab: Lab) -> Table:
     with local_airflow.started(lab.folder, paused, lab.port):
         time_until_stored("with no cache, until the DAG is stored", "sqlmesh_start")
         file = project.model("late.comer", "kind VIEW", "SELECT 1 AS n")
-        _plan(lab, project)
+        deploy_empty(lab, project)
         seconds = time_until_stored("from the end of a deploy to its model's task", "late_comer")
     file.unlink()
     table.figure("seconds for that", seconds, at_most=120)

@@ -7,7 +7,6 @@ from datetime import datetime, timedelta
 from typing import Any
 
 import pendulum
-from airflow.plugins_manager import AirflowPlugin
 from airflow.timetables.base import DagRunInfo, DataInterval, Timetable
 
 from sqlmesh_dag_generator.ticks import Ticks
@@ -61,8 +60,3 @@ class SQLMeshTimetable(Timetable):
             return None
         interval = _interval(start, self._ticks.after(start))
         return DagRunInfo.interval(interval.start, interval.end)
-
-
-class SQLMeshPlugin(AirflowPlugin):
-    name = "sqlmesh"
-    timetables = [SQLMeshTimetable]  # noqa: RUF012

@@ -16,6 +16,42 @@ _ESCAPES = str.maketrans(
 )
 _OPENING = re.compile(r"^(\d*)((?<=\d)[.)](?=\s|$)|(?<!\d)[-+=])")
 _MAX_NAMES = 25
+DAG_HEADING = "### SQLMesh project"
+
+#: What each task that is no model's is for, by its command.
+_PURPOSES = {
+    "audit": "Runs audits on data that is already loaded. It changes nothing.",
+    "backfill": "Loads what is missing in a window that you choose. Data that is loaded already "
+    "stays as it is. Trigger the DAG to give the models and the window.",
+    "end": "Ends the run, and carries a model's failure into the run's state. It takes no worker.",
+    "finish": "Runs the project's `after_all` and sends SQLMesh's notifications, also after a "
+    "model has failed.",
+    "guard": "Names the time that models lack from before this run, and says for each such gap "
+    "whether this run fills it, or how you can. It changes nothing.",
+    "health_check": "Checks that the warehouse and SQLMesh's state answer. It changes nothing.",
+    "invalidate": "Lets a virtual environment expire, so that the next janitor removes it. It "
+    "refuses prod.",
+    "janitor": "Removes expired environments, and tables that no environment uses. After a DAG's "
+    "models, it does so once a day.",
+    "lint": "Runs the project's linter, and names each broken rule with its file.",
+    "load": "Loads the models that are due, several at a time. Each model's own task then reports "
+    "how that went, or loads the model itself if this task did not.",
+    "loaded": "Lets the models' tasks start once the loader has ended, however it ended. It takes "
+    "no worker.",
+    "plan": "Deploys the project's files if they differ from what is deployed, as `sqlmesh plan` "
+    "would. The models' tasks run only what is deployed.",
+    "recover": "Loads the time that earlier runs missed, unless a gap is longer than the recovery "
+    "bound. A model that fails here is left to its own task.",
+    "restate": "Loads a window again. **It replaces the data** of the models that you name, and "
+    "of all models downstream. Trigger the DAG to give the models and the window.",
+    "run_all": "Loads all that is due of its models, as `sqlmesh run` would. It is red if any of "
+    "them failed.",
+    "start": "Finds out which models are due, and runs the project's `before_all`. The task of a "
+    "model that is not due then ends without opening SQLMesh.",
+    "status": "Logs how far each model is loaded, and why it is behind. It changes nothing.",
+    "test": "Runs the project's unit tests, and shows the difference for each that fails.",
+    "trigger": "Starts another DAG if this run has loaded new data.",
+}
 
 
 @lru_cache(maxsize=8192)
@@ -33,7 +69,18 @@ def _facts(facts: Mapping[str, str | None]) -> str:
     return "\n".join(f"- **{name}:** {text(value)}" for name, value in facts.items() if value)
 
 
-def model_card(model: Model, lineage: Lineage) -> str:
+def short_kind(kind: str) -> str:
+    """Short enough for a node of the graph."""
+    return kind.removeprefix("INCREMENTAL_").replace("SCD_TYPE_2", "SCD2")
+
+
+def helper_card(command: str) -> str:
+    return f"{_PURPOSES[command]}\n"
+
+
+def model_card(model: Model, lineage: Lineage, loaded_in: str | None = None) -> str:
+    """`loaded_in` says where, if not in this DAG."""
+
     def names(keys: Iterable[str]) -> str:
         return listed(sorted(lineage.nodes[key].display_name for key in keys), _MAX_NAMES)
 
@@ -41,16 +88,18 @@ def model_card(model: Model, lineage: Lineage) -> str:
     facts = {
         "Table": None if model.kind == "AUDIT" else ".".join(model.parts),
         "Kind": model.kind,
+        "Loaded in": loaded_in,
         "Cron": f"{model.cron}{zone}" if model.has_intervals else None,
         "Time column": model.time_column,
         "Owner": model.owner,
         "Grain": ", ".join(model.grains),
         "Tags": ", ".join(model.tags),
-        "Audits": ", ".join(model.audits),
         "Reads": names(model.dependencies),
         "Read by": names(lineage.children[model.name]),
         "File": model.path,
     }
+    # A graph that an earlier release compiled has only the names.
+    audits = [f"- {text(audit)}" for audit in model.audit_uses or model.audits]
     comments = model.column_descriptions
     columns = [
         f"| {text(name)} | {text(kind)} | {text(comments.get(name, ''))} |"
@@ -60,6 +109,7 @@ def model_card(model: Model, lineage: Lineage) -> str:
         f"### {text(model.display_name)}",
         text(model.description or ""),
         _facts(facts),
+        "\n".join(["**Audits**\n", *audits]) if audits else "",
         _table("| Column | Type | Comment |", columns) if columns else "",
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -77,7 +127,7 @@ def dag_card(models: Mapping[str, Model], project: str, gateway: str | None, sel
         "Owners": listed(sorted({model.owner for model in models.values() if model.owner})),
     }
     parts = [
-        f"### SQLMesh project {text(project)}",
+        f"{DAG_HEADING} {text(project)}",
         f"{counted(len(models), 'model')}, one task each. A green task loaded its model's data, "
         "or says in the last line of its log why there was none to load.",
         _facts(facts),

@@ -113,6 +113,7 @@ class Split:
                 for name in other.external_upstreams
                 if name in plan.models
             ),
+            owners={n: ids[0] for n, ids in self.claims.items() if ids[0] != group.dag_id},
             sensed=frozenset(
                 plan.external_upstreams if group.wait_for_upstream == "sensor" else ()
             ),

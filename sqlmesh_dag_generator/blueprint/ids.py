@@ -25,6 +25,7 @@ UNIT_TESTS = "sqlmesh_unit_tests"
 LINT = "sqlmesh_lint"
 AUDIT = "sqlmesh_audit"
 INVALIDATE = "sqlmesh_invalidate"
+STATUS = "sqlmesh_status"
 RESTATE = "sqlmesh_restate"
 MANUAL_BACKFILL = "sqlmesh_manual_backfill"
 

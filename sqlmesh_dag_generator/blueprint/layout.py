@@ -25,6 +25,8 @@ class Neighbours:
     leads: bool = True
     #: Its models whose asset events start other DAGs.
     announced: frozenset[str] = frozenset()
+    #: The DAG of each model that another one loads.
+    owners: dict[str, str] = field(default_factory=dict)
     #: Other DAGs' models that it waits for with a sensor, and the sensors' arguments.
     sensed: frozenset[str] = frozenset()
     sensor_arguments: dict[str, Any] = field(default_factory=dict)
@@ -80,6 +82,10 @@ class Blueprint:
 
     def keys(self, *roles: Role) -> list[str]:
         return [key for key, task in self.tasks.items() if task.role in roles]
+
+    def loaded_in(self, model: Model) -> str | None:
+        """The id of the other DAG that has its task, if any is known to."""
+        return self._neighbours.owners.get(model.name)
 
     def _add(
         self,
@@ -176,7 +182,8 @@ class Blueprint:
             upstream += self._stand_in(name)
         if not self._settings.include_source_tables:
             return upstream
-        task_id, label = self.inventory.ids.outside(parent), f"{model.display_name} (source)"
+        where = "source" if model.is_source else self.loaded_in(model) or "not selected"
+        task_id, label = self.inventory.ids.outside(parent), f"{model.display_name} ({where})"
         return [
             self._add(Role.PLACEHOLDER, task_id, upstream or [self._gate], parent, label, model)
         ]
@@ -202,6 +209,7 @@ class Blueprint:
             f"wait for {model.display_name}",
             model,
             needed_by=readers,
+            loaded_in=self.loaded_in(model),
             **self._neighbours.sensor_arguments,
         )
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from sqlmesh_dag_generator import dag_file, doctor, times
 from sqlmesh_dag_generator.blueprint.groups import Split
-from sqlmesh_dag_generator.cli import diff_report, events_report, listings, status_report
-from sqlmesh_dag_generator.cli.terminal import print_json, remark, spinner
+from sqlmesh_dag_generator.cli import diff_report, events_report, listings
+from sqlmesh_dag_generator.cli.terminal import print_headed, print_json, remark, spinner
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.manifest import comparing as diff
@@ -22,8 +22,8 @@ from sqlmesh_dag_generator.manifest.reading import read_manifest
 from sqlmesh_dag_generator.protocol.messages import Open
 from sqlmesh_dag_generator.protocol.requests import Policy, ReadStatus, Window
 from sqlmesh_dag_generator.protocol.results import Standing
+from sqlmesh_dag_generator.reporting import status
 from sqlmesh_dag_generator.reporting.reader import read_events
-from sqlmesh_dag_generator.reporting.results import plain
 from sqlmesh_dag_generator.reporting.timeline import timelines
 from sqlmesh_dag_generator.runners.asking import ask
 from sqlmesh_dag_generator.runners.choosing import runner_for
@@ -140,16 +140,14 @@ def _status(arguments: Namespace) -> int:
         with spinner("Reading SQLMesh's state"):
             runner = runner_for(workspace.config.execution)
             found = ask(runner, Open(workspace.project_for_work()), request)
-    entries = [
-        {"name": m.display_name, "fqn": name, **plain(found.models[name])}
-        for name, m in models.items()
-    ]
+    entries = status.entries_of(models, found)
     if arguments.format == "json":
         print_json(entries)
     else:
-        status_report.print_status(entries, request.window.end)
+        print_headed(status.lines_of(entries, request.window.end))
+        remark(status.LEGEND)
     if not found.finalized:
-        remark("A plan is being applied to this environment, or has died half way.")
+        remark(status.UNFINISHED)
     return int(any(model.status is not Standing.UP_TO_DATE for model in found.models.values()))
 
 

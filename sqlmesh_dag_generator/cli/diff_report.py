@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from sqlmesh_dag_generator.blueprint import cards
-from sqlmesh_dag_generator.cli.terminal import plain, print_json
+from sqlmesh_dag_generator.cli.terminal import print_json
 from sqlmesh_dag_generator.manifest.comparing import Change, Diff
-from sqlmesh_dag_generator.words import counted
+from sqlmesh_dag_generator.words import counted, on_one_line
 
 _TITLES = {
     "removed": "Removed",
@@ -28,7 +28,7 @@ def print_diff(diff: Diff, form: str | None) -> None:
         print_json(diff.names())
         return
     markdown = form == "markdown"
-    text: Callable[[str], str] = cards.text if markdown else plain
+    text: Callable[[str], str] = cards.text if markdown else on_one_line
     sections = []
     for dag_id, (old, new) in diff.schedules.items():
         sections.append(text(f"The schedule of {dag_id} changes: {old} → {new}"))

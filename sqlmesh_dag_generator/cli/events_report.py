@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from sqlmesh_dag_generator.cli.terminal import plain, print_json, print_table
+from sqlmesh_dag_generator.cli.terminal import print_json, print_table
 from sqlmesh_dag_generator.reporting.timeline import Invocation, Step
-from sqlmesh_dag_generator.words import counted, duration
+from sqlmesh_dag_generator.words import counted, duration, on_one_line
 
 _SLOWEST = 5
 
@@ -24,7 +24,7 @@ def print_timelines(invocations: Sequence[Invocation], form: str | None, stateme
         )
         return
     for invocation in invocations:
-        print(plain(f"{invocation.title}: {invocation.outcome}"))
+        print(on_one_line(f"{invocation.title}: {invocation.outcome}"))
         rows = [
             [
                 step.at[11:23],

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sqlmesh_dag_generator.blueprint.groups import Split
-from sqlmesh_dag_generator.cli.terminal import plain, print_json, print_table, remark
+from sqlmesh_dag_generator.cli.terminal import print_json, print_table, remark
 from sqlmesh_dag_generator.doctor import Report
-from sqlmesh_dag_generator.words import counted, listed, unquoted
+from sqlmesh_dag_generator.words import counted, listed, on_one_line, unquoted
 
 
 def print_models(entries: Sequence[Mapping[str, Any]], form: str | None) -> None:
@@ -70,13 +70,17 @@ def print_groups(split: Split, form: str | None) -> None:
             f"{schedule or 'no schedule'}{leads}"
         )
         for name, owner in plan.external_upstreams.items():
-            print(plain(f"  reads {unquoted(name)} from {owner} ({plan.group.wait_for_upstream})"))
+            print(
+                on_one_line(
+                    f"  reads {unquoted(name)} from {owner} ({plan.group.wait_for_upstream})"
+                )
+            )
         for model in plan.models.values():
-            print(plain(f"  - {model.display_name}"))
+            print(on_one_line(f"  - {model.display_name}"))
     for overlap in split.overlaps():
-        print(plain(overlap))
+        print(on_one_line(overlap))
     if unclaimed:
-        print(plain(f"In no group: {listed(unclaimed, 50)}."))
+        print(on_one_line(f"In no group: {listed(unclaimed, 50)}."))
 
 
 def print_report(report: Report, form: str | None) -> None:

@@ -4,19 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-
-
-def plain(text: str) -> str:
-    """A project's own words must not move the cursor or break a line."""
-    return _CONTROL.sub(" ", text)
+from sqlmesh_dag_generator.words import table
 
 
 def print_json(value: Any) -> None:
@@ -24,10 +18,10 @@ def print_json(value: Any) -> None:
 
 
 def print_table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """By hand, because rich takes a second to lay out a thousand rows."""
-    cells = [[plain(cell) for cell in row] for row in (head, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    print_headed(table(head, rows))
+
+
+def print_headed(lines: list[str]) -> None:
     if sys.stdout.isatty() and "NO_COLOR" not in os.environ:
         lines[0] = f"\x1b[1m{lines[0]}\x1b[0m"
     print("\n".join(lines))

@@ -78,6 +78,7 @@ def _describe(node: Any, context: Context, types: dict[tuple[exp.DataType, str],
         kind=node.kind.name.name,
         gateway=gateway or None,
         audits=list(dict.fromkeys(audit.name for audit, _ in node.audits_with_args)),
+        audit_uses=[_audit_use(a, given, node.dialect) for a, given in node.audits_with_args],
         columns={name: type_name(kind) for name, kind in (node.columns_to_types or {}).items()},
         column_descriptions=dict(node.column_descriptions),
         time_column=node.time_column and node.time_column.column.name,
@@ -85,6 +86,15 @@ def _describe(node: Any, context: Context, types: dict[tuple[exp.DataType, str],
         needs_missing_merge=bool(merges) and not _can_merge(context.config.get_connection(gateway)),
         **shared,
     )
+
+
+def _audit_use(audit: Any, arguments: Mapping[str, exp.Expression], dialect: str) -> str:
+    given = dict(arguments)
+    blocking = given.pop("blocking", None)
+    blocks = audit.blocking if blocking is None else blocking == exp.true()
+    effect = "skipped" if audit.skip else "blocking" if blocks else "not blocking"
+    written = ", ".join(f"{name} := {value.sql(dialect)}" for name, value in given.items())
+    return f"{audit.name}({written}), {effect}" if written else f"{audit.name}, {effect}"
 
 
 def _can_merge(connection: Any) -> bool:

@@ -81,6 +81,8 @@ class Model:
     metadata_hash: str | None = None
     #: Its name as it is written, if another model has the same.
     shared_name: str | None = None
+    #: Each use of an audit, with its arguments and whether it blocks.
+    audit_uses: list[str] = field(default_factory=list)
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -98,6 +100,10 @@ class Model:
     def is_see_through(self) -> bool:
         """Whether its readers in fact read its parents."""
         return self.kind in ("VIEW", "EMBEDDED")
+
+    @property
+    def is_only_audited(self) -> bool:
+        return self.kind in ("EXTERNAL", "EMBEDDED", "AUDIT")
 
     @property
     def home(self) -> str:

@@ -90,6 +90,55 @@ class Warned(Message):
 
 
 @record
+class Sighting:
+    """What state holds of a model, and all that is needed to tell later what it then lacks."""
+
+    cron: str
+    zone: str
+    unit: str
+    first: int
+    #: Where a model with an `end` stops.
+    last: Optional[int]
+    recorded: list[tuple[int, int]]
+    #: Some of its time was loaded, and has been made due again.
+    due_again: bool
+
+
+class Wait(str, Enum):
+    """What a model waits for."""
+
+    SIGNAL = "signal"
+    PARENT = "parent"
+    SOURCE = "source"
+    OTHER_DAG = "other_dag"
+
+
+@record
+class Attempt:
+    """How a try to load a model ended. With no field set, there was nothing to load."""
+
+    #: Both are None if nothing was loaded.
+    rows: Optional[int] = None
+    duration_ms: Optional[int] = None
+    failed: list[tuple[int, int]] = field(default_factory=list)
+    audits: list[str] = field(default_factory=list)
+    waits_for: Optional[Wait] = None
+    #: The error, or the wait, in words.
+    why: Optional[str] = None
+    leaves_gap: bool = False
+
+
+@record
+class Seen(Message):
+    """For the status page. All is by the model's quoted name."""
+
+    states: dict[str, Sighting] = field(default_factory=dict)
+    attempts: dict[str, Attempt] = field(default_factory=dict)
+    #: If these are all the models of the task's DAG: what each reads. Some may not be deployed.
+    inputs: Optional[dict[str, list[str]]] = None
+
+
+@record
 class Printed(Message):
     """SQLMesh's console text, if `Open` asked for it."""
 

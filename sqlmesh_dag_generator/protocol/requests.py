@@ -97,6 +97,8 @@ class RunOpening(IntervalRequest[R]):
     has_files: bool = True
     #: The models' tasks are about to make their windows due again.
     reloads: bool = False
+    #: The models that a run with no `select` or `exclude` would have.
+    all_models: Sequence[str] = ()
 
 
 @record

@@ -30,7 +30,7 @@ def wait_until(condition, seconds=60, pause=0.1):
     return result
 
 
-def _program(name, package):
+def program(name, package):
     folders = [os.environ["PATH"], "/usr/sbin"]
     folders[:0] = map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True))
     found = shutil.which(name, path=os.pathsep.join(folders))
@@ -124,7 +124,7 @@ def postgres(certificates=None):
     """With `certificates` it takes only TLS, and the user `robot` logs in by certificate."""
     import psycopg2
 
-    initdb = _program("initdb", "postgresql")
+    initdb = program("initdb", "postgresql")
     port = free_port()
     login = {"host": "127.0.0.1", "port": port, "user": "loader", "password": PASSWORD}
 
@@ -153,7 +153,7 @@ def postgres(certificates=None):
 @contextmanager
 def redis():
     port = free_port()
-    command = [_program("redis-server", "redis"), "--bind", "127.0.0.1", "--port", port]
+    command = [program("redis-server", "redis"), "--bind", "127.0.0.1", "--port", port]
     process = _start([*command, "--save", ""])
     try:
         wait_until(lambda: listening(port))
@@ -167,13 +167,13 @@ def redis():
 def mariadb(certificates=None):
     import pymysql
 
-    install = _program("mariadb-install-db", "mariadb-server")
+    install = program("mariadb-install-db", "mariadb-server")
     port = free_port()
     login = {"host": "127.0.0.1", "port": port, "user": "root", "password": ""}
     with _folder() as folder:
         common = ["--no-defaults", f"--datadir={folder / 'data'}"]
         assert _start([install, *common, "--auth-root-authentication-method=normal"]).wait() == 0
-        command = [_program("mariadbd", "mariadb-server"), *common, "--bind-address=127.0.0.1"]
+        command = [program("mariadbd", "mariadb-server"), *common, "--bind-address=127.0.0.1"]
         command += [
             f"--port={port}",
             f"--socket={folder / 'socket'}",

@@ -11,9 +11,10 @@ from sqlmesh_dag_generator.airflow.dag.announcing import announce_after
 from sqlmesh_dag_generator.airflow.dag.settings import new_dag, task_defaults
 from sqlmesh_dag_generator.airflow.dag.tasks import Builder
 from sqlmesh_dag_generator.airflow.operators.announcing import AnnouncingOperator
-from sqlmesh_dag_generator.airflow.run.conf import add_form
+from sqlmesh_dag_generator.airflow.operators.around_models import SQLMeshStartOperator
+from sqlmesh_dag_generator.airflow.run.form import add_form
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
-from sqlmesh_dag_generator.blueprint.cards import dag_card
+from sqlmesh_dag_generator.blueprint.cards import DAG_HEADING, dag_card, helper_card
 from sqlmesh_dag_generator.blueprint.groups import Split, schedule_of
 from sqlmesh_dag_generator.blueprint.layout import Blueprint, Neighbours
 from sqlmesh_dag_generator.blueprint.triggers import asset_uri
@@ -35,6 +36,10 @@ def add_task(dag: Any, workspace: Workspace, operator: Any, arguments: dict[str,
         dag=dag, pipeline=Pipeline(workspace, workspace.config), **{**defaults, **given}
     )
     add_form(dag, task.form())
+    if workspace.config.generation.model_docs and not task.doc_md:
+        task.doc_md = helper_card(task.command)
+    if task.command in ("backfill", "restate"):
+        workspace.forms.setdefault(task.command, task.dag_id)
     # What is loaded into an environment apart is no news for those who read prod.
     if isinstance(task, AnnouncingOperator) and not getattr(task, "is_apart", False):
         announce_after(task, workspace)
@@ -52,19 +57,29 @@ def add_tasks(
     has_run_end = workspace.graph.has_run_end
     blueprint = Blueprint(workspace.inventory, config, models, dag.dag_id, has_run_end, neighbours)
     workspace.dags[dag.dag_id] = dag
+    if not dag.doc_md:
+        dag.doc_md = _card(config, models)
+    elif dag.doc_md.startswith(DAG_HEADING) and _has_models(dag):
+        dag.doc_md += f"\n{_card(config, models) or ''}"
     return Builder(dag, blueprint, workspace).build()
+
+
+def _has_models(dag: Any) -> bool:
+    return any(isinstance(task, SQLMeshStartOperator) for task in dag.tasks)
 
 
 def empty_dag(
     config: DAGGeneratorConfig, models: dict[str, Model], schedule: Any, select: Any = None
 ) -> Any:
-    card = None
-    if config.generation.model_docs:
-        project = ", ".join(Path(absolute(path)).name for path in config.sqlmesh.paths)
-        card = dag_card(
-            models, project, config.sqlmesh.gateway, " ".join(select or config.generation.select)
-        )
-    return new_dag(config.airflow, schedule, card)
+    return new_dag(config.airflow, schedule, _card(config, models, select))
+
+
+def _card(config: DAGGeneratorConfig, models: dict[str, Model], select: Any = None) -> str | None:
+    if not config.generation.model_docs:
+        return None
+    project = ", ".join(Path(absolute(path)).name for path in config.sqlmesh.paths)
+    selection = " ".join(select or config.generation.select)
+    return dag_card(models, project, config.sqlmesh.gateway, selection)
 
 
 def group_dags(workspace: Workspace, config: DAGGeneratorConfig, strict: bool) -> dict[str, Any]:

@@ -16,10 +16,10 @@ from sqlmesh_dag_generator.airflow.operators.model import SQLMeshModelOperator
 from sqlmesh_dag_generator.airflow.operators.placeholder import SQLMeshPlaceholderOperator
 from sqlmesh_dag_generator.airflow.operators.reporting_model import SQLMeshReportingModelOperator
 from sqlmesh_dag_generator.airflow.run import narrowing
-from sqlmesh_dag_generator.airflow.run.conf import add_form
+from sqlmesh_dag_generator.airflow.run.form import add_form
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
 from sqlmesh_dag_generator.airflow.sensors.source import SQLMeshSourceSensor
-from sqlmesh_dag_generator.blueprint.cards import model_card
+from sqlmesh_dag_generator.blueprint.cards import helper_card, model_card, short_kind
 from sqlmesh_dag_generator.blueprint.layout import Blueprint
 from sqlmesh_dag_generator.blueprint.model_checks import warnings_about
 from sqlmesh_dag_generator.blueprint.overrides import shared_arguments
@@ -43,6 +43,8 @@ _HELPERS = {
     Role.FINISH: around_models.SQLMeshFinishOperator,
     Role.JANITOR: maintenance.SQLMeshJanitorOperator,
 }
+
+_WITHOUT_COMMAND = {Role.LOADED: "loaded", Role.PLACEHOLDER: "end", Role.TRIGGER: "trigger"}
 
 #: By the first word of the kind.
 _COLOURS = {
@@ -125,6 +127,8 @@ class Builder:
                 pipeline.start_task = operator.task_id
             elif task.role is Role.PLAN_APPLY:
                 pipeline.plan_task = operator.task_id
+            elif task.role is Role.RECOVERY:
+                pipeline.recovery_task = operator.task_id
             elif task.role is Role.LOAD:
                 pipeline.load_task = operator.task_id
         if pipeline.load_task:
@@ -162,12 +166,21 @@ class Builder:
             arguments = {**self._defaults, **arguments, "pipeline": self._pipeline}
             operator = self._working_operator(task, arguments)
         if task.model and task.role in (Role.MODEL, Role.PLACEHOLDER, Role.SOURCE):
-            outside = task.model.name not in self._blueprint.models
-            kind = "EXTERNAL" if outside else task.model.kind
-            operator.ui_color = _COLOURS.get(kind.partition("_")[0], "#ffccbc")
+            kind = task.model.kind
+            # What this DAG does not load is as grey as a source.
+            shade = kind if task.model.name in self._blueprint.models else "EXTERNAL"
+            operator.ui_color = _COLOURS.get(shade.partition("_")[0], "#ffccbc")
             # The graph shows this under the label, in place of the class's name.
-            operator.custom_operator_name = kind
+            operator.custom_operator_name = short_kind(kind)
+        if self._cards and not operator.doc_md:
+            operator.doc_md = self._card(task, operator)
         return operator
+
+    def _card(self, task: Task, operator: Any) -> str:
+        if task.model and task.role is not Role.TRIGGER:
+            lineage, elsewhere = self._blueprint.inventory.lineage, self._blueprint.loaded_in
+            return model_card(task.model, lineage, elsewhere(task.model))
+        return helper_card(_WITHOUT_COMMAND.get(task.role) or operator.command)
 
     def _working_operator(self, task: Task, arguments: dict[str, Any]) -> Any:
         name = task.model.name if task.model else ""
@@ -209,8 +222,6 @@ class Builder:
         if model := task.model:
             if model.owner in self._owners:
                 arguments["owner"] = model.owner
-            if self._cards and task.role is not Role.TRIGGER:
-                arguments["doc_md"] = model_card(model, self._blueprint.inventory.lineage)
             if group_id := self._group_ids.get(task.key):
                 # The group adds no prefix, so that of the user's own group must be added here.
                 arguments.update(

@@ -16,6 +16,8 @@ from sqlmesh_dag_generator.airflow.dag.settings import with_callbacks
 from sqlmesh_dag_generator.airflow.hooks.sqlmesh import SQLMeshHook, workspace_for
 from sqlmesh_dag_generator.airflow.metrics import report_metrics
 from sqlmesh_dag_generator.airflow.run.callbacks import add_fields, call_with_warnings
+from sqlmesh_dag_generator.airflow.run.form import Field
+from sqlmesh_dag_generator.airflow.run.notes import Notes
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
 from sqlmesh_dag_generator.airflow.run.xcom import storable
 from sqlmesh_dag_generator.config import DAGGeneratorConfig, ExecutionConfig
@@ -44,6 +46,7 @@ class Try:
     invocation: Invocation
     story: Story
     incidents: Incidents
+    notes: Notes
     execution: ExecutionConfig
 
     def perform(
@@ -57,10 +60,12 @@ class Try:
         def take(message: Message) -> None:
             self.invocation.take(message)
             self.incidents.take(message)
+            self.notes.take(message)
             listener(message)
 
         def while_waiting() -> None:
             self.story.show_slow_statements()
+            self.notes.send_now_and_then()
             meanwhile()
 
         instance = self.context["ti"]
@@ -134,15 +139,18 @@ class SQLMeshOperator(BaseOperator):
         """The model that the task is about, and the first lines of its log."""
         return None, ()
 
-    def form(self) -> dict[str, Any]:
-        """The keys of a run's conf that the task reads, with their defaults."""
+    def form(self) -> Mapping[str, Field]:
+        """The keys of a run's conf that the task reads."""
         return {}
 
     def views(self) -> Sequence[View]:
         return [report_metrics]
 
     def execute(self, context: Any) -> Any:
-        return storable(values_of(self.observed_work(context)), context)
+        return storable(self.values(self.observed_work(context)), context)
+
+    def values(self, result: Result) -> dict[str, Any]:
+        return values_of(result)
 
     def observed_work(self, context: Any) -> Any:
         """Returns what `work` does."""
@@ -164,16 +172,20 @@ class SQLMeshOperator(BaseOperator):
         self, context: Any, story: Story, heading: Sequence[str], incidents: Incidents
     ) -> Any:
         self._hook = SQLMeshHook(workspace=self.pipeline.workspace)
-        self._hook.rendered(self._environment(), self._variables(context))
-        config = self.pipeline.config
+        environment = self._environment()
+        self._hook.rendered(environment, self._variables(context))
+        config, notes = self.pipeline.config, Notes(self, context, environment)
         views: list[View] = [*self.views(), incidents]
         with (
             watch(config.observer, _integration(context), story, views) as invocation,
             self._announcing_retry(context, invocation),
             invocation.running(self.command, heading) as closing,
         ):
-            this = Try(context, self._hook, invocation, story, incidents, config.execution)
-            result = self.work(this)
+            this = Try(context, self._hook, invocation, story, incidents, notes, config.execution)
+            try:
+                result = self.work(this)
+            finally:
+                notes.send()
             closing["summary"] = result.summary
         return result
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
 from sqlmesh_dag_generator.airflow.operators.environment import InEnvironment
 from sqlmesh_dag_generator.airflow.run.conf import Conf, require_rendered
+from sqlmesh_dag_generator.airflow.run.form import Field, switch
 from sqlmesh_dag_generator.airflow.run.gates import gated_models
 from sqlmesh_dag_generator.airflow.run.narrowing import is_narrowed, require_matches
 from sqlmesh_dag_generator.errors import ConfigError
@@ -37,13 +38,20 @@ class SQLMeshPlanOperator(InEnvironment):
         self.plan_only = settings.plan_only if plan_only is None else plan_only
         self.skip_backfill = settings.skip_backfill if skip_backfill is None else skip_backfill
 
-    def form(self) -> dict[str, Any]:
+    def form(self) -> Mapping[str, Field]:
+        rest = " The models still load, as they are deployed." if self.pipeline.plan_task else ""
         return {
-            "plan_only": self.plan_only,
-            "skip_backfill": self.skip_backfill,
-            "forward_only": False,
-            "force_deploy": False,
-            "allow_destructive_models": None,
+            "plan_only": switch(self.plan_only, f"Log the plan, and deploy nothing.{rest}"),
+            "skip_backfill": switch(
+                self.skip_backfill, f"Deploy nothing if the plan needs a backfill.{rest}"
+            ),
+            "forward_only": switch(False, "Keep the existing data of changed models."),
+            "force_deploy": switch(
+                False, "Deploy the files even if they look older than what is deployed."
+            ),
+            "allow_destructive_models": Field(
+                "array", "Models that may lose columns, one per line."
+            ),
         }
 
     def work(self, this: Try) -> Result:

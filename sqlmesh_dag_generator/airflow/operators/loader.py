@@ -75,12 +75,12 @@ class SQLMeshLoadOperator(SQLMeshOperator):
                 "model's task loads its own model.",
             )
         can_defer = self._can_defer(context)
-        reporter = Reporter(self.pipeline, context, this.invocation, can_defer)
+        reporter = Reporter(self.pipeline, this, can_defer)
         reporter.dealt_with, reporter.counts = self._dealt_with, self._counts
         left_out = self.pipeline.model_tasks.keys() - self.pipeline.models(context)
         idle, skipped = (
             {*self.pipeline.idle(context), *left_out},
-            reporter.at_start.get("skipped", ()),
+            reporter.earlier.at_start.get("skipped", ()),
         )
         while True:
             states = compat.task_states(context, self.dag.task_dict)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sqlmesh_dag_generator import times
@@ -11,6 +11,7 @@ from sqlmesh_dag_generator.airflow.operators.announcing import AnnouncingOperato
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
 from sqlmesh_dag_generator.airflow.operators.environment import InEnvironment
 from sqlmesh_dag_generator.airflow.run.conf import Conf
+from sqlmesh_dag_generator.airflow.run.form import Field
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.protocol.requests import (
     Backfill,
@@ -21,12 +22,16 @@ from sqlmesh_dag_generator.protocol.requests import (
     Window,
 )
 from sqlmesh_dag_generator.protocol.results import Reason, Result
+from sqlmesh_dag_generator.words import listed
 
 
 class _OnRequest(SQLMeshOperator):
     """Works on the models and the window in the run's conf, or else on its own."""
 
     template_fields: Sequence[str] = (*SQLMeshOperator.template_fields, "models", "start", "end")
+    #: What it fails without.
+    needs: tuple[str, ...] = ()
+    caution = ""
 
     def __init__(
         self,
@@ -41,8 +46,34 @@ class _OnRequest(SQLMeshOperator):
         self.start = start
         self.end = end
 
-    def form(self) -> dict[str, Any]:
-        return dict.fromkeys(["models", "start", "end"])
+    def form(self) -> Mapping[str, Field]:
+        verb = self.command
+        return {
+            "models": self._field(
+                "models",
+                f"The models to {verb}: names or selectors, one per line.{self.caution}",
+                "all the DAG's models",
+            ),
+            "start": self._field(
+                "start",
+                f"The first day or time to {verb}, such as 2026-01-31 or 2026-01-31T06:00. It is "
+                "in UTC unless it has an offset.",
+                "all history",
+            ),
+            "end": self._field(
+                "end",
+                f"The last day to {verb}, included. If you give a time, it stops just before that.",
+                "up to now",
+            ),
+        }
+
+    def _field(self, key: str, help: str, if_empty: str) -> Field:
+        kind = "array" if key == "models" else "string"
+        if own := getattr(self, key):
+            if_empty = listed(sorted(map(str, own))) if isinstance(own, (list, tuple, set)) else own
+        elif key in self.needs:
+            return Field(kind, help, required=True)
+        return Field(kind, f"{help} Empty means {if_empty}.")
 
     def chosen_models(self, conf: Conf) -> list[str]:
         """Parents first. With none named, the selection."""
@@ -78,6 +109,8 @@ class SQLMeshRestateOperator(_OnRequest, AnnouncingOperator):
     """Loads a window again, for the given models and all that lie downstream."""
 
     command = "restate"
+    needs = ("models", "start")
+    caution = " Their data in the window is replaced, and so is that of all models downstream."
     ui_color = "#ffe0b2"
 
     def work(self, this: Try) -> Result:
@@ -149,8 +182,11 @@ class SQLMeshJanitorOperator(SQLMeshOperator):
         self.environment = environment
         self.ignore_ttl = ignore_ttl
 
-    def form(self) -> dict[str, Any]:
-        return {"environment": None}
+    def form(self) -> Mapping[str, Field]:
+        if_empty = self.environment or "all that have expired"
+        return {
+            "environment": Field("string", f"The environment to clean up. Empty means {if_empty}.")
+        }
 
     def work(self, this: Try) -> Result:
         if not self.pipeline.start_task:

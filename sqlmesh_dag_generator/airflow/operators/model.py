@@ -13,6 +13,7 @@ from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.lineage import Findings, operator_lineage
 from sqlmesh_dag_generator.airflow.metrics import report_lateness
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.airflow.run.earlier import Earlier
 from sqlmesh_dag_generator.airflow.run.pipeline import is_repeat
 from sqlmesh_dag_generator.airflow.run.waiting import has_waited, look_again_later
 from sqlmesh_dag_generator.errors import ConfigError, PermanentError, RunError
@@ -22,7 +23,7 @@ from sqlmesh_dag_generator.protocol.results import ModelResult, Reason
 from sqlmesh_dag_generator.protocol.steps import resource_id
 from sqlmesh_dag_generator.reporting.events import View
 from sqlmesh_dag_generator.reporting.results import values_of
-from sqlmesh_dag_generator.words import duration, listed
+from sqlmesh_dag_generator.words import duration, listed, nothing_done
 
 log = logging.getLogger(__name__)
 
@@ -113,11 +114,14 @@ class SQLMeshModelOperator(SQLMeshOperator):
             model.display_name, model.kind, result.reason and result.reason.value
         )
         report_lateness(model.display_name, result.overdue_seconds)
+        earlier = Earlier(self.pipeline, this.context)
+        for line in earlier.lines(result):
+            log.info("%s", line)
         self._refuse_lateness(result)
         if self.waits_on(result):
             return self._keep_waiting(this.context, result)
         if self._asset or self.has_triggers:
-            self._announce(this.context, result)
+            self._announce(this.context, earlier.new_data(result))
         return result
 
     def _load(self, this: Try) -> ModelResult:
@@ -163,12 +167,13 @@ class SQLMeshModelOperator(SQLMeshOperator):
     def not_due(self) -> ModelResult:
         model = self._model
         why = f"it has all that its cron ({model.cron}) made due by this run"
-        summary = f"Nothing loaded into {model.display_name}: {why}."
+        summary = nothing_done(model.display_name, model.is_only_audited, why)
         return ModelResult.skipped(Reason.NOT_DUE, summary, model=model.name, cron=model.cron)
 
     def not_selected(self) -> ModelResult:
         model = self._model
-        summary = f"Nothing loaded into {model.display_name}: this run's conf leaves it out."
+        why = "this run's conf leaves it out"
+        summary = nothing_done(model.display_name, model.is_only_audited, why)
         return ModelResult.skipped(Reason.NOT_SELECTED, summary, model=model.name, cron=model.cron)
 
     def completed(self, result: ModelResult) -> ModelResult:
@@ -192,25 +197,7 @@ class SQLMeshModelOperator(SQLMeshOperator):
             f"{times.describe(result.missing)}. {result.summary}"
         )
 
-    def new_data(
-        self, result: ModelResult, at_start: Mapping[str, Any], by_plan: Mapping[str, Any]
-    ) -> list[Any]:
-        """What this run found missing and state now has, whoever loaded it."""
-        name = self._model.name
-        was_missing = times.read_spans(at_start.get("due", {}).get(name, ()))
-        return times.iso_spans(
-            [
-                *times.subtract(was_missing, result.missing),
-                *times.read_spans(by_plan.get(name, ())),
-                *(result.intervals or ()),
-            ]
-        )
-
-    def _announce(self, context: Any, result: ModelResult) -> None:
-        pipeline = self.pipeline
-        new = self.new_data(
-            result, pipeline.at_start(context), pipeline.backfilled_by_plan(context)
-        )
+    def _announce(self, context: Any, new: list[Any]) -> None:
         if new and self.has_triggers:
             context["ti"].xcom_push(key=NEW_DATA, value=new)
         if new and self._asset:

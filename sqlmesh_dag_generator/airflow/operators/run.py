@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from sqlmesh_dag_generator.airflow.operators.base import Try
 from sqlmesh_dag_generator.airflow.operators.environment import InEnvironment
 from sqlmesh_dag_generator.airflow.run import narrowing
 from sqlmesh_dag_generator.airflow.run.conf import require_rendered
+from sqlmesh_dag_generator.airflow.run.form import Field
 from sqlmesh_dag_generator.airflow.run.sources import look_at
 from sqlmesh_dag_generator.airflow.run.waiting import look_again_later
 from sqlmesh_dag_generator.errors import PermanentError, SelectionError
@@ -42,7 +43,7 @@ class SQLMeshRunOperator(InEnvironment, AnnouncingOperator):
         if self.pipeline.config.generation.sources:
             compat.allow_rescheduling(self)
 
-    def form(self) -> dict[str, Any]:
+    def form(self) -> Mapping[str, Field]:
         return narrowing.FORM
 
     def execute(self, context: Any) -> Any:
@@ -54,7 +55,8 @@ class SQLMeshRunOperator(InEnvironment, AnnouncingOperator):
     def work(self, this: Try) -> Result:
         pipeline, context = self.pipeline, this.context
         narrowing.require_matches(context)
-        if not (models := list(filter(pipeline.narrowing(context).keeps, self._models()))):
+        own = self._models()
+        if not (models := list(filter(pipeline.narrowing(context).keeps, own))):
             nothing = LoadResult.skipped(Reason.NOT_SELECTED, "This run leaves its models out.")
             return self.announced(nothing, context)
         look = look_at(this, pipeline, pipeline.sources, models)
@@ -64,8 +66,8 @@ class SQLMeshRunOperator(InEnvironment, AnnouncingOperator):
         held = reach(look.failed, pipeline.workspace.inventory.lineage.children)
         models = [name for name in models if name not in held]
         policy = replace(pipeline.policy_of(self, context), scheduled=frozenset(models))
-        request = replace(pipeline.opening(RunAll, models, self, context), policy=policy)
-        result = this.perform(request)
+        request = pipeline.opening(RunAll, models, self, context)
+        result = this.perform(replace(request, policy=policy, all_models=own))
         if look.failed:
             raise PermanentError("\n".join([*look.failed.values(), result.summary]))
         return self.announced(result, context)

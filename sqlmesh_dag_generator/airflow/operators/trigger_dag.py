@@ -8,6 +8,7 @@ from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.operators.model import NEW_DATA
+from sqlmesh_dag_generator.airflow.run.earlier import Earlier
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
 from sqlmesh_dag_generator.airflow.run.xcom import stored_by
 
@@ -62,9 +63,8 @@ class SQLMeshTriggerOperator(TriggerDagRunOperator):
             loaded = stored_by(self.loaded_by, context, NEW_DATA).get("models", ())
             return not {*loaded}.isdisjoint(self.models)
         pipeline = self.pipeline
-        idle = {*pipeline.at_start(context).get("idle", ())} - {
-            *pipeline.backfilled_by_plan(context)
-        }
+        earlier = Earlier(pipeline, context)
+        idle = {*earlier.at_start.get("idle", ())} - {*earlier.by_plan}
         # The idle come last: asking is a request each, and only a cleared one has new data.
         return any(
             context["ti"].xcom_pull(task_ids=pipeline.model_tasks[name], key=NEW_DATA)

@@ -1,4 +1,4 @@
-"""Reads what a person typed into a run's conf, and describes the form for typing it."""
+"""Reads what a person typed into a run's conf."""
 
 from __future__ import annotations
 
@@ -8,42 +8,11 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.airflow.run.form import is_ours
 from sqlmesh_dag_generator.errors import ConfigError, SelectionError
 
 _DAYS_AGO = {"today": 0, "yesterday": 1}
-
-#: Each key's JSON type and help text. Text is allowed for all, since conf is often typed.
-_FIELDS = {
-    "select": ("array", "Load only these models: names or selectors, one per line. No deploy."),
-    "exclude": ("array", "Leave these models out: names or selectors, one per line. No deploy."),
-    "models": ("array", "Model names or selectors, one per line. Empty for the task's default."),
-    "start": ("string", "Such as 2026-01-31 or 2026-01-31T06:00, in UTC unless it says otherwise."),
-    "end": ("string", "A date counts whole, a time is not included. Empty for up to now."),
-    "environment": ("string", "Clean up only this environment. Empty for all that have expired."),
-    "plan_only": ("boolean", "Show the plan, and apply nothing."),
-    "skip_backfill": ("boolean", "Apply nothing if the plan needs a backfill."),
-    "forward_only": ("boolean", "Keep the existing data of changed models."),
-    "force_deploy": ("boolean", "Deploy the files even if they look older than what is deployed."),
-    "allow_destructive_models": ("array", "Models that may lose columns, one per line."),
-}
-
-
-def add_form(dag: Any, defaults: dict[str, Any]) -> None:
-    """Airflow's trigger form shows only the DAG's params, not a task's."""
-    for key, default in defaults.items():
-        if key not in dag.params:
-            kind, description = _FIELDS[key]
-            types = list(dict.fromkeys([kind, "null", "string"]))
-            dag.params[key] = compat.Param(default, type=types, description=description)
-        elif default is False and _is_ours(dag, key):
-            # Two tasks share this field, and what the form sends must leave each as it was made.
-            dag.params[key] = False
-
-
-def _is_ours(dag: Any, key: str) -> bool:
-    return key in dag.params and dag.params.get_param(key).description == _FIELDS[key][1]
 
 
 def require_rendered(select: Any) -> None:
@@ -57,17 +26,17 @@ def require_rendered(select: Any) -> None:
 class Conf:
     def __init__(self, context: Any) -> None:
         self._values = context["dag_run"].conf or {}
-        # Only the user's. A field of our form has the default of whichever task came first.
-        params, dag = context["params"], context["dag"]
-        self._params = {key: params.get(key) for key in _FIELDS if not _is_ours(dag, key)}
+        self._params, self._dag = context["params"], context["dag"]
 
     def is_in_form(self, key: str) -> bool:
         """Whether the DAG has our field of this name."""
-        return key not in self._params
+        return is_ours(self._dag, key)
 
     def get(self, key: str, default: Any) -> Any:
         """From the run's conf, else the task's own default, else the DAG's params."""
-        for value in (self._values.get(key), default or None, self._params.get(key)):
+        # Only the user's. A field of our form has the default of whichever task came first.
+        param = None if self.is_in_form(key) else self._params.get(key)
+        for value in (self._values.get(key), default or None, param):
             if value not in (None, "", [], [""]):
                 return value
         return default

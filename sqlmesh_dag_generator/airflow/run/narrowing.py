@@ -7,10 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from sqlmesh_dag_generator.airflow.run.conf import Conf
+from sqlmesh_dag_generator.airflow.run.form import Field
 from sqlmesh_dag_generator.errors import SelectionError
 from sqlmesh_dag_generator.selection import Selector
 
-FORM = dict.fromkeys(["select", "exclude"])
+_HOW = "Names or selectors, one per line. A run that has any does not deploy."
+FORM = {
+    "select": Field("array", f"Load only these models. {_HOW}"),
+    "exclude": Field("array", f"Leave these models out. {_HOW}"),
+}
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ from sqlmesh_dag_generator.blueprint.sources import watched_sources
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.config.generation import SourceConfig
 from sqlmesh_dag_generator.protocol.requests import Bound, Policy, RunOpening, Window
-from sqlmesh_dag_generator.protocol.results import Status
 from sqlmesh_dag_generator.ticks import Ticks
 from sqlmesh_dag_generator.workspace import Workspace
 
@@ -43,6 +42,7 @@ class Pipeline:
     model_tasks: dict[str, str] = field(default_factory=dict)
     start_task: str | None = None
     plan_task: str | None = None
+    recovery_task: str | None = None
     load_task: str | None = None
     #: Whether any model's task loads its window again when it is cleared.
     restates: bool = False
@@ -131,6 +131,7 @@ class Pipeline:
             fail_on_drift=self.config.generation.on_drift == "fail",
             has_files=not self.config.generation.follows_state,
             reloads=self.restates and is_repeat(task, context),
+            all_models=list(self.model_tasks),
         )
 
     def at_start(self, context: Any) -> Mapping[str, Any]:
@@ -148,7 +149,3 @@ class Pipeline:
         """The models that need not ask SQLMesh."""
         trusts = self.config.generation.skip_if_not_due
         return self.still_true(context).get("idle", ()) if trusts else ()
-
-    def backfilled_by_plan(self, context: Any) -> Mapping[str, Any]:
-        plan = stored_by(self.plan_task, context)
-        return plan["backfill"] if plan.get("status") == Status.APPLIED else {}

@@ -13,7 +13,9 @@ from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.lineage import Findings
 from sqlmesh_dag_generator.airflow.metrics import report_lateness
+from sqlmesh_dag_generator.airflow.operators.base import Try
 from sqlmesh_dag_generator.airflow.run.callbacks import callback_for, hidden
+from sqlmesh_dag_generator.airflow.run.earlier import Earlier
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
 from sqlmesh_dag_generator.airflow.run.reports import Outbox, Report
 from sqlmesh_dag_generator.protocol import wire
@@ -21,7 +23,6 @@ from sqlmesh_dag_generator.protocol.messages import Happened, Message, Noted
 from sqlmesh_dag_generator.protocol.results import ModelResult, Outcome
 from sqlmesh_dag_generator.protocol.steps import resource_id
 from sqlmesh_dag_generator.reporting.incidents import Incidents
-from sqlmesh_dag_generator.reporting.invocation import Invocation
 from sqlmesh_dag_generator.reporting.transcript import Transcript
 from sqlmesh_dag_generator.runners.asking import error_of
 
@@ -34,19 +35,17 @@ _PAUSE_SECONDS = 1
 class Reporter:
     """`take` is for any thread. The rest is for the task's own, which alone may use XCom."""
 
-    def __init__(
-        self, pipeline: Pipeline, context: Any, invocation: Invocation, may_end_in_trigger: bool
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, this: Try, may_end_in_trigger: bool) -> None:
         #: The models that have a report, and whether their tasks will succeed.
         self.dealt_with: dict[str, bool] = {}
-        self.at_start = pipeline.at_start(context)
-        self._pipeline, self._context, self._invocation = pipeline, context, invocation
-        self._by_plan = pipeline.backfilled_by_plan(context)
+        self.earlier = Earlier(pipeline, this.context)
+        self._pipeline, self._context, self._invocation = pipeline, this.context, this.invocation
+        self._notes = this.notes
         self._nodes = pipeline.workspace.inventory.lineage.nodes
         self._tells_story = pipeline.config.observer.log in ("text", "both")
         # Listeners, OpenLineage among them, hear only of tasks that end on a worker.
         self._may_be_plain = may_end_in_trigger and not compat.get_listener_manager().has_listeners
-        self._outbox = Outbox(context)
+        self._outbox = Outbox(this.context)
         self._lock = threading.RLock()
         self._watching: dict[str, tuple[Transcript, Findings, Incidents]] = {}
         self._ended: list[Outcome] = []
@@ -81,6 +80,8 @@ class Reporter:
             else:
                 self.leave(outcome.model, "a model before it had failed, or must wait")
         if self._reports:
+            # First, so that the status page never lacks what a green task has loaded.
+            self._notes.send()
             self._outbox.send(self._reports)
             self._reports, self._sent_at = {}, time.monotonic()
 
@@ -135,6 +136,8 @@ class Reporter:
         report.outcome = wire.encode(outcome).decode()
         lines = transcript.lines() if transcript else []
         report.lines = [(level, compat.redact(text)) for level, text in lines]
+        if outcome.result and report.xcoms is not None:
+            report.lines += [(logging.INFO, line) for line in self.earlier.lines(outcome.result)]
         if findings and findings.worked and report.xcoms is None:
             warehouses = self._invocation.warehouses
             report.lineage = {"findings": asdict(findings), "warehouses": warehouses}
@@ -150,8 +153,6 @@ class Reporter:
         if result.intervals or result.missing:
             log.info("%s", result.summary)
         if self._may_be_plain and not any(callback_for(task, each) for each in report.warnings):
-            report.xcoms = task.xcoms_if_plain(
-                result, task.new_data(result, self.at_start, self._by_plan)
-            )
+            report.xcoms = task.xcoms_if_plain(result, self.earlier.new_data(result))
         if report.xcoms is not None and self._tells_story:
             report.heading, report.summary = list(task.heading()[1]), result.summary

@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from sqlmesh_dag_generator.airflow.operators.model import SQLMeshModelOperator
+from sqlmesh_dag_generator.airflow.run.earlier import Earlier
 from sqlmesh_dag_generator.graph.model import reach
 
 
 def tasks_to_skip(start: Any, context: Any, idle_models: Iterable[str]) -> set[str]:
     pipeline, tasks = start.pipeline, start.dag.task_dict
     # What the plan has just loaded is new data, which the model's own task must announce.
-    backfilled = pipeline.backfilled_by_plan(context)
+    backfilled = Earlier(pipeline, context).by_plan
     idle = {pipeline.model_tasks[name] for name in idle_models if name not in backfilled}
 
     upstream = {task_id: task.upstream_task_ids for task_id, task in tasks.items()}

@@ -10,7 +10,7 @@ from typing import Any
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
 from sqlmesh_dag_generator.airflow.run.waiting import has_waited
 from sqlmesh_dag_generator.blueprint.sources import readers_of
-from sqlmesh_dag_generator.protocol.messages import Concern, Warned
+from sqlmesh_dag_generator.protocol.messages import Concern, Wait, Warned
 from sqlmesh_dag_generator.protocol.requests import CheckSources, Source
 from sqlmesh_dag_generator.words import unquoted
 
@@ -38,6 +38,8 @@ def look_at(this: Any, pipeline: Pipeline, names: Iterable[str], models: Collect
     if not sources:
         return Look("No model that reads it is due, so there is nothing to wait for.")
     found = this.perform(CheckSources([], pipeline.window(context), pipeline.policy, sources))
+    for source in (source for source in sources if source.name in found.stale):
+        this.notes.hold(source.readers, Wait.SOURCE, found.stale[source.name])
     if not all(has_waited(context, pipeline.sources[n].timeout_minutes) for n in found.stale):
         return Look(f"Waiting, without holding a worker: {' '.join(found.stale.values())}", True)
     look = Look(found.summary)

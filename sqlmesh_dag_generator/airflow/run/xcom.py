@@ -16,12 +16,12 @@ def storable(values: dict[str, Any], context: Any, key: str = "return_value") ->
     if len(json.dumps(values)) <= _MAX_CHARACTERS:
         return values
     plain = {name: value for name, value in values.items() if not isinstance(value, (list, dict))}
-    return {**plain, **_in_pages(_packed(values), context, key)}
+    return {**plain, **_in_pages(pack(values), context, key)}
 
 
 def push_packed(values: dict[str, Any], context: Any, key: str) -> None:
     """For what no person reads in XCom. Packed, it may hold any character."""
-    packed = _packed(values)
+    packed = pack(values)
     fits = len(packed) <= _MAX_CHARACTERS
     value = {"packed": packed} if fits else _in_pages(packed, context, key)
     context["ti"].xcom_push(key=key, value=value)
@@ -37,10 +37,14 @@ def stored(pull: Callable[[str], Any], key: str) -> Mapping[str, Any]:
     values = pull(key) or {}
     pages = [pull(f"{key}_page_{number}") for number in range(values.get("pages", 0))]
     packed = values.get("packed") or "".join(pages)
-    return json.loads(zlib.decompress(base64.b64decode(packed))) if packed else values
+    return unpack(packed) if packed else values
 
 
-def _packed(values: dict[str, Any]) -> str:
+def unpack(packed: str) -> dict[str, Any]:
+    return json.loads(zlib.decompress(base64.b64decode(packed)))
+
+
+def pack(values: dict[str, Any]) -> str:
     return base64.b64encode(zlib.compress(json.dumps(values).encode())).decode()
 
 

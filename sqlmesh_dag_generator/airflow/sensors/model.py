@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.protocol.messages import Wait
 from sqlmesh_dag_generator.protocol.requests import CheckCoverage
 from sqlmesh_dag_generator.protocol.results import CoverageResult
 
@@ -17,18 +19,25 @@ class SQLMeshModelSensor(BaseSensorOperator, SQLMeshOperator):
     """Asks SQLMesh's state, so it works across cadences, and frees its worker while it waits.
 
     It waits for what the models in `needed_by` are about to load; with none given, for all
-    that has come due of `model` in the run's window.
+    that has come due of `model` in the run's window. `loaded_in` names that DAG in the log.
     """
 
     command = "sense"
     ui_color = "#e1f5fe"
 
     def __init__(
-        self, *, model: str, needed_by: Sequence[str] = (), mode: str = "reschedule", **kwargs: Any
+        self,
+        *,
+        model: str,
+        needed_by: Sequence[str] = (),
+        loaded_in: str | None = None,
+        mode: str = "reschedule",
+        **kwargs: Any,
     ) -> None:
         super().__init__(mode=mode, **kwargs)
         self.model = model
         self.needed_by = needed_by
+        self.loaded_in = loaded_in
 
     def poke(self, context: Any) -> bool:
         return self.observed_work(context).covered
@@ -42,6 +51,12 @@ class SQLMeshModelSensor(BaseSensorOperator, SQLMeshOperator):
             return CoverageResult(
                 "No model that reads it is due, so there is nothing to wait for.", covered=True
             )
-        return this.perform(
+        found = this.perform(
             CheckCoverage([name], pipeline.window(this.context), pipeline.policy, sorted(readers))
         )
+        if found.covered:
+            return found
+        where = f"the DAG {self.loaded_in}" if self.loaded_in else "another DAG"
+        why = f"{where}: {found.summary}"
+        this.notes.hold(readers, Wait.OTHER_DAG, why)
+        return replace(found, summary=f"Waiting for {why}")

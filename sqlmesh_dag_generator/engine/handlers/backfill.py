@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from sqlmesh_dag_generator.engine.intervals.allowance import Allowance
+from sqlmesh_dag_generator.engine.intervals.attempt import why_not_all
 from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment, display_name
 from sqlmesh_dag_generator.engine.intervals.outcomes import (
     load_each,
     loaded_by_model,
-    why_not_all,
 )
 from sqlmesh_dag_generator.engine.intervals.statements import between_statements
 from sqlmesh_dag_generator.engine.session.context import Session

@@ -15,7 +15,7 @@ def check_coverage(session: Session, request: CheckCoverage) -> CoverageResult:
     [name] = request.models
     deployment = Deployment(session)
     if name not in deployment or not deployment.environment.finalized_ts:
-        return CoverageResult(f"Waiting: {unquoted(name)} is not deployed yet.")
+        return CoverageResult(f"{unquoted(name)} is not deployed yet.")
     allowance = Allowance(session, deployment, request.window, request.policy)
     [parent] = deployment.read([name])
     lacking = []
@@ -29,5 +29,5 @@ def check_coverage(session: Session, request: CheckCoverage) -> CoverageResult:
         lacking = sorted({*allowance.calendar.gaps(parent)} & {*allowance.wanted(parent)})
     if lacking:
         time = times.describe((start, min(end, request.window.end)) for start, end in lacking)
-        return CoverageResult(f"Waiting: {display_name(parent)} lacks {time}.")
+        return CoverageResult(f"{display_name(parent)} lacks {time}.")
     return CoverageResult(f"{display_name(parent)} has what this run needs.", covered=True)

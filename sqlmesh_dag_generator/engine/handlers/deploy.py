@@ -12,6 +12,7 @@ from sqlmesh.core.snapshot import SnapshotChangeCategory
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.describing import extras_hash
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
+from sqlmesh_dag_generator.engine.intervals.sightings import telling_afterwards
 from sqlmesh_dag_generator.engine.plans.allowance import PlanAllowance
 from sqlmesh_dag_generator.engine.plans.applying import apply, explained, live_allowance, only_plan
 from sqlmesh_dag_generator.engine.plans.checkout import Checkout
@@ -65,7 +66,10 @@ def deploy(session: Session, request: Deploy) -> PlanResult:
         if request.skip_backfill and plan.requires_backfill:
             summary = "The plan needs a backfill and skip_backfill is set, so nothing was applied."
             return _held_back(session, Reason.BACKFILL_SKIPPED, summary, changes)
-        changes = replace(changes, backfill=apply(session, plan, allowance))
+        touched = {*changes.backfill, *changes.added, *changes.changed}
+        # In a run of models, the start task follows and tells of all.
+        with telling_afterwards(session, () if request.in_run else touched):
+            changes = replace(changes, backfill=apply(session, plan, allowance))
         _note_time_of_deploy(session, plan)
     return PlanResult(
         f"Deployed to {environment}.", Status.APPLIED, plan_id=plan.plan_id, changes=changes

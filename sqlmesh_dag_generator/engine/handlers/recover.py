@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 
 from sqlmesh_dag_generator.engine.intervals.allowance import Allowance
+from sqlmesh_dag_generator.engine.intervals.attempt import why_not_all
 from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment
 from sqlmesh_dag_generator.engine.intervals.outcomes import (
     load_each,
     loaded_by_model,
-    why_not_all,
 )
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.requests import Recover

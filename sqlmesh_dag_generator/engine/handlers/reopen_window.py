@@ -13,6 +13,7 @@ from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.intervals.calendar import Calendar, is_rebuilt_whole
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
 from sqlmesh_dag_generator.engine.intervals.reloads import make_due_again
+from sqlmesh_dag_generator.engine.intervals.sightings import tell_of_reopened
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import PermanentError
 from sqlmesh_dag_generator.graph.model import reach
@@ -50,6 +51,7 @@ def reopen_window(session: Session, request: ReopenWindow) -> LoadResult:
             "task as a success."
         )
     make_due_again(session.state, {snapshot: loaded, **readers})
+    tell_of_reopened(session, calendar, {snapshot: loaded, **readers})
     summary = f"Reloading {times.describe(loaded)}, since on_clear is restate."
     if readers:
         summary += (

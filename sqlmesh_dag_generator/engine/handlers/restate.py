@@ -9,6 +9,7 @@ from sqlmesh.core.snapshot import Snapshot
 
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
+from sqlmesh_dag_generator.engine.intervals.sightings import telling_afterwards
 from sqlmesh_dag_generator.engine.plans.allowance import PlanAllowance
 from sqlmesh_dag_generator.engine.plans.applying import apply, explained, only_plan
 from sqlmesh_dag_generator.engine.plans.log import changes_of, log_plan
@@ -48,7 +49,8 @@ def restate(session: Session, request: Restate) -> LoadResult:
         changes = changes_of(plan, allowance)
         _require(deployment, request, changes.backfill, "Nothing was restated.")
         log_plan(plan, changes, details=True)
-        loaded = apply(session, plan, allowance)
+        with telling_afterwards(session, changes.backfill):
+            loaded = apply(session, plan, allowance)
         summary = f"Restated {counted(len(loaded), 'model')}: {listed(map(unquoted, loaded))}."
         _require(deployment, request, loaded, summary if loaded else "Nothing was restated.")
     for snapshot in _left_out(deployment, request.models, loaded):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from sqlmesh_dag_generator.engine.handlers.find_gaps import find_gaps
 from sqlmesh_dag_generator.engine.handlers.finish_run import finish_run
 from sqlmesh_dag_generator.engine.handlers.start_run import start_run
+from sqlmesh_dag_generator.engine.intervals.attempt import why_not_all
 from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment
-from sqlmesh_dag_generator.engine.intervals.outcomes import load_each, loaded_by_model, why_not_all
+from sqlmesh_dag_generator.engine.intervals.outcomes import load_each, loaded_by_model
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import RunError
 from sqlmesh_dag_generator.protocol.requests import FindGaps, FinishRun, RunAll

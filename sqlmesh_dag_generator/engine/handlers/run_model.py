@@ -7,16 +7,20 @@ from dataclasses import replace
 from typing import Any
 
 from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment, display_name
-from sqlmesh_dag_generator.engine.intervals.loader import Load, Loader
+from sqlmesh_dag_generator.engine.intervals.attempt import Load, why_not_all
+from sqlmesh_dag_generator.engine.intervals.deployment import (
+    SharedDeployment,
+    display_name,
+    is_only_audited,
+)
+from sqlmesh_dag_generator.engine.intervals.loader import Loader
 from sqlmesh_dag_generator.engine.intervals.outcomes import (
     as_a_run,
-    why_not_all,
 )
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.requests import IntervalRequest, RunModel
 from sqlmesh_dag_generator.protocol.results import ModelResult, Reason
-from sqlmesh_dag_generator.words import counted, duration, listed, unquoted
+from sqlmesh_dag_generator.words import counted, duration, listed, nothing_done, unquoted
 
 
 def run_model(session: Session, request: RunModel) -> ModelResult:
@@ -46,7 +50,7 @@ def load_model(
             result = replace(result, summary=f"{result.summary} The rest must wait: {rest[1]}.")
     else:
         reason, why = rest or (Reason.UP_TO_DATE, "it has all that is due in this run")
-        summary = f"Nothing loaded into {display_name(snapshot)}: {why}."
+        summary = nothing_done(display_name(snapshot), is_only_audited(snapshot), why)
         result = ModelResult.skipped(reason, summary, model=name, cron=snapshot.node.cron)
     result = replace(result, waits=rest and rest[1])
     if not (gaps := calendar.gaps(snapshot)):
@@ -61,7 +65,7 @@ def load_model(
 
 def _success(load: Load, seconds: float) -> ModelResult:
     tally, audits = load.tally, load.tally.audit_summary()
-    verb = "Loaded" if load.snapshot.is_model and not load.snapshot.is_symbolic else "Audited"
+    verb = "Audited" if is_only_audited(load.snapshot) else "Loaded"
     rows = f", {counted(sum(tally.rows), 'row')}" if tally.rows else ""
     summary = (
         f"{verb} {display_name(load.snapshot)}: {times.describe(tally.intervals)}{rows}, "

@@ -13,13 +13,14 @@ from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.handlers.find_gaps import describe_gap
 from sqlmesh_dag_generator.engine.intervals.allowance import Allowance, Fate
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
+from sqlmesh_dag_generator.engine.intervals.sightings import tell_of_all
 from sqlmesh_dag_generator.engine.intervals.statements import execute_statements
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ProjectError
 from sqlmesh_dag_generator.protocol.messages import Concern
 from sqlmesh_dag_generator.protocol.requests import RunOpening
 from sqlmesh_dag_generator.protocol.results import StartResult
-from sqlmesh_dag_generator.words import counted, listed, unquoted
+from sqlmesh_dag_generator.words import listed, so_many, unquoted
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ def start_run(session: Session, request: RunOpening[Any]) -> StartResult:
     snapshots = deployment.read(name for name in request.models if name in deployment)
     if session.environment == "prod":
         _auto_restate(session, deployment)
+    tell_of_all(session, deployment, request.all_models)
 
     allowance = Allowance(session, deployment, request.window, request.policy)
     due = {s.name: wanted for s in snapshots if (wanted := allowance.wanted(s))}
@@ -46,8 +48,7 @@ def start_run(session: Session, request: RunOpening[Any]) -> StartResult:
     idle = [] if request.reloads else [s.name for s in snapshots if s.name not in busy]
     summary = (
         f"Up to {times.describe_moment(request.window.end)} UTC, "
-        f"{len(due):,} of {counted(len(request.models), 'model')} "
-        f"{'is' if len(due) == 1 else 'are'} due"
+        f"{so_many(len(due), len(request.models), 'model')} due"
     )
     names = [unquoted(deployment[name].node.name) for name in due]
     return StartResult(

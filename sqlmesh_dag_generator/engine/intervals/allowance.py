@@ -134,6 +134,9 @@ class Allowance:
             for run in times.runs(older)
         ]
 
+    def leaves_gap(self, snapshot: Snapshot) -> bool:
+        return bool(self._gaps_with(snapshot, Fate.LEFT))
+
     def exceeds_bound(self, snapshot: Snapshot, gap: Gap) -> bool:
         return not self._is_within_bound(snapshot, gap.span, gap.intervals)
 

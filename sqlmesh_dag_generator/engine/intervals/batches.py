@@ -33,6 +33,8 @@ class Tally:
     rows: list[int] = field(default_factory=list)
     #: Each audit's name and failing rows, once per batch.
     audits: list[tuple[str, int]] = field(default_factory=list)
+    #: The blocking audits that rejected a batch.
+    rejected_by: list[str] = field(default_factory=list)
 
     def audit_summary(self) -> dict[str, AuditResult]:
         totals: dict[str, int] = {}
@@ -75,7 +77,8 @@ class TallyingScheduler(Scheduler):
     def evaluate(self, snapshot: Snapshot, start: Any, end: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             results = super().evaluate(snapshot, start, end, *args, **kwargs)
-        except NodeAuditsErrors:
+        except NodeAuditsErrors as error:
+            self.tallies[snapshot.name].rejected_by += [each.audit_name for each in error.errors]
             if self.reloads:
                 self.reloads.after_rejecting(snapshot, (start, end))
             raise

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlmesh.core.snapshot import Snapshot
 from sqlmesh.core.snapshot.definition import start_date
-from sqlmesh.utils.date import to_timestamp
+from sqlmesh.utils.date import make_exclusive, to_timestamp
 
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
@@ -32,6 +32,15 @@ class Calendar:
             return to_timestamp(snapshot.node.start)
         as_of = self.window.chosen_at or self.window.end
         return to_timestamp(start_date(snapshot, self.deployment.by_id(), relative_to=as_of))
+
+    def lifetime(self, snapshot: Snapshot) -> tuple[int, int | None]:
+        """Where its first interval starts and, if it has a last one, where that ends."""
+        first, end = self._floor(snapshot, self.first_moment(snapshot)), snapshot.node.end
+        if not snapshot.evaluatable:
+            return first, first
+        if not end:
+            return first, None
+        return first, self.interval_at(snapshot, to_timestamp(make_exclusive(end)) - 1000)[1]
 
     def gaps(self, snapshot: Snapshot) -> list[Span]:
         """Whole intervals that have come due by the window's end and are not in state."""

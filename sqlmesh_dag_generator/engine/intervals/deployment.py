@@ -28,6 +28,10 @@ def display_name(snapshot: Snapshot) -> str:
     return unquoted(snapshot.node.name)
 
 
+def is_only_audited(snapshot: Snapshot) -> bool:
+    return not snapshot.is_model or snapshot.is_symbolic
+
+
 def is_reverted(snapshot: Snapshot) -> bool:
     """SQLMesh stamps a version that it cannot restore, which changes its hash but no meaning."""
     return (snapshot.node.stamp or "").startswith("revert to ")

@@ -3,37 +3,33 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from typing import Any
 
 from sqlmesh.core.snapshot import Snapshot
 
 from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.engine.intervals.allowance import Allowance, Verdict
+from sqlmesh_dag_generator.engine.intervals.allowance import Allowance
+from sqlmesh_dag_generator.engine.intervals.attempt import Load, attempt_of
 from sqlmesh_dag_generator.engine.intervals.batches import Redeployed, Tally, Turns, run_batches
 from sqlmesh_dag_generator.engine.intervals.deployment import (
     Deployment,
     SharedDeployment,
     display_name,
+    is_only_audited,
 )
+from sqlmesh_dag_generator.engine.intervals.sightings import sighting
 from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.errors import RunError
+from sqlmesh_dag_generator.protocol.messages import Seen
 from sqlmesh_dag_generator.protocol.requests import IntervalRequest
 from sqlmesh_dag_generator.times import Span
-from sqlmesh_dag_generator.words import counted
+from sqlmesh_dag_generator.words import counted, without_ansi
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Load:
-    """What became of one model."""
-
-    snapshot: Snapshot
-    tally: Tally
-    verdict: Verdict = field(default_factory=Verdict)
 
 
 class Loader:
@@ -83,6 +79,7 @@ class Loader:
             return allowance.wanted(snapshot, needed)
 
         if not (before := wanted()):
+            self._tell_of(load)
             return load
         if not older_gaps_only:
             # Before the model's own lock: whoever holds one lock at a time cannot deadlock.
@@ -92,21 +89,37 @@ class Loader:
         ):
             self.deployment.refresh([snapshot, *inputs])
             load.verdict = allowance.judge(snapshot, wanted())
-            if ready := load.verdict.ready:
-                log.info(
-                    "Loading %s of %s: %s (UTC).",
-                    *(
-                        counted(len(ready), "interval"),
-                        display_name(snapshot),
-                        times.describe(ready),
-                    ),
-                )
-                try:
-                    run_batches(self._session, allowance, snapshot, ready, load.tally, self._turns)
-                finally:
-                    if not self._session.stop.requested:
-                        self.deployment.refresh([snapshot])
+            began = time.monotonic()
+            try:
+                if load.verdict.ready:
+                    self._run(load)
+            except RunError as error:
+                if not self._session.stop.requested:
+                    self._tell_of(load, error=self._session.secrets.hide(without_ansi(str(error))))
+                raise
+            self._tell_of(load, time.monotonic() - began)
         return load
+
+    def _run(self, load: Load) -> None:
+        snapshot, ready = load.snapshot, load.verdict.ready
+        log.info(
+            "%s %s of %s: %s (UTC).",
+            "Auditing" if is_only_audited(snapshot) else "Loading",
+            *(counted(len(ready), "interval"), display_name(snapshot), times.describe(ready)),
+        )
+        try:
+            run_batches(self._session, self.allowance, snapshot, ready, load.tally, self._turns)
+        finally:
+            if not self._session.stop.requested:
+                self.deployment.refresh([snapshot])
+
+    def _tell_of(self, load: Load, seconds: float = 0, error: str | None = None) -> None:
+        snapshot, name = load.snapshot, load.snapshot.name
+        # After an error, the warehouse may not answer what that asks of it.
+        leaves_gap = error is None and self.allowance.leaves_gap(snapshot)
+        state = sighting(self.allowance.calendar, snapshot)
+        attempt = attempt_of(load, seconds, error, leaves_gap)
+        self._session.recorder.send(Seen({name: state}, {name: attempt}))
 
     def _fill(self, child: Snapshot, inputs: list[Snapshot], needed: tuple[Span, ...]) -> None:
         for parent in self.allowance.parents_to_fill(inputs):

@@ -1,21 +1,20 @@
-"""Loads models as one run, and words what is left undone."""
+"""Loads several models as one run."""
 
 from __future__ import annotations
 
 import logging
-import sys
 from contextlib import closing
 from typing import Any
 
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.failures import failure_of
+from sqlmesh_dag_generator.engine.intervals.attempt import Load, why_not_all
 from sqlmesh_dag_generator.engine.intervals.crew import Crew
 from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment, display_name
-from sqlmesh_dag_generator.engine.intervals.loader import Load
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import Stopped
 from sqlmesh_dag_generator.protocol.requests import IntervalRequest
-from sqlmesh_dag_generator.protocol.results import Reason, Spans
+from sqlmesh_dag_generator.protocol.results import Spans
 from sqlmesh_dag_generator.words import listed, unquoted
 
 log = logging.getLogger(__name__)
@@ -23,33 +22,6 @@ log = logging.getLogger(__name__)
 
 def as_a_run(session: Session, request: IntervalRequest[Any]) -> Any:
     return session.recorder.run(session.environment, request.window.start, request.window.end)
-
-
-def why_not_all(load: Load) -> tuple[Reason, str] | None:
-    """The reason, and its explanation, why something that was wanted is not loaded."""
-    verdict = load.verdict
-    done = times.merge([*load.tally.intervals, *verdict.held])
-    if unready := [interval for interval in verdict.wanted if not times.covered(interval, done)]:
-        signals = listed(name for name, _ in load.snapshot.model.signals)
-        return (
-            Reason.WAITING_ON_SIGNAL,
-            f"its signal {signals} is not ready for {times.describe(unready)}",
-        )
-    if verdict.rejected:
-        rejected = [
-            f"{parent} holds rows that fail a blocking audit, in {times.describe(spans)}"
-            for parent, spans in verdict.rejected.items()
-        ]
-        return Reason.WAITING_ON_UPSTREAM, listed(rejected, 3)
-    if verdict.held:
-        lacks = [
-            f"{parent} has nothing after {times.describe_moment(spans[0][0])}"
-            if spans[-1][1] == sys.maxsize
-            else f"{parent} lacks {times.describe(spans)}"
-            for parent, spans in verdict.lacking.items()
-        ]
-        return Reason.WAITING_ON_UPSTREAM, listed(lacks, 3)
-    return None
 
 
 def load_each(

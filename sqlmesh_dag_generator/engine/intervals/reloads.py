@@ -13,6 +13,7 @@ from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.intervals.allowance import Allowance, Fate
 from sqlmesh_dag_generator.engine.intervals.calendar import is_rebuilt_whole
 from sqlmesh_dag_generator.engine.intervals.deployment import display_name
+from sqlmesh_dag_generator.engine.intervals.sightings import tell_of_reopened
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.graph.model import reach
 from sqlmesh_dag_generator.times import Span
@@ -138,6 +139,7 @@ class Reloads:
         }
         if new:
             make_due_again(self._session.state, new)
+            tell_of_reopened(self._session, self._calendar, new)
             log.info(
                 "These read %s, and will load from %s on, in this run or the next: %s.",
                 display_name(cause),

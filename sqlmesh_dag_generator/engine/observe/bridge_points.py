@@ -16,6 +16,7 @@ from sqlmesh.core.plan.evaluator import BuiltInPlanEvaluator
 from sqlmesh.core.snapshot import DeployabilityIndex, evaluator
 
 from sqlmesh_dag_generator.engine.observe import bridge
+from sqlmesh_dag_generator.engine.observe.row_counts import count_rows
 
 log = logging.getLogger(__name__)
 
@@ -140,6 +141,8 @@ def _execute(call: Call, given: Arguments) -> None:
         for expression in ensure_list(given["expressions"]):
             with bridge.observing("query", "execute", engine=adapter.dialect):
                 call(expressions=expression)
+            if given.get("track_rows_processed"):
+                count_rows(adapter)
 
 
 def _workers(call: Call, given: Arguments) -> Any:

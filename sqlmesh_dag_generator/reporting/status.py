@@ -1,4 +1,4 @@
-"""Prints, per model, how far it is loaded and why it is behind."""
+"""How far each model is loaded and why it is behind, for `--status` and the status task."""
 
 from __future__ import annotations
 
@@ -6,11 +6,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.cli.terminal import plain, print_table, remark
-from sqlmesh_dag_generator.words import counted, duration
+from sqlmesh_dag_generator.graph.model import Model
+from sqlmesh_dag_generator.protocol.results import StatusResult
+from sqlmesh_dag_generator.reporting.results import plain
+from sqlmesh_dag_generator.words import counted, duration, on_one_line, table
 
+LEGEND = "█ loaded  ░ due and missing  · not due"
+UNFINISHED = "A plan is being applied to this environment, or has died half way."
 _CELLS = 28
 _CELL = times.DAY // 2
+
+
+def entries_of(models: Mapping[str, Model], found: StatusResult) -> list[dict[str, Any]]:
+    return [
+        {"name": model.display_name, "fqn": name, **plain(found.models[name])}
+        for name, model in models.items()
+    ]
 
 
 def _millis(moment: str) -> int:
@@ -39,7 +50,7 @@ def _state(entry: Mapping[str, Any], now: int) -> str:
     return words + ("; changed in the files" if entry["drift"] == "changed" else "")
 
 
-def print_status(entries: Sequence[Mapping[str, Any]], now: int) -> None:
+def lines_of(entries: Sequence[Mapping[str, Any]], now: int) -> list[str]:
     rows = [
         [
             entry["name"],
@@ -51,12 +62,12 @@ def print_status(entries: Sequence[Mapping[str, Any]], now: int) -> None:
         ]
         for entry in entries
     ]
-    print_table(["MODEL", "LAST 14 DAYS", "LOADED THROUGH (UTC)", "STATE"], rows)
-    behind = [entry for entry in entries if entry["gaps"]]
-    if behind:
-        print()
-    for entry in behind:
-        gaps = times.describe(times.read_spans(entry["gaps"]))
-        size = counted(entry["missing_intervals"], "interval")
-        print(plain(f"{entry['name']} lacks {gaps} ({size}): {entry['why']}."))
-    remark("█ loaded  ░ due and missing  · not due")
+    lines = table(["MODEL", "LAST 14 DAYS", "LOADED THROUGH (UTC)", "STATE"], rows)
+    reasons = [_reason(entry) for entry in entries if entry["gaps"]]
+    return [*lines, "", *reasons] if reasons else lines
+
+
+def _reason(entry: Mapping[str, Any]) -> str:
+    gaps = times.describe(times.read_spans(entry["gaps"]))
+    size = counted(entry["missing_intervals"], "interval")
+    return on_one_line(f"{entry['name']} lacks {gaps} ({size}): {entry['why']}.")

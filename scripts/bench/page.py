@@ -1,0 +1,90 @@
+"""How soon the status page is usable, in a real browser."""
+
+from __future__ import annotations
+
+import json
+import time
+
+from scripts import local_airflow
+from scripts.bench.following import deploy_empty
+from scripts.bench.lab import Cost, Lab
+from scripts.bench.report import Table
+from sqlmesh_dag_generator.airflow.run.notes import NOTE, ROSTER
+from sqlmesh_dag_generator.airflow.run.xcom import pack, unpack
+from tests.support.browser import chromium
+from tests.support.servers import wait_until
+
+_DAY = 86_400_000
+
+
+def page(lab: Lab) -> Table:
+    size, runs = (30, 3) if lab.quick else (3000, 100)
+    table = Table("wall", f"The status page of {size:,} models, after {runs} runs")
+    project = lab.project(size)
+    deploy_empty(lab, project)
+    project.sql(f"UPDATE sqlmesh._intervals SET end_ts = end_ts - {_DAY}")
+    lab.forget_runs()
+    lab.dag_file("ours", project)
+    with local_airflow.started(lab.folder, lab.environment, lab.port) as services:
+        roster = f"SELECT value FROM xcom WHERE key = '{ROSTER}'"
+        [(value,)] = wait_until(lambda: lab.metadata.sql(roster), 900, pause=1)
+        services.stop("scheduler", "dag-processor")
+        _make_history(lab, unpack(value["packed"]), runs)
+        with chromium() as browser:
+            for _ in range(2 if lab.quick else 7):
+                _visit(browser, f"http://127.0.0.1:{lab.port}", table, size)
+    table.figure("seconds until it is usable", table.median("the rows are drawn"), at_most=2)
+    return table
+
+
+def _visit(browser, url: str, table: Table, size: int) -> None:
+    with browser.new_context() as context:
+        context.request.get(f"{url}/auth/token/login", max_redirects=0)
+        tab, began = context.new_page(), time.perf_counter()
+
+        def note(label: str) -> None:
+            table.add(label, Cost(wall=time.perf_counter() - began))
+
+        tab.goto(f"{url}/sqlmesh/dags/bench/")
+        tab.get_by_text("Its task failed").first.wait_for()
+        note("the rows are drawn")
+        assert f"of {size:,} models are behind" in tab.get_by_role("heading").inner_text()
+        tab.locator(".chart").first.wait_for()
+        note("their charts are drawn")
+
+
+def _make_history(lab: Lab, roster: dict, runs: int) -> None:
+    """Copies the one real run. Each model loaded in each, but every tenth failed in the last."""
+    sql, notes = lab.metadata.sql, []
+    for number, (name, model) in enumerate(roster["models"].items()):
+        state = roster["states"][name]
+        loaded = {**state, "recorded": [[state["first"], roster["at"] // _DAY * _DAY]]}
+        attempt = dict.fromkeys(["waits_for", "why", "leaves_gap"])
+        attempt.update(at=roster["at"], rows=number, duration_ms=number, failed=[], audits=[])
+        note = {"project": roster["project"], "states": {name: loaded}, "attempts": {name: attempt}}
+        notes.append({"task": model["task"], "packed": pack(note), "fails": number % 10 == 0})
+    sql(
+        f"CREATE TABLE notes AS SELECT * FROM JSON_TO_RECORDSET('{json.dumps(notes)}') "
+        "AS n(task TEXT, packed TEXT, fails BOOLEAN);"
+        "UPDATE dag_run SET state = 'failed';"
+        "UPDATE task_instance SET state = 'success', end_date = NOW();"
+        "INSERT INTO xcom (dag_run_id, task_id, map_index, key, dag_id, run_id, value, timestamp) "
+        f"SELECT id, task, -1, '{NOTE}0', dag_id, run_id, JSONB_BUILD_OBJECT('packed', packed), "
+        "NOW() FROM dag_run, notes"
+    )
+    earlier = "%s - n * INTERVAL '1 day'"
+    for name, changed in {
+        "dag_run": {"id": "id + n", **{c: earlier % c for c in ("logical_date", "start_date")}},
+        "task_instance": {"id": "GEN_RANDOM_UUID()"},
+        "xcom": {"dag_run_id": "dag_run_id + n", "timestamp": earlier % "timestamp"},
+    }.items():
+        found = "SELECT column_name FROM information_schema.columns WHERE table_name = "
+        columns = [column for (column,) in sql(f"{found} '{name}' ORDER BY ordinal_position")]
+        values = ({"run_id": "run_id || n", **changed}.get(c, f'"{c}"') for c in columns)
+        copies = f"FROM {name}, GENERATE_SERIES(1, {runs - 1}) AS n"
+        sql(f"INSERT INTO {name} SELECT {', '.join(values)} {copies}")
+    [(last,)] = sql("SELECT run_id FROM dag_run ORDER BY id LIMIT 1")
+    failing = f"run_id = '{last}' AND task_id IN (SELECT task FROM notes WHERE fails)"
+    sql(f"DELETE FROM xcom WHERE {failing}")
+    sql(f"UPDATE task_instance SET state = 'failed' WHERE {failing}")
+    sql("DROP TABLE notes; ANALYZE")

@@ -1,0 +1,49 @@
+"""What `make ui` adds to the examples: a DAG in trouble, and a warehouse for each kind of DAG."""
+
+from __future__ import annotations
+
+import shutil
+from datetime import timedelta
+from pathlib import Path
+
+import duckdb
+
+from scripts.workbench import deploy_example
+
+ON_CALL = '''"""An Airflow DAG in trouble: a table has lost a column, and a feed has stopped."""
+
+from datetime import datetime
+from pathlib import Path
+
+from airflow import DAG
+
+from sqlmesh_dag_generator import SQLMeshDAGGenerator
+
+newest = "SELECT MAX(changed_at) FROM raw.member_changes WHERE changed_at < CURRENT_DATE - 2"
+generator = SQLMeshDAGGenerator(
+    Path(__file__).parent.parent / "bikeshare_on_call",
+    auto_replan_on_change=False,
+    sources={"select": "raw.member_changes", "sql": newest, "timeout_minutes": 0},
+)
+since = {"start_date": datetime(2026, 1, 1)}
+
+with DAG("on_call", schedule="@hourly", is_paused_upon_creation=False, **since) as dag:
+    generator.create_tasks_in_dag(dag)
+
+with DAG("on_call_restate", schedule=None, **since) as restate:
+    generator.create_restate_task(restate)
+'''
+
+
+def furnish(folder: Path, environment: dict[str, str]) -> None:
+    """DAGs that shared a warehouse would leave each other nothing to load."""
+    deploy_example(folder, environment, folder / "setup.log", ago=timedelta(hours=27))
+    for name in ("groups", "on_call"):
+        shutil.copytree(folder / "bikeshare", folder / f"bikeshare_{name}")
+    groups = folder / "dags/groups.yaml"
+    groups.write_text(groups.read_text().replace("../bikeshare", "../bikeshare_groups"))
+    (folder / "dags/a_dag_in_trouble.py").write_text(ON_CALL)
+    with duckdb.connect(folder / "bikeshare_on_call/warehouse.duckdb") as warehouse:
+        found = "SELECT table_name FROM duckdb_tables WHERE table_name LIKE '%station_traffic%'"
+        [(table,)] = warehouse.sql(found).fetchall()
+        warehouse.sql(f"ALTER TABLE sqlmesh__marts.{table} DROP COLUMN departures")

@@ -1,0 +1,84 @@
+"""All that the page shows of a DAG, as JSON values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.airflow.ui.causes import Cause, State, causes_of
+from sqlmesh_dag_generator.airflow.ui.records import Records
+from sqlmesh_dag_generator.airflow.ui.standing import Standing, standings
+from sqlmesh_dag_generator.words import counted, duration, listed, so_many
+
+_CURRENT = Cause(State.CURRENT, "")
+_NOT_DEPLOYED = Cause(
+    State.NOT_DEPLOYED, "It is in the project's files. Apply a plan to deploy it."
+)
+_RANKS = {state: rank for rank, state in enumerate(State)}
+
+
+def summary_of(records: Records, now: int) -> dict[str, Any]:
+    models = standings(records, now).values()
+    causes = causes_of(records, models, now)
+    rows = [
+        _row(each, causes.get(each.id, _CURRENT) if each.state else _NOT_DEPLOYED, now)
+        for each in models
+    ]
+    rows.sort(key=lambda row: (_RANKS[row["state"]], row["overdue_since"] or 0))
+    return {
+        "now": now,
+        "headline": _headline(rows, now),
+        "remarks": _remarks(records),
+        "states": list(State),
+        "rows": rows,
+    }
+
+
+def _headline(rows: list[dict[str, Any]], now: int) -> str:
+    if not rows:
+        return "No run of this DAG has read the state of SQLMesh models yet."
+    behind = sum(row["state"] != State.CURRENT for row in rows)
+    loading = sum(row["state"] == State.LOADING for row in rows)
+    words = f"{so_many(behind, len(rows), 'model')} behind" if behind else "All is current"
+    rest = f", and a run is loading {loading:,} of them" if loading else ""
+    return f"{words} as of {times.describe_moment(now)} UTC{rest}."
+
+
+def _remarks(records: Records) -> list[str]:
+    if not (rosters := records.rosters):
+        return ["If the DAG has such models, this page fills once its task sqlmesh_start has run."]
+    read_at = times.describe_moment(min(roster.values["at"] for roster in rosters))
+    count = counted(
+        len({(r.values["project"], n) for r in rosters for n in r.values["models"]}), "model"
+    )
+    remarks = [
+        f"A task read the state of {count} at {read_at}. What was loaded outside Airflow since "
+        "then shows after the next run. Times are in UTC."
+    ]
+    heard = {roster.place.task for roster in rosters}
+    starts = {task for task, command in rosters[0].values["commands"].items() if command == "start"}
+    if silent := sorted(starts - heard):
+        remarks.append(f"The models behind {listed(silent)} are not listed, since it has not run.")
+    return remarks
+
+
+def _row(standing: Standing, cause: Cause, now: int) -> dict[str, Any]:
+    model, state, since = standing.model, standing.state, standing.overdue_since
+    recorded = state["recorded"] if state else []
+    failed = standing.attempt["failed"] if standing.attempt else []
+    row = {
+        "id": standing.id,
+        **{key: model[key] for key in ("name", "owner", "tags")},
+        "state": cause.state,
+        "loaded": recorded,
+        "gaps": standing.gaps,
+        "failed": times.intersect(standing.gaps, map(tuple, failed)),
+        "overdue_since": since,
+        "late": since and duration(max(now - since, 1000) / 1000),
+        "why": cause.text,
+        "log": cause.log and vars(cause.log),
+    }
+    if standing.gaps:
+        own = {"run": standing.roster.place.dag} if model["task"] else {}
+        row["forms"] = {**own, **standing.roster.values["forms"]}
+    return row
