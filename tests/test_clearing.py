@@ -161,3 +161,23 @@ def test_a_clear_outside_prod_leaves_the_tables_that_it_shares_with_prod(airflow
 
     assert "works in prod only" in run.clear(run.id("m_a")).error("m_a")
     assert new_days(project, "m.a") == []
+
+
+def test_a_version_in_another_environment_does_not_bring_the_old_rows_back(ran):
+    project, run = ran(on_clear="restate")
+    feed(project, "2026-03-09").model("m.b", CHAIN["m.b"][0], f"{CHAIN['m.b'][1]} AND v > 0")
+    feed(project.plan("pr_12"), "2026-03-09", version=2)
+    twin = project.twin().plan(restate_models=["m.a"], **DAY)
+
+    run.clear().succeeded()
+
+    assert new_days(project.plan(), "m.b") == new_days(twin.plan(), "m.b") == [2]
+
+
+def test_a_cleared_run_waits_for_the_source_of_what_it_reloads(ran):
+    watch = {"select": "raw.feed", "column": "ts", "lag_minutes": 60, "timeout_minutes": 0}
+    project, run = ran(on_clear="restate", sources=watch)
+    project.sql("DELETE FROM raw.feed WHERE ts >= '2026-03-02'")
+
+    assert run.clear().state_of("raw_feed") == "failed"
+    assert project.count("m.a") == 72

@@ -171,3 +171,12 @@ def test_a_plan_task_still_deploys_the_files(airflow, pg):
 def test_what_needs_files_is_refused(tmp_path, settings, words):
     with pytest.raises(ConfigError, match=words):
         SQLMeshDAGGenerator(tmp_path, graph_source="deployed", **settings)
+
+
+def test_a_plan_task_in_a_folder_with_no_models_removes_none(airflow, pg, no_wait):
+    project = pg(MODELS).plan(**FIRST_DAY)
+    with DAG("deploy", schedule=None, start_date=moment("2026-01-01")) as dag:
+        following(without_models(project)).create_plan_apply_task(dag)
+
+    assert "has no models" in airflow.trigger(dag).error("plan_apply")
+    assert project.count("m.b") == 24

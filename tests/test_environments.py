@@ -123,3 +123,12 @@ def test_a_run_task_loads_its_own_environment_and_announces_nothing(airflow, pro
 
     assert run.succeeded().asset_events() == {}
     assert (project.count("m__pr_1.b"), project.count("m.b")) == (72, 48)
+
+
+def test_a_model_that_prod_lacks_is_audited_with_a_graph_from_state(airflow, project):
+    generator = project.generator(graph_source="deployed")
+    project.model("m.new", *carries("m.a", "audits forall(criteria := (v > 5), blocking := false)"))
+
+    run = airflow.trigger(building(generator), {"pr": 12}).succeeded()
+
+    assert list(run.xcom("audit")["audits"]) == ['"wh"."m"."new"']

@@ -210,3 +210,33 @@ def test_a_model_that_waits_too_long_for_a_parent_is_red(airflow, deployed, cloc
     assert (run.finish().state, run.state_of("m_b")) == ("failed", "failed")
     assert "gave up waiting after 10 min (wait_minutes): m.a lacks 2026-03-02" in run.error("m_b")
     assert counts(project) == [24, 24, 48]
+
+
+def test_a_narrowed_run_waits_for_the_source_of_a_parent_that_it_would_fill(
+    airflow, deployed, mode
+):
+    project = deployed()
+    dag = project.dag(sources={**WATCH, "timeout_minutes": 0}, **mode)
+
+    assert airflow.trigger(dag, {"select": "m.b"}).states[SOURCE] == "failed"
+    assert airflow.trigger(dag, {"select": "m.free"}).state == "success"
+
+    feed(project, TICK)
+    airflow.tick(dag, TICK).succeeded()
+    assert counts(project) == [48] * 3
+
+
+def test_a_gap_that_is_left_alone_is_not_waited_for(airflow, deployed, clock):
+    project = deployed({"m.a": ticks(), "m.full": reads("m.a", kind="kind FULL")})
+    clock("2026-04-20 00:10")
+
+    airflow.tick(project.dag(wait_minutes=0), "2026-04-20").succeeded()
+
+    assert project.count("m.full") == project.count("m.a") == 48
+
+
+def test_the_run_task_says_that_it_does_not_wait_for_signals(deployed, caplog):
+    with DAG("one", schedule=None, start_date=moment("2026-01-01")) as dag:
+        deployed().generator(wait_minutes=5).create_run_task(dag)
+
+    assert "wait_minutes does nothing for sqlmesh_run" in caplog.text

@@ -149,6 +149,8 @@ class CheckSources(IntervalRequest[results.SourcesResult]):
     """Is each source fresh enough for what its readers are about to load?"""
 
     sources: Sequence[Source]
+    #: The window that the readers are about to make due again, after a clear.
+    reloaded: Optional[Window] = None
 
 
 @record

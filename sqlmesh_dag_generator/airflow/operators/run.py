@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,8 @@ from sqlmesh_dag_generator.errors import PermanentError, SelectionError
 from sqlmesh_dag_generator.graph.model import reach
 from sqlmesh_dag_generator.protocol.requests import RunAll
 from sqlmesh_dag_generator.protocol.results import LoadResult, Reason, Result
+
+log = logging.getLogger(__name__)
 
 
 class SQLMeshRunOperator(InEnvironment, AnnouncingOperator):
@@ -42,6 +45,12 @@ class SQLMeshRunOperator(InEnvironment, AnnouncingOperator):
         self._waits = False
         if self.pipeline.config.generation.sources:
             compat.allow_rescheduling(self)
+        if self.pipeline.config.generation.wait_minutes is not None:
+            log.warning(
+                "wait_minutes does nothing for %s, which is green while a signal holds a model "
+                "back. To wait for that, use create_tasks_in_dag with the mode together.",
+                self.task_id,
+            )
 
     def form(self) -> Mapping[str, Field]:
         return narrowing.FORM

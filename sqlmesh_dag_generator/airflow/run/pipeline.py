@@ -16,6 +16,7 @@ from sqlmesh_dag_generator.airflow.run.xcom import stored_by
 from sqlmesh_dag_generator.blueprint.sources import watched_sources
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.config.generation import SourceConfig
+from sqlmesh_dag_generator.graph.model import reach
 from sqlmesh_dag_generator.protocol.requests import Bound, Policy, RunOpening, Window
 from sqlmesh_dag_generator.ticks import Ticks
 from sqlmesh_dag_generator.workspace import Workspace
@@ -81,8 +82,12 @@ class Pipeline:
         return list(filter(self.narrowing(context).keeps, self.model_tasks))
 
     def at_work(self, context: Any) -> set[str]:
-        """Those that may have something to load."""
-        return {*self.models(context)} - {*self.still_true(context).get("idle", ())}
+        """Those that may have something to load, and the parents that they may fill."""
+        working = {*self.models(context)} - {*self.still_true(context).get("idle", ())}
+        narrowing, parents = self.narrowing(context), self.workspace.inventory.lineage.parents
+        above = (name for name in reach(working, parents) if name in self.model_tasks)
+        filled = {name for name in above if not narrowing.keeps(name)} - {*narrowing.excluded}
+        return working | filled
 
     def is_in_turn(self, context: Any) -> bool:
         """Whether what other tasks of the run have found, or done, holds for this try."""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
+from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline, is_repeat
 from sqlmesh_dag_generator.airflow.run.waiting import has_waited
 from sqlmesh_dag_generator.blueprint.sources import readers_of
 from sqlmesh_dag_generator.protocol.messages import Concern, Wait, Warned
@@ -37,7 +37,9 @@ def look_at(this: Any, pipeline: Pipeline, names: Iterable[str], models: Collect
             sources.append(Source(name, readers, entry.column, entry.sql, lag))
     if not sources:
         return Look("No model that reads it is due, so there is nothing to wait for.")
-    found = this.perform(CheckSources([], pipeline.window(context), pipeline.policy, sources))
+    reloaded = pipeline.restates and is_repeat(context["task"], context)
+    tick = pipeline.tick(context) if reloaded else None
+    found = this.perform(CheckSources([], pipeline.window(context), pipeline.policy, sources, tick))
     for source in (source for source in sources if source.name in found.stale):
         this.notes.hold(source.readers, Wait.SOURCE, found.stale[source.name])
     if not all(has_waited(context, pipeline.sources[n].timeout_minutes) for n in found.stale):

@@ -7,26 +7,38 @@ from typing import Any
 
 from sqlglot import exp
 from sqlglot.optimizer.normalize_identifiers import normalize_identifiers
+from sqlmesh.core.snapshot import Snapshot
 from sqlmesh.utils.date import is_date, to_timestamp
 
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.engine.intervals.allowance import Allowance
+from sqlmesh_dag_generator.engine.intervals.calendar import Calendar
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ConfigError, RunError
 from sqlmesh_dag_generator.protocol.requests import CheckSources, Source
 from sqlmesh_dag_generator.protocol.results import SourcesResult
+from sqlmesh_dag_generator.times import Span
 from sqlmesh_dag_generator.words import duration, unquoted
 
 
 def check_sources(session: Session, request: CheckSources) -> SourcesResult:
     deployment = Deployment.settled(session, request.policy.plan_wait_seconds)
     allowance = Allowance(session, deployment, request.window, request.policy)
+
+    def ahead(reader: Snapshot) -> list[Span]:
+        again = (
+            [Calendar(deployment, request.reloaded).came_due(reader)] if request.reloaded else []
+        )
+        return [*allowance.wanted(reader), *times.intersect(again, reader.intervals)]
+
     lines, stale = [], {}
     for source in request.sources:
         name = unquoted(source.name)
         readers = deployment.read(reader for reader in source.readers if reader in deployment)
-        ends = {reader: wanted[-1][1] for reader in readers if (wanted := allowance.wanted(reader))}
+        ends = {
+            reader: max(end for _, end in spans) for reader in readers if (spans := ahead(reader))
+        }
         if not ends:
             lines.append(f"No model that reads {name} has anything to load.")
             continue

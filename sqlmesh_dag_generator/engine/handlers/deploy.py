@@ -136,7 +136,16 @@ def _state_matches(session: Session, request: Deploy) -> bool:
 
 def _build(session: Session, request: Deploy) -> Plan:
     with explained(session):
-        builder: Any = session.load().plan_builder(
+        context = session.load()
+        # Those of other projects come from state, and have no file.
+        if not any(
+            model._path for model in (*context.models.values(), *context.standalone_audits.values())
+        ):
+            raise ProjectError(
+                f"Nothing was deployed: {session.project.root} has no models, and a plan would "
+                "remove all that are deployed. Put the models there, or remove the plan task."
+            )
+        builder: Any = context.plan_builder(
             session.environment,
             run=request.backfill_all or None,
             forward_only=request.forward_only or None,

@@ -6,7 +6,9 @@ Nothing is loaded here. Each model's own task does that, in this run or in its n
 from __future__ import annotations
 
 from graphlib import TopologicalSorter
+from typing import cast
 
+from sqlmesh.core.plan.common import identify_restatement_intervals_across_snapshot_versions
 from sqlmesh.core.snapshot import Snapshot
 
 from sqlmesh_dag_generator import times
@@ -50,6 +52,7 @@ def reopen_window(session: Session, request: ReopenWindow) -> LoadResult:
             f"order in which they were loaded. If you want that, {_INSTEAD}. If not, mark this "
             "task as a success."
         )
+    _reopen_elsewhere(session, deployment, snapshot, window)
     make_due_again(session.state, {snapshot: loaded, **readers})
     tell_of_reopened(session, calendar, {snapshot: loaded, **readers})
     summary = f"Reloading {times.describe(loaded)}, since on_clear is restate."
@@ -58,6 +61,23 @@ def reopen_window(session: Session, request: ReopenWindow) -> LoadResult:
             f" These follow, in this run or their next: {listed(map(display_name, readers))}."
         )
     return LoadResult(summary)
+
+
+def _reopen_elsewhere(session: Session, prod: Deployment, top: Snapshot, window: Span) -> None:
+    """Or deploying a version that another environment has built would bring the old rows back."""
+    if len(session.state.get_environments_summary()) < 2:
+        return
+    below = prod.read(reach([top.name], prod.children))
+    found = identify_restatement_intervals_across_snapshot_versions(
+        session.state,
+        {top.name: window},
+        {snapshot.name for snapshot in below if snapshot.disable_restatement},
+        # It asks them only for their versions.
+        {each.snapshot_id: cast(Snapshot, each) for each in prod.environment.snapshots},
+    )
+    if found:
+        removed = [(each.snapshot, each.interval) for each in found.values()]
+        session.state.remove_intervals(removed, remove_shared_versions=True)
 
 
 def _why_not(snapshot: Snapshot, came_due: bool, is_loaded: bool) -> str | None:

@@ -31,8 +31,13 @@ def run_audits(session: Session, request: RunAudits) -> AuditsResult:
     blocking: list[str] = []
     others: list[str] = []
     promoted = deployment.environment.promoted_snapshot_ids if request.only_changed else None
-    names = deployment.entries.keys() if promoted is None else {each.name for each in promoted}
-    for snapshot in deployment.read(name for name in request.models if name in names):
+    names = request.models
+    if promoted is not None:
+        # A model that prod lacks may be unknown to the task, whose graph can be prod's.
+        prod = session.state.get_environment("prod")
+        in_prod = {entry["name"] for entry in prod.snapshot_dicts()} if prod else set()
+        names = sorted(s.name for s in promoted if s.name in names or s.name not in in_prod)
+    for snapshot in deployment.read(name for name in names if name in deployment):
         recorded = calendar.recorded(snapshot)
         start = calendar.opening(snapshot) or (
             recorded[0][0] if recorded else calendar.first_moment(snapshot)

@@ -52,7 +52,10 @@ def load_model(
         reason, why = rest or (Reason.UP_TO_DATE, "it has all that is due in this run")
         summary = nothing_done(display_name(snapshot), is_only_audited(snapshot), why)
         result = ModelResult.skipped(reason, summary, model=name, cron=snapshot.node.cron)
-    result = replace(result, waits=rest and rest[1])
+    if rest and (
+        rest[0] is Reason.WAITING_ON_SIGNAL or loader.allowance.may_come(snapshot, load.verdict)
+    ):
+        result = replace(result, waits=rest[1])
     if not (gaps := calendar.gaps(snapshot)):
         return result
     older = [gap for gap in gaps if not times.overlaps(gap, load.verdict.wanted)]

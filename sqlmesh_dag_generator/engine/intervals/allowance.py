@@ -229,6 +229,12 @@ class Allowance:
             verdict.ready.append(self.calendar.interval_at(snapshot, recorded[-1][1] - 1000))
         return verdict
 
+    def may_come(self, snapshot: Snapshot, verdict: Verdict) -> bool:
+        """Whether waiting can help. It cannot for time that scheduled runs leave in a parent."""
+        parents = self.deployment.read(self.deployment.inputs(snapshot.name))
+        left = [span for parent in parents for span in self.stays_missing(parent)]
+        return bool(verdict.rejected) or any(not times.overlaps(i, left) for i in verdict.held)
+
     def lacks(self, parent: Snapshot) -> list[Span]:
         """The time for which the children of `parent` must wait."""
         spans = times.merge(self.calendar.gaps(parent))
