@@ -273,8 +273,7 @@ def test_between_runs_the_page_follows_the_clock_as_status_does(airflow, duck, c
     clock(now)
     project = duck({f"m.m{number}": ticks(cron) for number, cron in enumerate(crons)}).plan()
     project.model("m.undeployed", *ticks())
-    with new_dag() as dag:
-        project.generator().create_status_task(dag)
+    dag, _ = dag_of(project)
     airflow.trigger(dag).succeeded()
 
     rng = random.Random(0)
@@ -284,6 +283,69 @@ def test_between_runs_the_page_follows_the_clock_as_status_does(airflow, duck, c
         page = Page(dag).agrees_with_status(capsys, project)
     assert page.says("m.undeployed")[0] == "not deployed"
     assert all(page.by_name[f"m.m{number}"]["gaps"] for number in range(len(crons)))
+
+
+def test_a_project_of_the_same_name_with_other_state_is_kept_apart(airflow, duck, clock):
+    clock("2026-03-05 00:10")
+    eu, us = (duck({"m.a": ticks()}, f"{region}/dwh").plan() for region in ("eu", "us"))
+    dag, _ = dag_of(eu)
+    airflow.tick(dag, "2026-03-05").succeeded()
+    clock("2026-03-06 03:10")
+    with new_dag() as other:
+        us.generator().create_run_task(other)
+
+    airflow.tick(other, TICK).succeeded()
+
+    assert (Page(dag).says("m.a")[0], Page(other).says("m.a")[0]) == ("late", "current")
+
+
+def test_clearing_the_loader_forgets_no_load(airflow, chain):
+    dag, _ = dag_of(chain, execution={"mode": "together"})
+
+    airflow.tick(dag, TICK).succeeded().clear("sqlmesh_load").succeeded()
+
+    assert Page(dag).headline.startswith("All is current")
+
+
+def test_a_backfill_of_part_of_a_gap_does_not_call_the_rest_too_old(airflow, chain, clock):
+    dag, generator = dag_of(chain)
+    with new_dag(None) as mending:
+        generator.create_manual_backfill_task(mending)
+    airflow.tick(dag, TICK).succeeded()
+    clock("2026-03-08 03:10")
+
+    airflow.trigger(mending, {"models": "m.a", "start": "2026-03-07"}).succeeded()
+
+    assert Page(dag).says("m.a")[1].startswith("It came due at 2026-03-07 00:00.")
+
+
+def test_a_wait_that_is_over_is_not_shown(airflow, duck, clock):
+    clock("2026-03-05 00:10")
+    models = {"m.a": ticks("signals (landed())"), "m.b": reads("m.a"), "m.fed": reads("raw.feed")}
+    project = feed(duck(models), "2026-03-05")
+    project.write("signals/__init__.py", SIGNAL)
+    dies = [{"select": "m.fed", "pre_execute": lambda _: 1 / 0}]
+    warns = {**trouble.WATCH, "on_timeout": "warn"}
+    dag, _ = dag_of(project.plan(), sources=warns, task_overrides=dies)
+    clock("2026-03-06 03:10")
+    airflow.tick(dag, TICK)
+    assert Page(dag).says("m.fed")[1] == "Its task failed at 03:10."
+
+    feed(project, TICK)
+    airflow.trigger(dag, {"select": "m.a"})
+
+    assert Page(dag).says("m.b")[1].startswith("It came due at 00:00.")
+
+
+def test_a_status_task_speaks_for_its_own_time_and_names_its_environment(airflow, chain, clock):
+    chain.plan("dev", include_unmodified=True).run()
+    with new_dag() as dag:
+        chain.generator(environment="dev").create_status_task(dag)
+    airflow.trigger(dag).succeeded()
+
+    clock("2026-03-07 05:00")
+
+    assert Page(dag).headline == "All is current in dev as of 2026-03-06 03:10 UTC."
 
 
 def test_an_error_is_shown_without_its_secrets(airflow, pg, clock):

@@ -129,6 +129,15 @@ class Attempt:
 
 
 @record
+class Looking(Message):
+    """Where the `Seen` messages of this request come from."""
+
+    #: A hash of the state store's address, and of the environment.
+    project: str
+    environment: str
+
+
+@record
 class Seen(Message):
     """For the status page. All is by the model's quoted name."""
 

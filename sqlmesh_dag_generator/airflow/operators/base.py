@@ -172,9 +172,8 @@ class SQLMeshOperator(BaseOperator):
         self, context: Any, story: Story, heading: Sequence[str], incidents: Incidents
     ) -> Any:
         self._hook = SQLMeshHook(workspace=self.pipeline.workspace)
-        environment = self._environment()
-        self._hook.rendered(environment, self._variables(context))
-        config, notes = self.pipeline.config, Notes(self, context, environment)
+        self._hook.rendered(self._environment(), self._variables(context))
+        config, notes = self.pipeline.config, Notes(self, context)
         views: list[View] = [*self.views(), incidents]
         with (
             watch(config.observer, _integration(context), story, views) as invocation,

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import logging
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
 from sqlmesh_dag_generator.airflow.run.gates import gated_models
 from sqlmesh_dag_generator.airflow.run.handover import Handover, States
 from sqlmesh_dag_generator.airflow.run.reporter import Reporter
 from sqlmesh_dag_generator.airflow.run.waiting import look_again_later
-from sqlmesh_dag_generator.protocol.requests import LoadModels
+from sqlmesh_dag_generator.errors import SQLMeshDagError
+from sqlmesh_dag_generator.protocol.requests import LoadModels, ReadStatus, Window
 from sqlmesh_dag_generator.protocol.results import Outcome, Reason, Result
 from sqlmesh_dag_generator.reporting.results import values_of
 from sqlmesh_dag_generator.words import counted, listed
@@ -69,6 +72,7 @@ class SQLMeshLoadOperator(SQLMeshOperator):
     def work(self, this: Try) -> Result:
         context = this.context
         if not self.pipeline.is_in_turn(context):
+            self._renew_notes(this)
             return Result.skipped(
                 Reason.LEFT_TO_MODEL_TASKS,
                 "Nothing loaded: after a retry or a clear, and in a backfill that restates, each "
@@ -99,6 +103,14 @@ class SQLMeshLoadOperator(SQLMeshOperator):
         parts = (f"{self._counts[k]:,} {words}" for k, words in _COUNTS.items() if self._counts[k])
         total = counted(sum(self._counts.values()), "model")
         return Result(f"{total}: {', '.join(parts) or 'none was due'}.")
+
+    def _renew_notes(self, this: Try) -> None:
+        """Airflow has wiped what an earlier try left for the status page."""
+        if compat.has_plugin_tabs() and this.context["ti"].try_number > 1:
+            pipeline = self.pipeline
+            now, known = Window(times.now()), pipeline.workspace.definitions
+            with suppress(SQLMeshDagError):
+                this.perform(ReadStatus(list(pipeline.model_tasks), now, pipeline.policy, known))
 
     def _task_of(self, name: str) -> Any:
         return self.dag.task_dict[self.pipeline.model_tasks[name]]

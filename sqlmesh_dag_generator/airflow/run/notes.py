@@ -10,14 +10,12 @@ import logging
 import threading
 import time
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.run.xcom import pack
-from sqlmesh_dag_generator.graph.project import digest
-from sqlmesh_dag_generator.protocol.messages import Attempt, Message, Seen, Wait
+from sqlmesh_dag_generator.protocol.messages import Attempt, Looking, Message, Seen, Wait
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +33,17 @@ _MAX_CHARACTERS = 300
 class Notes:
     """`take` is for any thread. The rest is for the task's own, which alone may use XCom."""
 
-    def __init__(self, task: Any, context: Any, environment: str) -> None:
-        self._task, self._context, self._environment = task, context, environment
+    def __init__(self, task: Any, context: Any) -> None:
+        self._task, self._context = task, context
+        self._source = Looking("", "")
         self._lock = threading.Lock()
         self._unsent: list[tuple[int, Seen]] = []
         self._sent_at = time.monotonic()
 
     def take(self, message: Message) -> None:
-        if isinstance(message, Seen) and compat.has_plugin_tabs():
+        if isinstance(message, Looking):
+            self._source = message
+        elif isinstance(message, Seen) and compat.has_plugin_tabs():
             with self._lock:
                 self._unsent.append((times.now(), message))
 
@@ -68,7 +69,7 @@ class Notes:
         states, attempts = {}, {}
         for at, seen in unsent:
             found = {name: {**vars(state), "at": at} for name, state in seen.states.items()}
-            if seen.inputs is not None:
+            if seen.inputs is not None and self._task.command != "load":
                 values[ROSTER] = self._packed(at=at, states=found, **self._roster(seen.inputs))
             else:
                 states.update(found)
@@ -78,19 +79,11 @@ class Notes:
         if states or attempts:
             values[f"{NOTE}{times.now()}"] = self._packed(states=states, attempts=attempts)
             if not self._task.pipeline.start_task:
-                values[VISITED + self._project()] = True
+                values[VISITED + self._source.project] = True
         return values
 
     def _packed(self, **values: Any) -> dict[str, str]:
-        return {"packed": pack({"project": self._project(), **values})}
-
-    def _project(self) -> str:
-        """Without the folder's path, which changes with each checkout."""
-        settings = self._task.pipeline.config.sqlmesh
-        folders = [Path(path).absolute().name for path in settings.paths]
-        connection = settings.connection_config
-        named = connection if isinstance(connection, str) else None
-        return digest([folders, settings.gateway, named, self._environment or "prod"])[:16]
+        return {"packed": pack({**vars(self._source), **values})}
 
     def _roster(self, inputs: dict[str, list[str]]) -> dict[str, Any]:
         task, pipeline = self._task, self._task.pipeline

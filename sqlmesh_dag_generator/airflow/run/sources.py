@@ -40,9 +40,12 @@ def look_at(this: Any, pipeline: Pipeline, names: Iterable[str], models: Collect
     reloaded = pipeline.restates and is_repeat(context["task"], context)
     tick = pipeline.tick(context) if reloaded else None
     found = this.perform(CheckSources([], pipeline.window(context), pipeline.policy, sources, tick))
-    for source in (source for source in sources if source.name in found.stale):
-        this.notes.hold(source.readers, Wait.SOURCE, found.stale[source.name])
-    if not all(has_waited(context, pipeline.sources[n].timeout_minutes) for n in found.stale):
+    is_over = all(has_waited(context, pipeline.sources[n].timeout_minutes) for n in found.stale)
+    for source in sources:
+        goes_on = is_over and pipeline.sources[source.name].on_timeout == "warn"
+        if source.name in found.stale and not goes_on:
+            this.notes.hold(source.readers, Wait.SOURCE, found.stale[source.name])
+    if not is_over:
         return Look(f"Waiting, without holding a worker: {' '.join(found.stale.values())}", True)
     look = Look(found.summary)
     for name, seen in found.stale.items():

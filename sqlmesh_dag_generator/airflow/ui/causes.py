@@ -44,11 +44,14 @@ class Cause:
 
 def causes_of(records: Records, standings: Collection[Standing], now: int) -> dict[str, Cause]:
     """For the models that are behind, by id."""
-    return _Tracer(records, [each for each in standings if each.gaps], now).trace()
+    return _Tracer(records, standings, now).trace()
 
 
 class _Tracer:
-    def __init__(self, records: Records, behind: list[Standing], now: int) -> None:
+    def __init__(self, records: Records, standings: Collection[Standing], now: int) -> None:
+        behind = [each for each in standings if each.gaps]
+        #: When each of the others was last seen.
+        self._whole_at = {s.fqn: s.state["at"] for s in standings if s.state and not s.gaps}
         self._records, self._behind, self._now = records, behind, now
         self._dag = records.rosters[0].values if behind else {}
         self._model_tasks = {each.model["task"] for each in behind}
@@ -114,6 +117,10 @@ class _Tracer:
         if waits_for == Wait.SIGNAL:
             return _its(State.HELD, standing, why.removeprefix("its "), place)
         if waits_for == Wait.PARENT:
+            if any(
+                self._whole_at.get(name, 0) > attempt["at"] for name in standing.model["inputs"]
+            ):
+                return None
             return _its(State.HELD, standing, f"task must wait: {why}", place, False)
         if waits_for:
             text = f"Waits for {'a late source: ' * (waits_for == Wait.SOURCE)}{why}"
@@ -197,6 +204,8 @@ class _Tracer:
         else:
             text = f"It came due at {self._time(standing.overdue_since or 0)}."
         rest = "The DAG is paused." if self._records.is_paused else "No run has loaded it since."
+        if not standing.model["task"]:
+            rest = "Its task is in another DAG."
         return Cause(State.LATE, f"{text} {rest}")
 
     def _is_shared(self, standing: Standing) -> bool:

@@ -50,9 +50,10 @@ def file(name: str = "page.html") -> FileResponse:
 
 
 def _may_read(dag_id: str, request: Request, user: Any) -> bool:
+    about_it = Request({**request.scope, "path_params": {"dag_id": dag_id}})
     try:
         for entity in _ENTITIES:
-            requires_access_dag("GET", entity, dag_id)(request, user)
+            requires_access_dag("GET", entity)(about_it, user)
     except HTTPException:
         return False
     return True

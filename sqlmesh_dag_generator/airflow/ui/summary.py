@@ -18,6 +18,10 @@ _RANKS = {state: rank for rank, state in enumerate(State)}
 
 
 def summary_of(records: Records, now: int) -> dict[str, Any]:
+    rosters = records.rosters
+    if rosters and all(r.values["commands"].get(r.place.task) == "status" for r in rosters):
+        # The models are loaded in other DAGs, of which nothing is known since.
+        now = max(roster.values["at"] for roster in rosters)
     models = standings(records, now).values()
     causes = causes_of(records, models, now)
     rows = [
@@ -27,19 +31,21 @@ def summary_of(records: Records, now: int) -> dict[str, Any]:
     rows.sort(key=lambda row: (_RANKS[row["state"]], row["overdue_since"] or 0))
     return {
         "now": now,
-        "headline": _headline(rows, now),
+        "headline": _headline(rows, now, {roster.values["environment"] for roster in rosters}),
         "remarks": _remarks(records),
         "states": list(State),
         "rows": rows,
     }
 
 
-def _headline(rows: list[dict[str, Any]], now: int) -> str:
+def _headline(rows: list[dict[str, Any]], now: int, environments: set[str]) -> str:
     if not rows:
         return "No run of this DAG has read the state of SQLMesh models yet."
     behind = sum(row["state"] != State.CURRENT for row in rows)
     loading = sum(row["state"] == State.LOADING for row in rows)
     words = f"{so_many(behind, len(rows), 'model')} behind" if behind else "All is current"
+    if environments != {"prod"}:
+        words += f" in {listed(sorted(environments))}"
     rest = f", and a run is loading {loading:,} of them" if loading else ""
     return f"{words} as of {times.describe_moment(now)} UTC{rest}."
 
@@ -52,8 +58,8 @@ def _remarks(records: Records) -> list[str]:
         len({(r.values["project"], n) for r in rosters for n in r.values["models"]}), "model"
     )
     remarks = [
-        f"A task read the state of {count} at {read_at}. What was loaded outside Airflow since "
-        "then shows after the next run. Times are in UTC."
+        f"A task read the state of {count} at {read_at}. What a terminal or another "
+        "DAG has loaded since shows after the next run. Times are in UTC."
     ]
     heard = {roster.place.task for roster in rosters}
     starts = {task for task, command in rosters[0].values["commands"].items() if command == "start"}

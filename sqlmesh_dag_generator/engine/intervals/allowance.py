@@ -135,7 +135,8 @@ class Allowance:
         ]
 
     def leaves_gap(self, snapshot: Snapshot) -> bool:
-        return bool(self._gaps_with(snapshot, Fate.LEFT))
+        """Whether scheduled runs do. A window that a person chose says nothing about that."""
+        return bool(self._window.bound and self._gaps_with(snapshot, Fate.LEFT))
 
     def exceeds_bound(self, snapshot: Snapshot, gap: Gap) -> bool:
         return not self._is_within_bound(snapshot, gap.span, gap.intervals)

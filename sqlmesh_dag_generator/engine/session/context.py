@@ -29,12 +29,13 @@ from sqlmesh_dag_generator.engine.session.surroundings import inside
 from sqlmesh_dag_generator.engine.session.threads import connect_by_thread
 from sqlmesh_dag_generator.errors import ProjectError, RunError
 from sqlmesh_dag_generator.graph.project import (
+    digest,
     private_folder,
     require_files,
     warn_of_other_gateway,
     writable,
 )
-from sqlmesh_dag_generator.protocol.messages import Concern, Connected, Warned
+from sqlmesh_dag_generator.protocol.messages import Concern, Connected, Looking, Warned
 from sqlmesh_dag_generator.protocol.project import Project
 
 #: The servers' own words for what no retry mends. Any other failure to connect may be an outage.
@@ -147,7 +148,16 @@ class Session:
     @cached_property
     def state(self) -> Any:
         """The state store, or None if no plan has set it up. Reading this creates nothing."""
-        if not all(path.exists() for path in duckdb_files(self.state_connection)):
+        store, files = self.state_connection, duckdb_files(self.state_connection)
+        schema = self.context.config.get_state_schema(self.project.gateway)
+        address = [
+            _address(store),
+            getattr(store, "project", None),
+            sorted(map(str, files)),
+            schema,
+        ]
+        self.recorder.send(Looking(digest([address, self.environment])[:16], self.environment))
+        if not all(path.exists() for path in files):
             return None
         self.take_turn()
         state: Any = self.context._new_state_sync()
