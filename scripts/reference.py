@@ -24,6 +24,19 @@ PLACES = {
     "ObserverConfig": "observer",
     "SinkConfig": "observer.sinks[]",
 }
+#: The topics of `generation`, each by its first key.
+TOPICS = {
+    "select": "Which models",
+    "interval_window": "What a run loads",
+    "on_drift": "Drift, lateness, waiting and clearing",
+    "auto_replan_on_change": "Deploying",
+    "enable_health_check": "Tasks, and how they look",
+    "emit_datasets": "Starting other DAGs",
+    "pool": "Workers",
+    "graph_source": "The graph and its cache",
+    "output_dir": "The generated DAG file",
+}
+_HEAD = ["", "| Key | Default | Meaning |", "|---|---|---|"]
 
 
 def _as_people_write_it(field: dict) -> dict:
@@ -65,12 +78,14 @@ def page() -> str:
     sections, lines = DAGGeneratorConfig.model_json_schema()["$defs"], []
     assert sections.keys() == PLACES.keys()
     for name, place in PLACES.items():
-        lines += ["", f"### `{place}`", "", "| Key | Default | Meaning |", "|---|---|---|"]
-        lines += [
-            _row(key, field, key in sections[name].get("required", ()))
-            for key, field in sections[name]["properties"].items()
-            if "$ref" not in field
-        ]
+        lines += ["", f"### `{place}`"]
+        for number, (key, field) in enumerate(sections[name]["properties"].items()):
+            if place == "generation" and key in TOPICS:
+                lines += ["", f"#### {TOPICS[key]}", *_HEAD]
+            elif not number:
+                lines += _HEAD
+            if "$ref" not in field:
+                lines.append(_row(key, field, key in sections[name].get("required", ())))
     return PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
 
 

@@ -62,6 +62,15 @@ def duck(tmp_path):
     return lambda models, name="dwh", **config: Project(tmp_path / name, models, **config)
 
 
+@pytest.fixture
+def copied(tmp_path):
+    """The folder `examples`, without what running it leaves behind."""
+    from tests.support.projects import EXAMPLES
+
+    left_out = shutil.ignore_patterns(".*", "*.duckdb*", "__pycache__")
+    return shutil.copytree(EXAMPLES, tmp_path / "examples", ignore=left_out)
+
+
 @pytest.fixture(params=["per_model", "together"])
 def mode(request):
     """Settings for a test that must hold in both modes."""

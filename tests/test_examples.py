@@ -2,7 +2,7 @@
 
 import json
 import os
-import shutil
+import runpy
 import subprocess
 import sys
 import threading
@@ -11,13 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.projects import EXAMPLES, Project
-
-
-@pytest.fixture
-def copied(tmp_path):
-    left_out = shutil.ignore_patterns(".*", "*.duckdb*", "__pycache__")
-    return shutil.copytree(EXAMPLES, tmp_path / "examples", ignore=left_out)
+from tests.support.projects import Project
 
 
 @pytest.fixture
@@ -131,3 +125,35 @@ def test_the_ci_recipe_comments_on_a_change_and_fails_on_lost_history(copied):
     assert done.returncode == 1, done.stderr
     assert "**Removed (1)**" in done.stdout
     assert "Modified" not in done.stdout
+
+
+def guide(copied, name, replaced=()):
+    """The DAG of a guide's file, on the example as it was deployed up to January 3."""
+    from sqlmesh_dag_generator import SQLMeshDAGGenerator
+    from tests.support.projects import warmed
+
+    warehouse = {"type": "duckdb", "database": "warehouse.duckdb"}
+    project = Project(copied / "bikeshare", connection=warehouse).plan(execution_time="2026-01-03")
+    for source in ("files", "deployed"):
+        warmed(SQLMeshDAGGenerator(project.path, graph_source=source))
+    SQLMeshDAGGenerator(project.path)._workspace.cache.compile()
+    file = copied / f"guides/{name}.py"
+    text = file.read_text()
+    for placeholder, value in dict(replaced).items():
+        text = text.replace(placeholder, str(value))
+    file.write_text(text)
+    return project, runpy.run_path(str(file))["dag"]
+
+
+@pytest.mark.parametrize("name", ["ingest", "follow_ci", "reload"])
+def test_a_guides_dag_file_loads_the_example(airflow, copied, clock, name):
+    clock("2026-01-04 00:10")
+    project, dag = guide(copied, name)
+
+    run = airflow.tick(dag, "2026-01-04").succeeded()
+
+    assert project.count("staging.rides") == 3 * 72
+    if name == "reload":
+        assert "Reloading 2026-01-03" in run.clear(run.id("daily_revenue")).log("daily_revenue")
+    assert ("ingest" in run.states) == (name == "ingest")
+    assert ("sqlmesh_plan_apply" in run.states) == (name != "follow_ci")

@@ -32,6 +32,7 @@ from tests.support.projects import (
 )
 from tests.support.servers import PASSWORD, wait_until
 from tests.test_concurrency import DEPLOYED, SLOW, locks, sleepers
+from tests.test_examples import guide
 
 POD = pytest.param("pod", marks=[pytest.mark.system, pytest.mark.xdist_group("kubernetes")])
 remote = pytest.mark.parametrize("execution", ["subprocess", POD], indirect=True)
@@ -481,3 +482,21 @@ def test_the_command_line_goes_through_the_runner_and_imports_no_sqlmesh(deploye
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ)
 
     assert (done.returncode, "m.b lacks 2026-03-02 00:00" in done.stdout) == (0, True), done.stderr
+
+
+@pytest.mark.system
+@remote
+def test_the_dag_files_for_managed_airflow_and_for_pods_load_the_example(
+    airflow, copied, execution
+):
+    name = "in_pods" if "pod" in execution else "managed"
+    here = {
+        "/opt/sqlmesh/bin/python": sys.executable,
+        "/app/dwh": copied / "bikeshare",
+        "dwh:latest": "sqlmesh",
+    }
+    project, dag = guide(copied, name, here)
+
+    airflow.tick(dag, "2026-01-04").succeeded()
+
+    assert project.count("staging.rides") == 3 * 72

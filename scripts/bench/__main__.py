@@ -33,7 +33,7 @@ with servers.postgres() as postgres:
     lab = Lab(ROOT / ".work/bench", postgres, given.quick)
     for name in names:
         table = BENCHMARKS[name](lab)
-        print(f"{table}\n", flush=True)
+        print(table, *table.missed, "", sep="\n", flush=True)
         if not given.quick:
             report.put(PAGE, name, table)
 if not given.quick:

@@ -23,6 +23,8 @@ class Table:
         self.measure, self.title = measure, title
         self._costs: dict[str, list[Cost]] = defaultdict(list)
         self._figures: list[str] = []
+        #: For the terminal only. Aims are of no use to a reader of the manual.
+        self.missed: list[str] = []
 
     def add(self, row: str, cost: Cost) -> None:
         self._costs[row].append(cost)
@@ -48,9 +50,9 @@ class Table:
         aim, met = (
             (f"≥ {at_least}", value >= at_least) if at_least else (f"≤ {at_most}", value <= at_most)
         )
-        self._figures.append(
-            f"| {name} | **{_number(value)}** | {aim}{'' if met else ', missed'} |"
-        )
+        self._figures.append(f"| {name} | **{_number(value)}** |")
+        if not met:
+            self.missed.append(f"Short of its aim, {aim}: {name}")
 
     def __str__(self) -> str:
         [first, *_] = next(iter(self._costs.values()))
@@ -67,8 +69,8 @@ class Table:
                     + spread * (field == self.measure and len(values) > 1)
                 )
             lines.append(f"| {row} | {len(costs)} | {' | '.join(cells)} |")
-        head = f"| From {_HEADS[self.measure]} | Measured | Aim |"
-        return "\n".join([*lines, "", head, "|---|--:|---|", *self._figures])
+        head = f"| From {_HEADS[self.measure]} | Measured |"
+        return "\n".join([*lines, "", head, "|---|--:|", *self._figures])
 
 
 def put(page: Path, name: str, table: Table) -> None:
