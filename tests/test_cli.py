@@ -15,9 +15,7 @@ from sqlmesh_dag_generator import (
     write_manifest,
 )
 from sqlmesh_dag_generator.cli import main
-from tests.support.projects import BY_TIME, EXAMPLES, Project, reads, ticks
-
-FIXTURES = Path(__file__).parent / "fixtures"
+from tests.support.projects import BY_TIME, EXAMPLES, FIXTURES, Project, reads, ticks
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,12 @@
 import logging
 from datetime import datetime, timezone
-from pathlib import Path
 
 import pytest
 
 from sqlmesh_dag_generator import ConfigError, DAGGeneratorConfig, SQLMeshDAGGenerator
 from tests.support.graphs import blueprint, graph, model, tables
+from tests.support.projects import FIXTURES
 
-FIXTURES = Path(__file__).parent / "fixtures"
 CLEAN = """\
 sqlmesh:
   project_path: dwh

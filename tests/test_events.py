@@ -4,17 +4,16 @@ import hashlib
 import json
 import logging
 import re
-from pathlib import Path
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 
 from sqlmesh_dag_generator import airflow_compat, read_events
 from sqlmesh_dag_generator.cli import main
-from tests.support.projects import BY_TIME, HOURS, ROOT, events_in, reads, ticks
+from tests.support.projects import BY_TIME, FIXTURES, HOURS, ROOT, events_in, reads, ticks
 from tests.support.servers import PASSWORD
 
-FIXTURES = Path(__file__).parent / "fixtures"
 SCHEMA = jsonschema.Draft202012Validator(json.loads((ROOT / "docs/events.schema.json").read_text()))
 BATCHED = "kind INCREMENTAL_BY_TIME_RANGE (time_column ts, batch_size 1)"
 DEPLOYED = {"execution_time": "2026-03-02 00:10"}
@@ -245,13 +244,14 @@ def test_command_output_is_recorded_on_request_without_ansi_codes(airflow, duck,
 
 def test_metrics_reach_airflows_stats(airflow, pg, monkeypatch):
     sent = {}
-    for method in ("incr", "gauge", "timing"):
-        monkeypatch.setattr(
-            airflow_compat.Stats,
-            method,
-            lambda name, value=1, *_, **__: sent.update({name: value}),
-            raising=False,
-        )
+
+    def note(name, value=1):
+        sent[name] = value
+
+    stats = airflow_compat.Stats
+    methods = dict.fromkeys(["incr", "gauge", "timing"], note)
+    assert all(callable(getattr(stats, method)) for method in methods)
+    monkeypatch.setitem(vars(airflow_compat), "Stats", SimpleNamespace(**methods))
     project = pg({"m.a": ticks("audits forall(criteria := (FALSE), blocking := false)")}).plan(
         **DEPLOYED
     )

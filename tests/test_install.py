@@ -12,6 +12,7 @@ from importlib import metadata
 import pytest
 
 from scripts import local_airflow, workbench
+from sqlmesh_dag_generator import __version__
 from tests.support.projects import EXAMPLES, ROOT, Project
 from tests.support.servers import free_port, wait_until
 
@@ -42,30 +43,45 @@ def assert_equals_a_native_twin(folder, deployed_at):
     assert [name for name in found if found[name] != expected[name]] == []
 
 
-def test_a_wheel_runs_the_demo_and_a_git_url_installs_the_same_files(tmp_path):
-    uv("build", "--out-dir", tmp_path / "dist", ROOT)
-    [wheel] = tmp_path.glob("dist/*.whl")
-    installed = []
-    for site, package in (("site", wheel), ("from_git", f"git+{ROOT.as_uri()}")):
-        run(sys.executable, "-m", "pip", "install", "--no-deps", "-t", tmp_path / site, package)
-        files = (tmp_path / site).glob("sqlmesh_dag_generator/**/*.py*")
-        installed.append({file.relative_to(tmp_path / site) for file in files})
+def environment_with(folder, *requirements):
+    """A fresh one, with every dependency resolved. Returns its Python."""
+    uv("venv", "--python", sys.executable, folder)
+    uv("pip", "install", "--python", folder, *requirements)
+    return folder / "bin/python"
+
+
+def files_in(python):
+    site = next(python.parents[1].glob("lib/*/site-packages"))
+    found = site.glob("sqlmesh_dag_generator/**/*.*")
+    return {file.relative_to(site).as_posix() for file in found if file.suffix != ".pyc"}
+
+
+def test_a_wheel_runs_the_demo_and_the_other_ways_to_install_give_the_same_files(tmp_path):
+    for name, folder in (("full", ROOT), ("slim", ROOT / "packaging/slim")):
+        uv("build", "--wheel", "--out-dir", tmp_path / name, folder)
+    [full], [slim] = (list(tmp_path.glob(f"{name}/*.whl")) for name in ("full", "slim"))
+    pins = "-c", ROOT / "constraints/newest.txt"
+    python = environment_with(tmp_path / "wheel", full, *pins)
+    others = [
+        environment_with(tmp_path / "git", f"git+{ROOT.as_uri()}", *pins),
+        environment_with(tmp_path / "slim_wheel", slim),
+    ]
     for folder in ("examples", "scripts"):
         shutil.copytree(ROOT / folder, tmp_path / "outside" / folder)
-    outside = {
-        "cwd": tmp_path / "outside",
-        "env": {**os.environ, "PYTHONPATH": str(tmp_path / "site")},
-    }
+    left_out = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+    environment = {name: value for name, value in os.environ.items() if name not in left_out}
+    outside = {"cwd": tmp_path / "outside", "env": environment}
 
-    where = "import sqlmesh_dag_generator as p; print(p.__file__)"
-    assert run(sys.executable, "-c", where, **outside).startswith(str(tmp_path))
-    printed = run(sys.executable, "-m", "scripts.demo", **outside)
+    printed = run(python, "-m", "scripts.demo", **outside)
 
+    for other in others:
+        assert __version__ in run(other.with_name("sqlmesh-dag-gen"), "--version", **outside)
+        assert files_in(other) == files_in(python)
     [rides] = [line for line in printed.splitlines() if line.startswith("staging.rides ")]
     assert " success " in rides
     assert " → " in rides
-    assert (tmp_path / "site/sqlmesh_dag_generator/py.typed").exists()
-    assert installed[0] == installed[1]
+    data = {"py.typed", "airflow/ui/static/page.html"}
+    assert {f"sqlmesh_dag_generator/{name}" for name in data} <= files_in(python)
     deployed_at = printed.partition(" as of ")[2][:16]
     assert_equals_a_native_twin(tmp_path / "outside/.work/demo/bikeshare", deployed_at)
 
@@ -90,8 +106,7 @@ def test_the_slim_package_runs_the_example_under_a_scheduler_with_sqlmesh_apart(
         "sqlmesh": [f"sqlmesh=={metadata.version('sqlmesh')}"],
     }
     for name, requirements in packages.items():
-        uv("venv", "--python", sys.executable, tmp_path / name)
-        uv("pip", "install", "--python", tmp_path / name, *requirements)
+        environment_with(tmp_path / name, *requirements)
     folder, port = tmp_path / "work", free_port()
     environment = {**workbench.set_up(folder), **local_airflow.settings(port)}
     environment["PATH"] = f"{tmp_path}/airflow/bin{os.pathsep}{os.environ['PATH']}"

@@ -13,6 +13,7 @@ from sqlmesh_dag_generator import SQLMeshDAGGenerator, times
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
+FIXTURES = ROOT / "tests/fixtures"
 
 HOURS = "GENERATE_SERIES(@start_ts::TIMESTAMP, @end_ts::TIMESTAMP, INTERVAL '1 hour') AS g(ts)"
 BY_TIME = "kind INCREMENTAL_BY_TIME_RANGE (time_column ts)"
