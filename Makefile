@@ -11,7 +11,7 @@ export SQLMESH__DISABLE_ANONYMIZED_ANALYTICS := true
 # uv compiles nothing, and without bytecode every import is several times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo ui test test-system matrix cluster-test lint format reference bench clean
+.PHONY: demo ui test test-quick test-system matrix cluster-test lint format reference bench clean
 
 demo: $(READY)  ## Run the example through Airflow, and print what each model did
 	@$(BIN)/python -m scripts.demo
@@ -22,24 +22,29 @@ ui: $(READY)  ## Start Airflow on loopback with the example's DAGs
 test: $(READY)  ## The test suite; TESTS narrows it
 	$(BIN)/pytest -n 2 -m "not system and not cluster" $(TESTS)
 
+test-quick: $(READY)  ## The parts that need no server, for the edit loop
+	$(BIN)/pytest $(addprefix tests/,blueprint cli protocol config/test_config.py config/test_keys.py \
+		connections/test_extras.py reporting/test_sinks.py selection/test_selection.py)
+
 test-system: $(READY)  ## The tests that start a scheduler or Kubernetes, install, download or take long
 	$(BIN)/pytest -n 2 --dist loadgroup -m system $(TESTS)
 
 # uv finds each Python, or downloads it. PYENV_VERSION lets it see pyenv's.
 # dbt does not run on Python 3.14, so its tests go with 3.11.
 NEWEST := PYENV_VERSION=3.14 $(MAKE) PYTHON=3.14 VENV=.venv-3.14
-FACING := $(addprefix tests/test_,$(addsuffix .py,twin failures dags examples status)) \
-	$(addprefix tests/test_clearing.py::test_,a_retry_never_reloads without_the_setting_the_log_says_how_to_reload) \
-	tests/test_waiting.py::test_a_source_that_stays_stale_is_red_and_no_day_is_lost \
-	$(addprefix tests/test_together.py::test_, \
+FACING := $(addprefix tests/,engine/test_twin.py engine/test_failures.py test_examples.py \
+		airflow/test_dags.py airflow/test_status.py) \
+	$(addprefix tests/engine/test_clearing.py::test_,a_retry_never_reloads without_the_setting_the_log_says_how_to_reload) \
+	tests/airflow/test_waiting.py::test_a_source_that_stays_stale_is_red_and_no_day_is_lost \
+	$(addprefix tests/airflow/test_together.py::test_, \
 		a_failed_models_retry_and_then_its_descendants_do_their_own_work \
 		the_loader_waits_for_an_ingest_and_loads_nothing_behind_a_failed_one)
 matrix:  ## Everything on the newest versions, and what faces Airflow and SQLMesh on older ones
 	$(NEWEST) lint test
-	$(NEWEST) test-system TESTS=--ignore=tests/test_dbt.py
+	$(NEWEST) test-system TESTS=--ignore=tests/selection/test_dbt.py
 	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 test TESTS="$(FACING)"
-	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 test-system TESTS=tests/test_dbt.py
-	PYENV_VERSION=3.9 $(MAKE) PYTHON=3.9 STACK=floor test TESTS="$(FACING) tests/test_observation.py"
+	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 test-system TESTS=tests/selection/test_dbt.py
+	PYENV_VERSION=3.9 $(MAKE) PYTHON=3.9 STACK=floor test TESTS="$(FACING) tests/engine/test_observation.py"
 
 cluster-test:  ## Faults in a Celery cluster, in both modes; it needs Postgres and Redis installed
 	$(MAKE) VENV=.venv-cluster EXTRAS=dev,cluster .venv-cluster/.ready

@@ -9,10 +9,10 @@ import pytest
 from sqlmesh_dag_generator import ConfigError, SQLMeshDAGGenerator
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow_compat import DAG, PythonOperator, TaskGroup
+from tests.engine.test_concurrency import DEPLOYED, locks, sleepers
 from tests.support.killing import Killer
 from tests.support.projects import BY_TIME, HOURS, moment, reads, ticks
 from tests.support.servers import PASSWORD
-from tests.test_concurrency import DEPLOYED, locks, sleepers
 
 TICK = "2026-03-03"
 APPEND = "kind INCREMENTAL_UNMANAGED"

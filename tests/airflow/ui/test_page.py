@@ -12,10 +12,10 @@ import pytest
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.cli import main
+from tests.airflow.test_waiting import SIGNAL
 from tests.support import trouble
 from tests.support.projects import BY_TIME, feed, millis, moment, reads, ticks
 from tests.support.servers import PASSWORD
-from tests.test_waiting import SIGNAL
 
 pytestmark = pytest.mark.skipif(not compat.has_plugin_tabs(), reason="needs Airflow 3.1")
 

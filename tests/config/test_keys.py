@@ -247,7 +247,8 @@ def test_each_shaping_key_changes_the_dags(airflow, project, caplog):
 @pytest.mark.parametrize("key", SHOWN_BY)
 def test_the_named_test_exists_sets_the_key_and_asserts(key):
     module, start, *spelling = SHOWN_BY[key].split()
-    tree = ast.parse((ROOT / f"tests/test_{module}.py").read_text())
+    [file] = ROOT.glob(f"tests/**/test_{module}.py")
+    tree = ast.parse(file.read_text())
     [test] = [n for n in tree.body if getattr(n, "name", "").startswith(f"test_{start}")]
     source = ast.unparse(test)
 

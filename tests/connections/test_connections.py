@@ -19,9 +19,9 @@ from sqlmesh_dag_generator import (
     resolve_credentials,
 )
 from sqlmesh_dag_generator.connections.types import MAPPINGS
+from tests.engine.test_deploy import as_airflow_connection
 from tests.support.projects import BY_TIME, HOURS, Project, ticks
 from tests.support.servers import PASSWORD, free_port
-from tests.test_deploy import as_airflow_connection
 
 LOGIN = {"host": "h", "login": "u", "password": "p", "schema": "d"}
 PEM = rsa.generate_private_key(65537, 2048).private_bytes(

@@ -6,10 +6,10 @@ import pytest
 
 from scripts import local_airflow, workbench
 from sqlmesh_dag_generator import is_airflow_3
+from tests.airflow.test_scheduler import Cluster
+from tests.airflow.test_waiting import SIGNAL
 from tests.support.projects import IN_WINDOW, Project, carries, feed, reads, ticks
 from tests.support.servers import wait_until
-from tests.test_scheduler import Cluster
-from tests.test_waiting import SIGNAL
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("steering")]
 

@@ -9,10 +9,10 @@ import time_machine
 
 from sqlmesh_dag_generator import ProjectError, SQLMeshDAGGenerator, build_manifest, diff_manifests
 from sqlmesh_dag_generator.airflow_compat import DAG
+from tests.cache.test_cache import LIST, counting, last_line, python
 from tests.support.graphs import tables
 from tests.support.projects import Project, moment, ticks, warmed
 from tests.support.servers import HUMBLE, wait_until
-from tests.test_cache import LIST, counting, last_line, python
 
 READS = (
     "from pathlib import Path\nfrom sqlmesh import macro\n\nRATE = Path(%r).read_text()\n\n"

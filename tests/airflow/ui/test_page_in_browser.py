@@ -10,11 +10,11 @@ import pytest
 
 from scripts import local_airflow, workbench
 from sqlmesh_dag_generator import airflow_compat, times
+from tests.airflow.test_scheduler import Cluster
 from tests.support import trouble
 from tests.support.browser import chromium
 from tests.support.projects import ROOT, Project, millis
 from tests.support.servers import wait_until
-from tests.test_scheduler import Cluster
 
 pytestmark = [
     pytest.mark.system,

@@ -19,6 +19,7 @@ from sqlmesh_dag_generator import (
 )
 from sqlmesh_dag_generator.airflow_compat import DAG
 from sqlmesh_dag_generator.cli import main
+from tests.engine.test_concurrency import DEPLOYED, SLOW, locks, sleepers
 from tests.support.projects import (
     BY_TIME,
     HOURS,
@@ -31,7 +32,6 @@ from tests.support.projects import (
     ticks,
 )
 from tests.support.servers import PASSWORD, wait_until
-from tests.test_concurrency import DEPLOYED, SLOW, locks, sleepers
 from tests.test_examples import guide
 
 POD = pytest.param("pod", marks=[pytest.mark.system, pytest.mark.xdist_group("kubernetes")])

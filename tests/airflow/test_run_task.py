@@ -1,8 +1,8 @@
 """`create_run_task`: one task that is a whole run."""
 
 from sqlmesh_dag_generator.airflow_compat import DAG
+from tests.airflow.test_together import FRAGILE, TICK, deployed
 from tests.support.projects import moment, reads, ticks
-from tests.test_together import FRAGILE, TICK, deployed
 
 MODELS = {"m.a": ticks(), "m.b": reads("m.a"), "m.bad": FRAGILE, "m.below": reads("m.bad")}
 

@@ -11,9 +11,9 @@ import pytest
 
 from scripts import local_airflow, workbench
 from sqlmesh_dag_generator import is_airflow_3
+from tests.airflow.test_scheduler import Cluster
 from tests.support.projects import BY_TIME, HOURS, IN_WINDOW, Project, reads, ticks
 from tests.support.servers import url_of, wait_until
-from tests.test_scheduler import Cluster
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("together")]
 
