@@ -21,7 +21,8 @@ def page(lab: Lab) -> Table:
     size, runs = (30, 3) if lab.quick else (3000, 100)
     table = Table("wall", f"The status page of {size:,} models, after {runs} runs")
     project = lab.project(size)
-    deploy_empty(lab, project)
+    if not project.count("pg_tables WHERE tablename = '_environments'"):
+        deploy_empty(lab, project)
     project.sql(f"UPDATE sqlmesh._intervals SET end_ts = end_ts - {_DAY}")
     lab.forget_runs()
     lab.dag_file("ours", project)

@@ -1,4 +1,4 @@
-"""probe.py RESULT DAG_FILE [TASK_ID]: what a parse, or a parse and a task, add to Airflow 2."""
+"""probe.py RESULT DAG_FILE [TASK_ID]: what a parse adds to Airflow; on 2, a task too."""
 
 import importlib
 import json
@@ -9,8 +9,8 @@ import time
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+from airflow import __version__
 from airflow.models import DagRun
-from airflow.utils.dag_parsing_context import _airflow_parsing_context_manager as parsing_for
 from airflow.utils.session import create_session
 from airflow.utils.types import DagRunType
 
@@ -41,11 +41,20 @@ def first_try(dag, task_id):
     return instance
 
 
+def parsing_for(task_id):
+    from airflow.utils.dag_parsing_context import _airflow_parsing_context_manager
+
+    return _airflow_parsing_context_manager("bench", task_id)
+
+
 def main(result, dag_file, task_id=None):
     # A process that parses a DAG file or runs a task has these already.
-    for module in ("cli.commands.task_command", "operators.empty"):
+    for module in (
+        "cli.commands.task_command",
+        "operators.empty" if __version__ < "3" else "sdk.bases.operator",
+    ):
         importlib.import_module(f"airflow.{module}")
-    with counted(), parsing_for("bench", task_id) if task_id else nullcontext():
+    with counted(), parsing_for(task_id) if task_id else nullcontext():
         names = runpy.run_path(dag_file)
     if task_id:
         instance = first_try(names["dag"], task_id)
