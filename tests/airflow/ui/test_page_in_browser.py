@@ -126,7 +126,7 @@ def tab(browser, cluster):
 def test_each_trouble_shows_with_its_reason_and_agrees_with_status(tab, cluster):
     headline = tab.frame.get_by_role("heading").inner_text()
     assert re.fullmatch(r"5 of 6 models are behind as of [\d: -]+ UTC\.", headline)
-    assert tab.names() == ["m.spoilt", "m.fed", "m.child", "m.grandchild", "m.holed", "m.fine"]
+    assert tab.names() == ["m.spoilt", "m.child", "m.fed", "m.grandchild", "m.holed", "m.fine"]
     for name, words in {
         "m.spoilt": r"failed.*Its audit not_null failed at [\d: -]+\.",
         "m.grandchild": r"held.*Waits for m.spoilt, whose audit not_null failed at",
