@@ -6,7 +6,7 @@ import shutil
 import time
 
 from scripts import local_airflow
-from scripts.bench.lab import END, Cost, Lab, Synthetic
+from scripts.bench.lab import END, HERE, Cost, Lab, Synthetic
 from scripts.bench.report import Table
 from tests.support.servers import wait_until
 
@@ -14,9 +14,7 @@ SOURCES = ("files", "deployed")
 
 
 def deploy_empty(lab: Lab, project: Synthetic) -> None:
-    """State is all that counts here, so no table gets a row."""
-    options = ["--auto-apply", "--no-prompts", "--empty-backfill", "--execution-time"]
-    lab.time(["sqlmesh", "plan", *options, f"{END} 00:00"], cwd=project.path)
+    lab.time(["python", HERE / "plan_into_state.py", f"{END} 00:00"], cwd=project.path)
 
 
 def deployed_parse(lab: Lab) -> Table:
@@ -25,12 +23,12 @@ def deployed_parse(lab: Lab) -> Table:
     project = lab.project(size)
     if not project.deployed:
         deploy_empty(lab, project)
-    for turn in range(2 if lab.quick else 10):
+    for turn in range(2 if lab.quick else 22):
         for source in SOURCES:
             cost = lab.probe("ours", lab.dag_file("ours", project, graph_source=source))
             if turn:
                 table.add(source, cost)
-    table.ratio("deployed", "files", at_most=1.1)
+    table.ratio_by_turn("deployed", "files", at_most=1.1)
     return table
 
 
