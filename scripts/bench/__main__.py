@@ -7,11 +7,11 @@ from sqlmesh_dag_generator import is_airflow_3
 from tests.support import servers
 
 PAGE = ROOT / "docs/benchmarks.md"
-ON_AIRFLOW_2 = [
-    *(processes.parse, processes.task, processes.idle, processes.cold, processes.observe),
-    *(processes.runners, scheduled.run, scheduled.skip, scheduled.arrive),
-]
+#: The peer loads nothing on Airflow 3.
+ON_AIRFLOW_2 = [processes.parse, processes.task, scheduled.run]
 ON_AIRFLOW_3 = [
+    *(processes.runners, processes.observe, processes.idle, processes.cold),
+    *(scheduled.skip, scheduled.arrive),
     *(together.together, together.together_large, together.together_waiting),
     *(following.deployed_parse, following.deployed_arrive, page.page),
 ]

@@ -5,13 +5,11 @@ from __future__ import annotations
 import compileall
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
-from functools import cached_property
 from pathlib import Path
 
 from scripts import local_airflow, workbench
@@ -22,7 +20,6 @@ from tests.support.servers import Server, free_port, url_of
 HERE = Path(__file__).parent
 #: The subjects that have an environment of their own.
 OTHERS = {name: workbench.ROOT / f".venv-{name}/bin" for name in ("peer", "cosmos")}
-RELEASED = "95f0b07"
 #: The day that is loaded. Fixed here, so that a run across midnight still owes one day.
 DAY = datetime.now(timezone.utc).date() - timedelta(days=1)
 END = f"{DAY + timedelta(days=1)}"
@@ -115,17 +112,7 @@ class Lab:
 
     def environment_of(self, subject: str) -> dict[str, str]:
         first = f"{OTHERS[subject]}{os.pathsep}" if subject in OTHERS else ""
-        older = {"PYTHONPATH": str(self._released)} if subject == "released" else {}
-        return {**self.environment, "PATH": first + self.environment["PATH"], **older}
-
-    @cached_property
-    def _released(self) -> Path:
-        """The package as it was before it had runners, from git's history."""
-        archive, folder = self.folder / "released.zip", self.folder / "released"
-        export = ["git", "archive", "-o", archive, RELEASED, "sqlmesh_dag_generator"]
-        subprocess.run(export, cwd=workbench.ROOT, check=True)
-        shutil.unpack_archive(archive, folder)
-        return folder
+        return {**self.environment, "PATH": first + self.environment["PATH"]}
 
     def time(self, command: list, subject: str = "ours", cwd: Path | None = None) -> Cost:
         """The whole process, and those that it waited for."""

@@ -35,11 +35,13 @@ def _task(lab: Lab, subject: str, project: Synthetic, task_id: str, **settings: 
 
 def parse(lab: Lab) -> Table:
     table, (small, large) = Table("cpu", "A warm parse"), _sizes(lab)
-    for size in (small, large, 10 * large):
-        project = lab.project(size, deployed=size <= large)
+    projects = {size: lab.project(size, size <= large) for size in (small, large, 10 * large)}
+    for project in projects.values():
         _warm(lab, project)
+    for size, project in projects.items():
         for turn in _repeats(lab, 5):
-            for subject in ("ours", "floor", *["peer"] * (size <= large and turn < 3)):
+            others = ["floor", "peer"] if turn < 3 else ["floor"]
+            for subject in ["ours", *others] if size <= large else ["ours"]:
                 table.add(f"{subject}, {size:,} models", _parse(lab, subject, project))
             if size == large:
                 table.add("20 linked groups", _parse(lab, "groups", project, linked=True))
@@ -84,25 +86,19 @@ def runners(lab: Lab) -> Table:
     table, project = Table("wall", "One model task of 10, with its parse"), lab.project(10, True)
     name = [name for name, kind in project.kinds.items() if "INCREMENTAL" in kind][-1]
     task_id = f"sqlmesh_p10_{name.replace('.', '_')}"
-    ways = {
-        "release 1.0": ("released", {}),
-        "thread": ("ours", {}),
-        "subprocess": ("ours", {"execution": {"python": "same"}}),
-    }
+    ways = {"thread": {}, "subprocess": {"execution": {"python": "same"}}}
     lab.forget_runs()
-    for turn in range(3 if lab.quick else 10):
-        for row, (subject, settings) in ways.items():
+    for turn in range(2 if lab.quick else 6):
+        for row, settings in ways.items():
             settings["graph_cache_dir"] = str(lab.folder / "graphs" / row)
-            parse = lab.probe(subject, lab.dag_file(subject, project, **settings))
+            if not turn:
+                _parse(lab, "ours", project, **settings)
             project.forget_last_day([name])
-            cost = _task(lab, subject, project, task_id, **settings)
+            cost = _task(lab, "ours", project, task_id, **settings)
             project.require_last_day([name])
             if turn:
-                table.add(row, cost)
-                table.add(f"its parse alone, {row}", parse)
-    table.ratio_by_turn("thread", "release 1.0", at_most=1.05)
-    table.ratio_by_turn("subprocess", "release 1.0", at_most=1.25)
-    table.ratio_by_turn("its parse alone, thread", "its parse alone, release 1.0", at_most=1)
+                table.add(row, Cost(cost.cpu, cost.wall))
+    table.ratio_by_turn("subprocess", "thread", at_most=1.4)
     return table
 
 

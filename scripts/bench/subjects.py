@@ -25,7 +25,7 @@ def ours(project, day, **settings):
 
 
 #: The same calls. The environment decides which package answers them.
-peer = released = ours
+peer = ours
 
 
 def together(project, day, **execution):
