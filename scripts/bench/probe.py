@@ -81,8 +81,9 @@ def first_try_on_3(dag, task_id):
 
 
 def parsing_for(task_id):
-    home = "airflow.utils.dag_parsing_context" if ON_2 else "airflow.sdk.definitions.context"
-    return importlib.import_module(home)._airflow_parsing_context_manager("bench", task_id)
+    home = "utils" if ON_2 else "sdk.definitions._internal"
+    module = importlib.import_module(f"airflow.{home}.dag_parsing_context")
+    return module._airflow_parsing_context_manager("bench", task_id)
 
 
 def main(result, dag_file, task_id=None):

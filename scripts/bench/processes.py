@@ -83,7 +83,8 @@ def task(lab: Lab) -> Table:
 
 def runners(lab: Lab) -> Table:
     """In turns, so that the machine's drift meets each alike."""
-    table, project = Table("wall", "One model task of 10, with its parse"), lab.project(10, True)
+    table = Table("wall", "One model task of 10, with its parse", memory=False)
+    project = lab.project(10, deployed=True)
     name = [name for name, kind in project.kinds.items() if "INCREMENTAL" in kind][-1]
     task_id = f"sqlmesh_p10_{name.replace('.', '_')}"
     ways = {"thread": {}, "subprocess": {"execution": {"python": "same"}}}
@@ -97,14 +98,15 @@ def runners(lab: Lab) -> Table:
             cost = _task(lab, "ours", project, task_id, **settings)
             project.require_last_day([name])
             if turn:
-                table.add(row, Cost(cost.cpu, cost.wall))
+                table.add(row, cost)
     table.ratio_by_turn("subprocess", "thread", at_most=1.4)
     return table
 
 
 def idle(lab: Lab) -> Table:
     size = _sizes(lab)[1]
-    table = Table("wall", f"With nothing to do, on {size:,} models and a year of intervals")
+    title = f"With nothing to do, on {size:,} models and a year of intervals"
+    table = Table("wall", title, memory=False)
     project = lab.project(size, deployed=True)
     _warm(lab, project)
     lab.forget_runs()

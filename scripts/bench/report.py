@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from math import inf
 from pathlib import Path
 from statistics import median
 
@@ -19,15 +20,15 @@ def _number(value: float) -> str:
 class Table:
     """`measure` is the field of a `Cost` that ratios compare."""
 
-    def __init__(self, measure: str, title: str) -> None:
-        self.measure, self.title = measure, title
+    def __init__(self, measure: str, title: str, memory: bool = True) -> None:
+        self.measure, self.title, self._memory = measure, title, memory
         self._costs: dict[str, list[Cost]] = defaultdict(list)
         self._figures: list[str] = []
         #: For the terminal only. Aims are of no use to a reader of the manual.
         self.missed: list[str] = []
 
     def add(self, row: str, cost: Cost) -> None:
-        self._costs[row].append(cost)
+        self._costs[row].append(cost if self._memory else Cost(cost.cpu, cost.wall))
 
     def median(self, row: str) -> float:
         return median(getattr(cost, self.measure) for cost in self._costs[row])
@@ -44,15 +45,10 @@ class Table:
         ratios = (getattr(a, self.measure) / getattr(b, self.measure) for a, b in turns)
         self.figure(f"{above} ÷ {below}", median(ratios), **aim)
 
-    def figure(
-        self, name: str, value: float, at_least: float | None = None, at_most: float | None = None
-    ) -> None:
-        aim, met = (
-            (f"≥ {at_least}", value >= at_least) if at_least else (f"≤ {at_most}", value <= at_most)
-        )
+    def figure(self, name: str, value: float, at_least: float = 0, at_most: float = inf) -> None:
         self._figures.append(f"| {name} | **{_number(value)}** |")
-        if not met:
-            self.missed.append(f"Short of its aim, {aim}: {name}")
+        if not at_least <= value <= at_most:
+            self.missed.append(f"Outside its aim of {at_least} to {at_most}: {name}")
 
     def __str__(self) -> str:
         [first, *_] = next(iter(self._costs.values()))

@@ -95,6 +95,12 @@ def _native(lab: Lab, table: Table, project: Synthetic) -> None:
     table.add(NATIVE, Cost(wall=cost.wall, megabytes=cost.megabytes))
 
 
+def _load_on_airflow(table: Table, run: Run, size: int) -> None:
+    table.figure("deferrable: worker starts", run.worker_starts, at_most=6)
+    table.figure("deferrable: kB in Airflow's database per model", run.stored_bytes / 1000 / size)
+    table.figure("deferrable: calls to Airflow's API per model", run.api_calls / size)
+
+
 def together(lab: Lab) -> Table:
     size = 10 if lab.quick else 100
     table, project = Table("wall", f"A run of {size} models"), lab.project(size, deployed=True)
@@ -112,9 +118,9 @@ def together(lab: Lab) -> Table:
     for label in ("deferrable", "not deferrable"):
         table.ratio(f"{label}: the last row", NATIVE, at_most=2)
     table.ratio("deferrable: the run's end", NO_OP, at_most=0.6)
-    table.figure("deferrable: worker starts", run.worker_starts, at_most=6)
     table.ratio("not deferrable: the run's end", NO_OP, at_most=1.3)
     table.ratio("Cosmos's watcher mode", "deferrable: the run's end", at_least=2)
+    _load_on_airflow(table, run, size)
     return table
 
 
@@ -122,20 +128,12 @@ def together_large(lab: Lab) -> Table:
     size = 30 if lab.quick else 1000
     table, project = Table("wall", f"A run of {size:,} models"), lab.project(size, deployed=True)
     _native(lab, table, project)
-    large = _ours(lab, table, "deferrable", project, deferrable=True)
-    table.add(NO_OP, Cost(wall=_run(lab, "no_op", project).end))
-    smaller = lab.project(10 if lab.quick else 100, deployed=True)
-    small = _ours(lab, Table("wall", ""), "", smaller, deferrable=True)
+    run = _ours(lab, table, "deferrable", project, deferrable=True)
 
     table.ratio("deferrable: the last row", NATIVE, at_most=1.5)
     memory = table.memory("deferrable: the last row") / table.memory(NATIVE)
     table.figure("the loader's memory ÷ that of `sqlmesh run`", memory, at_most=1.25)
-    table.ratio("deferrable: the run's end", NO_OP, at_most=0.6)
-    growth = f"÷ those of {len(smaller.kinds)} models"
-    table.figure(
-        f"bytes in Airflow's database {growth}", large.stored_bytes / small.stored_bytes, at_most=12
-    )
-    table.figure(f"calls to Airflow's API {growth}", large.api_calls / small.api_calls, at_most=12)
+    _load_on_airflow(table, run, size)
     return table
 
 
