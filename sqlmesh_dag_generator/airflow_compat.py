@@ -217,9 +217,13 @@ def task_being_parsed() -> str | None:
     return os.environ.get("_AIRFLOW_PARSING_CONTEXT_TASK_ID")
 
 
-def is_backfill(context: Any) -> bool:
+def _run_type(context: Any) -> str:
     run_type = context["dag_run"].run_type
-    return getattr(run_type, "value", run_type) == "backfill"
+    return getattr(run_type, "value", run_type)
+
+
+def is_backfill(context: Any) -> bool:
+    return _run_type(context) == "backfill"
 
 
 #: What Airflow must store of a task to know that it may be rescheduled.
@@ -268,7 +272,7 @@ def run_times(context: Any) -> tuple[datetime | None, datetime]:
     """A scheduled or backfilled run's data interval. Any other run has only an end."""
     run = context["dag_run"]
     start, end = run.data_interval_start, run.data_interval_end
-    if getattr(run.run_type, "value", run.run_type) in ("scheduled", "backfill") and end:
+    if _run_type(context) in ("scheduled", "backfill") and end:
         return start, end
     moment = run.logical_date or run.run_after
     # Airflow makes up a manual run's data interval: from the tick before its logical date or, on

@@ -17,12 +17,10 @@ from sqlmesh_dag_generator.config.section import airflow_id
 from sqlmesh_dag_generator.errors import SQLMeshDagError
 from sqlmesh_dag_generator.graph.fingerprint import project_files
 from sqlmesh_dag_generator.graph.model import Lineage, Model, reach
-from sqlmesh_dag_generator.graph.project import absolute
+from sqlmesh_dag_generator.graph.project import LOCKING_STORES, absolute
 from sqlmesh_dag_generator.runners.choosing import check_runner
 from sqlmesh_dag_generator.words import listed
 from sqlmesh_dag_generator.workspace import Workspace, project_of
-
-_LOCKABLE = ("postgres", "gcp_postgres", "mysql")
 
 
 @dataclass
@@ -133,7 +131,7 @@ def _state_store(workspace: Workspace, report: Report) -> None:
         report.notes.append(
             "A DuckDB file admits one writer, so tasks take turns, and must share a disk."
         )
-    elif state_type not in _LOCKABLE:
+    elif state_type not in LOCKING_STORES:
         report.problems.append(
             (
                 f"State is in {state_type}, which has no locks. Within one DAG, a model has one "

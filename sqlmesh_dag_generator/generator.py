@@ -174,8 +174,7 @@ class SQLMeshDAGGenerator:
         select: str | Sequence[str] | None = None,
         **kwargs: Any,
     ) -> Any:
-        hours = self.config.generation.replan_timeout_hours
-        timeout = execution_timeout or (timedelta(hours=hours) if hours else None)
+        timeout = execution_timeout or self.config.generation.plan_timeout
         if airflow_compat.supports_display_names():
             kwargs["task_display_name"] = task_display_name
         kwargs.update(plan_only=plan_only, skip_backfill=skip_backfill)

@@ -29,8 +29,10 @@ STATUS = "sqlmesh_status"
 RESTATE = "sqlmesh_restate"
 MANUAL_BACKFILL = "sqlmesh_manual_backfill"
 
+#: No model gets one of these. The later ones are not reserved, since a model may have them already.
 _HELPERS = {HEALTH_CHECK, PLAN_APPLY, START, GUARD, RECOVERY, FINISH, JANITOR, END}
 _HELPERS |= {UNIT_TESTS, LINT, AUDIT, RESTATE, MANUAL_BACKFILL}
+_LATER_HELPERS = {LOAD, LOADED, RUN, INVALIDATE, STATUS}
 
 MAX_LENGTH = 250
 _NOT_WORD = re.compile(r"[\W_]+")
@@ -78,7 +80,7 @@ class TaskIds:
     def may_have(self, task_id: str) -> bool:
         """False for an id that looks like a model's or a source's, and is none of these."""
         bare = task_id.removesuffix("__audit")
-        known = (*self._own.values(), *_HELPERS, LOAD, RUN, INVALIDATE)
+        known = (*self._own.values(), *_HELPERS, *_LATER_HELPERS)
         return not re.search("sqlmesh_|source__", bare) or bare.endswith(known)
 
     def outside(self, name: str) -> str:

@@ -6,11 +6,10 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
 
 from sqlmesh_dag_generator.config.execution import SAME
 from sqlmesh_dag_generator.graph.fingerprint import file_hash
-from sqlmesh_dag_generator.graph.project import digest
+from sqlmesh_dag_generator.graph.project import digest, sqlmesh_home
 from sqlmesh_dag_generator.protocol.project import Project
 from sqlmesh_dag_generator.version import __version__
 
@@ -19,7 +18,7 @@ def project_key(
     project: Project, content: str, named_variables: Iterable[str], python: list[str]
 ) -> str:
     """The same wherever the project is copied to. `content` is the hash of its files."""
-    home = Path(os.environ.get("SQLMESH_HOME") or "~/.sqlmesh").expanduser()
+    home = sqlmesh_home()
     outside = (project.config_path, home / "config.yaml", home / "config.yml")
     environment = {**os.environ, **project.env_vars}
     names = {*named_variables, *project.env_vars}

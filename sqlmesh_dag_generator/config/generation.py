@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Annotated, Any, Literal, Optional
 
 from pydantic import (
@@ -259,6 +260,10 @@ class GenerationConfig(Section):
     @property
     def follows_state(self) -> bool:
         return self.graph_source == "deployed"
+
+    @property
+    def plan_timeout(self) -> timedelta | None:
+        return timedelta(hours=self.replan_timeout_hours) if self.replan_timeout_hours else None
 
     def older_execution(self) -> dict[str, Any]:
         """What `operator_type` means, for the config that this section becomes part of."""

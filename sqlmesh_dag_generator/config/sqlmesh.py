@@ -13,6 +13,10 @@ from sqlmesh_dag_generator.config.section import AnyCase, PathText, Section, is_
 log = logging.getLogger(__name__)
 
 
+def is_prod(environment: str) -> bool:
+    return environment.strip().lower() in ("", "prod")
+
+
 def _connection(source: Any) -> Any:
     known = isinstance(source, (str, Mapping)) or callable(source) or hasattr(source, "conn_type")
     if not known:
@@ -73,7 +77,7 @@ class SQLMeshConfig(Section):
     @field_validator("environment")
     @classmethod
     def _warn_outside_prod(cls, environment: str) -> str:
-        if environment.lower() not in ("", "prod") and not is_template(environment):
+        if not is_prod(environment) and not is_template(environment):
             log.warning(
                 'environment is "%s", a virtual environment that shares tables with prod. '
                 "To keep dev apart from prod, leave it empty and choose a gateway.",

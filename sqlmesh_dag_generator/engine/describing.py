@@ -11,8 +11,8 @@ from sqlmesh.core.context import Context
 from sqlmesh.core.engine_adapter.mixins import LogicalMergeMixin
 from sqlmesh.core.notification_target import NotificationEvent
 
+from sqlmesh_dag_generator.engine.intervals.tables import is_blocking
 from sqlmesh_dag_generator.engine.session.context import Session
-from sqlmesh_dag_generator.engine.session.locks import duckdb_files
 from sqlmesh_dag_generator.graph.model import IntervalUnit, Model
 from sqlmesh_dag_generator.graph.project import digest
 from sqlmesh_dag_generator.words import unquoted
@@ -31,7 +31,7 @@ def describe_project(session: Session, statements: Iterable[Any]) -> dict[str, A
         "gateway": context.selected_gateway,
         "warehouse_type": context.connection_config.type_,
         "state_type": state.type_,
-        "state_in_memory": state.type_ == "duckdb" and not duckdb_files(state),
+        "state_in_memory": session.is_state_in_memory,
         "has_run_end": any(statement.after_all for statement in statements)
         or any(event in target.notify_on for target in targets for event in _RUN_ENDS),
     }
@@ -89,10 +89,9 @@ def _describe(node: Any, context: Context, types: dict[tuple[exp.DataType, str],
 
 
 def _audit_use(audit: Any, arguments: Mapping[str, exp.Expression], dialect: str) -> str:
-    given = dict(arguments)
-    blocking = given.pop("blocking", None)
-    blocks = audit.blocking if blocking is None else blocking == exp.true()
-    effect = "skipped" if audit.skip else "blocking" if blocks else "not blocking"
+    given = {name: value for name, value in arguments.items() if name != "blocking"}
+    blocks = "blocking" if is_blocking(audit, arguments) else "not blocking"
+    effect = "skipped" if audit.skip else blocks
     written = ", ".join(f"{name} := {value.sql(dialect)}" for name, value in given.items())
     return f"{audit.name}({written}), {effect}" if written else f"{audit.name}, {effect}"
 

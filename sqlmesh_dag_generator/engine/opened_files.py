@@ -16,6 +16,7 @@ from typing import Any
 
 from sqlmesh_dag_generator.engine.libraries import is_library
 from sqlmesh_dag_generator.graph.fingerprint import file_hash, project_files
+from sqlmesh_dag_generator.graph.project import sqlmesh_home
 from sqlmesh_dag_generator.protocol.project import Project
 
 #: These describe the machine, and would differ between two that share a cache.
@@ -27,8 +28,7 @@ class OpenedFiles:
         self._project = project
         # A file, so that the processes that SQLMesh forks can add to it.
         self._notes = notes
-        home = Path(os.environ.get("SQLMESH_HOME") or "~/.sqlmesh").expanduser()
-        self._ignored = (*_SYSTEM, f"{home}/")
+        self._ignored = (*_SYSTEM, f"{sqlmesh_home()}/")
         self._counted = {self._name(f) for root in project.paths for f in project_files(root)}
         self._noting = threading.local()
 

@@ -50,6 +50,8 @@ KINDS = (
     "SEED",
     "VIEW",
 )
+#: The kinds whose readers in fact read their parents.
+SEE_THROUGH = ("VIEW", "EMBEDDED")
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,7 @@ class Model:
 
     @property
     def is_see_through(self) -> bool:
-        """Whether its readers in fact read its parents."""
-        return self.kind in ("VIEW", "EMBEDDED")
+        return self.kind in SEE_THROUGH
 
     @property
     def is_only_audited(self) -> bool:

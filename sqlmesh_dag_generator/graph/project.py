@@ -16,6 +16,8 @@ from sqlmesh_dag_generator.protocol.project import Project
 log = logging.getLogger(__name__)
 
 CONFIG_FILES = ("config.py", "config.yaml", "config.yml", "sqlmesh.yaml", "sqlmesh.yml")
+#: The types of state store that have advisory locks, each with the server that it is.
+LOCKING_STORES = {"postgres": "postgres", "gcp_postgres": "postgres", "mysql": "mysql"}
 
 
 def digest(value: Any) -> str:
@@ -26,6 +28,10 @@ def digest(value: Any) -> str:
 def absolute(path: str) -> str:
     # Symlinks stay: git-sync points one at a new folder for every commit.
     return os.path.normpath(Path(path).expanduser().absolute())
+
+
+def sqlmesh_home() -> Path:
+    return Path(os.environ.get("SQLMESH_HOME") or "~/.sqlmesh").expanduser()
 
 
 def warn_of_other_gateway(project: Project, chosen: str | None) -> None:

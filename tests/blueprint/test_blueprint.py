@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sqlmesh_dag_generator import ConfigError, ProjectError, describe_dag_groups
+from sqlmesh_dag_generator.blueprint import ids
 from sqlmesh_dag_generator.blueprint.cards import model_card
 from sqlmesh_dag_generator.blueprint.groups import Split
 from sqlmesh_dag_generator.blueprint.ids import TaskIds
@@ -174,3 +175,11 @@ def test_groups_are_linked_through_a_model_that_no_group_has():
 def test_refuses_wrong_groups(groups, message):
     with pytest.raises(ConfigError, match=message):
         split(*groups)
+
+
+def test_no_helper_is_taken_for_the_task_of_a_model_that_the_graph_lacks():
+    known = ids.TaskIds(Lineage({}))
+    helpers = [value for name, value in vars(ids).items() if name.isupper() and name[0] != "_"]
+
+    assert [each for each in helpers if isinstance(each, str) and not known.may_have(each)] == []
+    assert not known.may_have("sqlmesh_dwh_m_new")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from datetime import timedelta
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
@@ -107,7 +106,7 @@ class Builder:
                 "load the same models. Use a plain TaskGroup, with one for each generator."
             )
         self._refuse_clashes()
-        for warning in warnings_about(blueprint, self._cadence()):
+        for warning in warnings_about(blueprint, pipeline.cadence(self._dag)):
             log.warning("%s", warning)
 
         operators: dict[str, Any] = {}
@@ -142,10 +141,6 @@ class Builder:
             self._dag.max_active_tasks = self._settings.max_parallel_tasks
         join_projects(self._dag, pipeline, AFTER_SKIPS)
         return operators
-
-    def _cadence(self) -> Any:
-        minutes = self._settings.dag_tick_minutes
-        return compat.cadence(self._dag.timetable) or (minutes and timedelta(minutes=minutes))
 
     def _refuse_clashes(self) -> None:
         existing = self._dag.task_dict
@@ -233,8 +228,7 @@ class Builder:
     def _rules(self, task: Task) -> dict[str, Any]:
         # The other tasks of the run read the results of these two, whatever the defaults.
         if task.role is Role.PLAN_APPLY:
-            hours = self._settings.replan_timeout_hours
-            return {"execution_timeout": hours and timedelta(hours=hours), "do_xcom_push": True}
+            return {"execution_timeout": self._settings.plan_timeout, "do_xcom_push": True}
         if task.role is Role.START:
             return {"do_xcom_push": True}
         if task.role is Role.LOAD:

@@ -7,13 +7,10 @@ from typing import Any
 
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
 from sqlmesh_dag_generator.config.section import is_template
+from sqlmesh_dag_generator.config.sqlmesh import is_prod
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.protocol.requests import Invalidate
 from sqlmesh_dag_generator.protocol.results import Result
-
-
-def _is_prod(name: str) -> bool:
-    return name.strip().lower() in ("", "prod")
 
 
 class InEnvironment(SQLMeshOperator):
@@ -32,14 +29,14 @@ class InEnvironment(SQLMeshOperator):
     @property
     def is_apart(self) -> bool:
         """Whether it was given a virtual environment."""
-        return not _is_prod(self._written_environment or "")
+        return not is_prod(self._written_environment or "")
 
     def _environment(self) -> str:
         written = self._written_environment
         if not written:
             return super()._environment()
         name = str(self.environment).strip()
-        if is_template(written) and (_is_prod(name) or name == "None"):
+        if is_template(written) and (is_prod(name) or name == "None"):
             raise ConfigError(
                 f'Nothing was done: environment is "{written}", which renders as '
                 f"{'prod' if name.lower() == 'prod' else 'nothing'} in this run. A template may "
@@ -62,7 +59,7 @@ class SQLMeshInvalidateOperator(InEnvironment):
         return this.perform(Invalidate())
 
     def _refuse_prod(self, name: str) -> None:
-        if _is_prod(name):
+        if is_prod(name):
             raise ConfigError(
                 f"{self.task_id} never expires prod. Give it the environment to expire, such as "
                 'environment="pr_{{ params.pr }}".'

@@ -18,7 +18,7 @@ from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.config.generation import SourceConfig
 from sqlmesh_dag_generator.graph.model import reach
 from sqlmesh_dag_generator.protocol.requests import Bound, Policy, RunOpening, Window
-from sqlmesh_dag_generator.ticks import Ticks
+from sqlmesh_dag_generator.ticks import Cron, Ticks
 from sqlmesh_dag_generator.workspace import Workspace
 
 Opening = TypeVar("Opening", bound=RunOpening[Any])
@@ -116,12 +116,15 @@ class Pipeline:
         return replace(tick, bound=Bound(recovery.bound, length, recovery.mode == "bounded_auto"))
 
     def _tick_before(self, context: Any, tick: datetime) -> datetime | None:
-        found = compat.cadence(context["dag"].timetable)
-        if isinstance(found, list):
-            return Ticks(tuple(found)).before(tick)
+        cadence = self.cadence(context["dag"])
+        if isinstance(cadence, list):
+            return Ticks(tuple(cadence)).before(tick)
+        return tick - cadence if cadence else None
+
+    def cadence(self, dag: Any) -> list[Cron] | timedelta | None:
+        """When the DAG ticks, as its timetable shows it, or else as `dag_tick_minutes` says."""
         minutes = self.config.generation.dag_tick_minutes
-        step = found or (minutes and timedelta(minutes=minutes))
-        return tick - step if step else None
+        return compat.cadence(dag.timetable) or (timedelta(minutes=minutes) if minutes else None)
 
     def opening(self, kind: type[Opening], models: list[str], task: Any, context: Any) -> Opening:
         """The request that starts a run of these models."""

@@ -15,9 +15,8 @@ from sqlmesh.core.state_sync.db.utils import fetchall
 
 from sqlmesh_dag_generator.collector import collector_paused
 from sqlmesh_dag_generator.engine.session.context import Session
-from sqlmesh_dag_generator.engine.session.locks import duckdb_files
 from sqlmesh_dag_generator.errors import NotDeployed, RunError
-from sqlmesh_dag_generator.graph.model import inverted, reach
+from sqlmesh_dag_generator.graph.model import SEE_THROUGH, inverted, reach
 from sqlmesh_dag_generator.protocol.requests import Definitions
 from sqlmesh_dag_generator.words import unquoted
 
@@ -38,15 +37,13 @@ def is_reverted(snapshot: Snapshot) -> bool:
 
 
 def _not_deployed(session: Session) -> NotDeployed:
-    store = session.state_connection
-    in_memory = store.type_ == "duckdb" and not duckdb_files(store)
     expired = "" if session.environment == "prod" else ", or it expired and was removed"
     return NotDeployed(
         f'The environment "{session.environment}" was never deployed{expired}. '
         + (
             "Its state is in an in-memory DuckDB, which no task can share with the next: "
             "give the connection a `database` file."
-            if in_memory
+            if session.is_state_in_memory
             else f"Run `sqlmesh plan {session.environment}` in {session.project.root}, or "
             "let the DAG deploy it with auto_replan_on_change: true."
         )
@@ -138,7 +135,7 @@ class Deployment(Mapping[str, Snapshot]):
         waiting = list(found)
         while waiting:
             near = waiting.pop()
-            if self.entries[near].get("kind_name") in ("VIEW", "EMBEDDED"):
+            if self.entries[near].get("kind_name") in SEE_THROUGH:
                 behind = [other for other in step(near) if other not in found]
                 found.update(dict.fromkeys(behind))
                 waiting += behind

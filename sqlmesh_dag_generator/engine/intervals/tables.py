@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -61,11 +62,13 @@ def look_up_at_once(session: Session, deployment: Deployment, snapshots: list[Sn
     vars(evaluator)["get_snapshots_to_create"] = to_create
 
 
+def is_blocking(audit: Any, arguments: Mapping[str, Any]) -> bool:
+    """As SQLMesh decides it: the model's own word, or else the audit's."""
+    return arguments["blocking"] == exp.true() if "blocking" in arguments else audit.blocking
+
+
 def has_blocking_audits(snapshot: Snapshot) -> bool:
-    return snapshot.is_model and any(
-        arguments.get("blocking", exp.convert(audit.blocking)) != exp.false()
-        for audit, arguments in snapshot.node.audits_with_args
-    )
+    return snapshot.is_model and any(is_blocking(*use) for use in snapshot.node.audits_with_args)
 
 
 def fails_audits(session: Session, deployment: Deployment, snapshot: Snapshot, span: Span) -> bool:

@@ -22,13 +22,14 @@ from sqlmesh_dag_generator.credentials import Secrets
 from sqlmesh_dag_generator.engine.observe.console import TaskConsole, console_for
 from sqlmesh_dag_generator.engine.observe.recorder import Recorder
 from sqlmesh_dag_generator.engine.session.config import read_configs
-from sqlmesh_dag_generator.engine.session.locks import ADVISORY, Locks, duckdb_files
+from sqlmesh_dag_generator.engine.session.locks import Locks, duckdb_files
 from sqlmesh_dag_generator.engine.session.model_cache import ModelCache
 from sqlmesh_dag_generator.engine.session.stop import Stop
 from sqlmesh_dag_generator.engine.session.surroundings import inside
 from sqlmesh_dag_generator.engine.session.threads import connect_by_thread
 from sqlmesh_dag_generator.errors import ProjectError, RunError
 from sqlmesh_dag_generator.graph.project import (
+    LOCKING_STORES,
     digest,
     private_folder,
     require_files,
@@ -138,6 +139,10 @@ class Session:
         config, gateway = self.context.config, self.project.gateway
         return config.get_state_connection(gateway) or self.context.connection_config
 
+    @property
+    def is_state_in_memory(self) -> bool:
+        return self.state_connection.type_ == "duckdb" and not duckdb_files(self.state_connection)
+
     def take_turn(self, gateways: Iterable[str | None] = ()) -> None:
         """Locks the DuckDB files of the connections in use, before anything opens them."""
         others = [
@@ -163,7 +168,7 @@ class Session:
         state: Any = self.context._new_state_sync()
         self._exit.callback(state.close)
         # While a long query runs this connection is idle, and the server may end it.
-        state.engine_adapter._pre_ping |= self.state_connection.type_ in ADVISORY
+        state.engine_adapter._pre_ping |= self.state_connection.type_ in LOCKING_STORES
         self._reach(state.engine_adapter, self.state_connection, "state store")
         if state.get_versions(validate=False).schema_version == 0:
             return None

@@ -18,14 +18,13 @@ from sqlmesh.core.config.connection import ConnectionConfig, DuckDBConnectionCon
 
 from sqlmesh_dag_generator.engine.session.stop import Stop
 from sqlmesh_dag_generator.errors import Stopped
+from sqlmesh_dag_generator.graph.project import LOCKING_STORES
 
 log = logging.getLogger(__name__)
 
-_POSTGRES = ("SELECT pg_try_advisory_lock({key})", "SELECT pg_advisory_unlock({key})")
-#: By type of state store: how to try a lock, and how to give it back.
-ADVISORY = {
-    "postgres": _POSTGRES,
-    "gcp_postgres": _POSTGRES,
+#: By server: how to try a lock, and how to give it back.
+_ADVISORY = {
+    "postgres": ("SELECT pg_try_advisory_lock({key})", "SELECT pg_advisory_unlock({key})"),
     "mysql": ("SELECT GET_LOCK('sqlmesh:{key}', 0)", "SELECT RELEASE_LOCK('sqlmesh:{key}')"),
 }
 _ALIVE = "SELECT 1"
@@ -74,7 +73,7 @@ class Locks:
 
     @property
     def available(self) -> bool:
-        return self.exclusive or self._state.type_ in ADVISORY
+        return self.exclusive or self._state.type_ in LOCKING_STORES
 
     def lock_files(self, connections: Iterable[ConnectionConfig]) -> None:
         """Held until `close`, since DuckDB admits one writing process for as long as it is open."""
@@ -104,7 +103,9 @@ class Locks:
             return
         name = "\0".join([self._namespace, *identity]).encode()
         key = int.from_bytes(hashlib.sha256(name).digest()[:8], "big") >> 1
-        take, give_back = (sql.format(key=key) for sql in ADVISORY[self._state.type_])
+        take, give_back = (
+            sql.format(key=key) for sql in _ADVISORY[LOCKING_STORES[self._state.type_]]
+        )
         self._wait_for(what, lambda: self._ask(take))
         self._holding.append(what)
         try:
