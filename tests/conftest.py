@@ -10,11 +10,26 @@ import subprocess
 import sys
 import tempfile
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import time_machine
 from hypothesis import settings
 
+
+def _keep_files_in_memory():
+    """DuckDB and SQLite wait for the disk at each commit, which is a third of a test's time."""
+    if "TMPDIR" in os.environ or not Path("/dev/shm").is_dir():
+        return
+    memory = os.statvfs("/dev/shm")
+    if memory.f_bavail * memory.f_frsize > 8 * 2**30 and not memory.f_flag & os.ST_NOEXEC:
+        tempfile.tempdir = os.environ["TMPDIR"] = tempfile.mkdtemp(dir="/dev/shm")
+        # The database servers run as another user.
+        Path(tempfile.tempdir).chmod(0o1777)
+        atexit.register(shutil.rmtree, tempfile.tempdir, ignore_errors=True)
+
+
+_keep_files_in_memory()
 _home = tempfile.mkdtemp(prefix="airflow-tests-")
 atexit.register(shutil.rmtree, _home, ignore_errors=True)
 os.environ.update(
