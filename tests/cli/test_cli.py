@@ -179,6 +179,13 @@ def test_refuses_a_damaged_manifest(damage, message):
         diff_manifests(good, bad)
 
 
+def test_refuses_a_manifest_past_the_limit_unread(tmp_path):
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.truncate(256 * 2**20 + 1)
+    with pytest.raises(ConfigError, match="larger than 256 MiB"):
+        diff_manifests(FIXTURES / "manifest_1.0.json", tmp_path / "huge.json")
+
+
 def test_the_doctor_reports_every_problem_at_once(cli, duck, example):
     merge = (
         "kind INCREMENTAL_BY_UNIQUE_KEY (unique_key ts, "

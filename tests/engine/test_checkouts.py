@@ -147,3 +147,14 @@ def test_a_folder_that_is_half_way_through_a_sync_drops_no_view(airflow, old, mo
 
     assert "Waiting for 30 s without a change" in run.log("plan_apply")
     assert (run.outcome("plan_apply"), old.count("m.b")) == ("no_changes", 48)
+
+
+def test_a_plan_gives_up_on_files_that_never_stop_changing(airflow, old, monkeypatch):
+    monkeypatch.setattr("sqlmesh_dag_generator.engine.plans.checkout._MAX_WAIT_SECONDS", 0)
+    dag = old.dag()
+    (old.path / "models/m.b.sql").unlink()
+
+    run = airflow.tick(dag, "2026-03-03")
+
+    assert "still changing after ten minutes" in run.error("plan_apply")
+    assert old.count("m.b") == 24

@@ -294,6 +294,18 @@ def test_the_janitor_works_in_the_run_that_crosses_midnight_and_its_failure_is_r
     assert airflow.trigger(dag_of(project.generator().create_janitor_task)).state == "failed"
 
 
+def test_ignore_ttl_removes_the_tables_that_no_environment_uses_at_once(airflow, project, clock):
+    project.model("m.spare", *reads("m.root"))
+    project.plan()
+    janitor = project.generator().create_janitor_task
+    tables = "information_schema.tables WHERE table_name LIKE 'm__spare__%'"
+
+    airflow.trigger(dag_of(janitor)).succeeded()
+    assert project.count(tables) == 2
+    airflow.trigger(dag_of(lambda dag: janitor(dag, ignore_ttl=True))).succeeded()
+    assert project.count(tables) == 1
+
+
 def test_the_health_check_lets_a_first_deploy_through_and_finds_what_is_wrong(airflow, duck, clock):
     clock("2026-03-02 00:10")
     project = duck({"m.a": ticks()})

@@ -310,9 +310,8 @@ def test_a_manual_backfill_fills_a_window_with_its_parents_and_refuses_nonsense(
         assert (run.state, len(run.executed)) == ("failed", 1)
     assert project.recorded() == before
 
-    window = {"start": "2026-03-04", "end": "2026-03-05", "models": None}
-    airflow.trigger(dag, window).succeeded()
-    again = airflow.trigger(dag, window).succeeded()
+    airflow.trigger(dag, {"start": "6 days ago", "end": "2026-03-05", "models": None}).succeeded()
+    again = airflow.trigger(dag, {"start": "2026-03-04", "end": "5 days ago"}).succeeded()
 
     filled = ["03-01 00:00/03-02 00:00", "03-04 00:00/03-06 00:00"]
     assert project.recorded() == {**before, "m.a": filled, "m.b": filled}

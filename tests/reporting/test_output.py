@@ -220,3 +220,21 @@ def test_a_description_is_shown_as_the_text_that_it_is(words):
 
     shown = MarkdownIt("commonmark").enable("strikethrough").render(text(words))
     assert shown == f"<p>{words.strip()}</p>\n"
+
+
+def test_a_log_shows_a_slow_statement_early_and_cuts_long_and_many(airflow, pg, clock, monkeypatch):
+    monkeypatch.setattr("sqlmesh_dag_generator.reporting.story._PATIENCE_SECONDS", 0.3)
+    clock("2026-03-02 00:10")
+    many = "".join(f"INSERT INTO public.marks SELECT 'mark {n}.';\n" for n in range(60))
+    slow = f"INSERT INTO public.marks SELECT PG_SLEEP(1)::TEXT || '{'x' * 30_000}';\n"
+    project = pg({"m.a": ("kind FULL", f"{ONE};\n{many}{slow}")})
+    project.sql("CREATE TABLE public.marks (mark TEXT)")
+    dag = project.plan().dag(auto_replan_on_change=False)
+    clock("2026-03-03 00:10")
+
+    log = airflow.tick(dag, "2026-03-03").succeeded().log("m_a")
+
+    assert re.search(r"still running after .*\n.*PG_SLEEP", log)
+    assert "mark 59." in log
+    assert "mark 10." not in log
+    assert 19_000 < len(max(re.findall("x+", log), key=len)) < 20_000
