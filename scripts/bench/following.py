@@ -11,6 +11,7 @@ from scripts.bench.report import Table
 from tests.support.servers import wait_until
 
 SOURCES = ("files", "deployed")
+FOLLOWED = "from the end of a deploy to its model's task"
 
 
 def deploy_empty(lab: Lab, project: Synthetic) -> None:
@@ -42,7 +43,7 @@ def deployed_arrive(lab: Lab) -> Table:
     lab.dag_file("ours", project, graph_source="deployed")
     errors = set()
 
-    def time_until_stored(label: str, word: str) -> float:
+    def time_until_stored(label: str, word: str) -> None:
         def is_stored() -> bool:
             errors.update(t for (t,) in lab.metadata.sql("SELECT stacktrace FROM import_error"))
             return bool(lab.metadata.count(f"serialized_dag WHERE data::TEXT LIKE '%{word}%'"))
@@ -50,16 +51,15 @@ def deployed_arrive(lab: Lab) -> Table:
         began = time.perf_counter()
         wait_until(is_stored, 900, pause=2)
         table.add(label, Cost(wall=time.perf_counter() - began))
-        return time.perf_counter() - began
 
     paused = {**lab.environment, "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "true"}
     with local_airflow.started(lab.folder, paused, lab.port):
         time_until_stored("with no cache, until the DAG is stored", "sqlmesh_start")
         file = project.model("late.comer", "kind VIEW", "SELECT 1 AS n")
         deploy_empty(lab, project)
-        seconds = time_until_stored("from the end of a deploy to its model's task", "late_comer")
+        time_until_stored(FOLLOWED, "late_comer")
     file.unlink()
-    table.figure("seconds for that", seconds, at_most=120)
+    table.aim(FOLLOWED, at_most=120)
     timeouts = [error for error in errors if "still loading in the background" not in error]
     table.figure('timeouts, and other errors than "still loading"', len(timeouts), at_most=0)
     return table

@@ -34,7 +34,7 @@ def page(lab: Lab) -> Table:
         with chromium() as browser:
             for _ in range(2 if lab.quick else 7):
                 _visit(browser, f"http://127.0.0.1:{lab.port}", table, size)
-    table.figure("seconds until it is usable", table.median("the rows are drawn"), at_most=2)
+    table.aim("the rows are drawn", at_most=2)
     return table
 
 

@@ -125,7 +125,7 @@ def idle(lab: Lab) -> Table:
     table.ratio("`sqlmesh run`", "`sqlmesh_start`", at_least=5)
     table.ratio("`sqlmesh run`", "`sqlmesh_start`, preloaded", at_least=5)
     table.ratio("`sqlmesh plan`", "`sqlmesh_plan_apply`", at_least=5)
-    table.figure("seconds for `--list-models`", table.median("`--list-models`"), at_most=1)
+    table.aim("`--list-models`", at_most=1)
     return table
 
 

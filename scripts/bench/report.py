@@ -45,8 +45,14 @@ class Table:
         ratios = (getattr(a, self.measure) / getattr(b, self.measure) for a, b in turns)
         self.figure(f"{above} ÷ {below}", median(ratios), **aim)
 
-    def figure(self, name: str, value: float, at_least: float = 0, at_most: float = inf) -> None:
+    def figure(self, name: str, value: float, **aim: float) -> None:
         self._figures.append(f"| {name} | **{_number(value)}** |")
+        self._judge(name, value, **aim)
+
+    def aim(self, row: str, at_most: float) -> None:
+        self._judge(row, self.median(row), at_most=at_most)
+
+    def _judge(self, name: str, value: float, at_least: float = 0, at_most: float = inf) -> None:
         if not at_least <= value <= at_most:
             self.missed.append(f"Outside its aim of {at_least} to {at_most}: {name}")
 
@@ -65,8 +71,9 @@ class Table:
                     + spread * (field == self.measure and len(values) > 1)
                 )
             lines.append(f"| {row} | {len(costs)} | {' | '.join(cells)} |")
-        head = f"| From {_HEADS[self.measure]} | Measured |"
-        return "\n".join([*lines, "", head, "|---|--:|", *self._figures])
+        if self._figures:
+            lines += ["", f"| From {_HEADS[self.measure]} | Measured |", "|---|--:|"]
+        return "\n".join([*lines, *self._figures])
 
 
 def put(page: Path, name: str, table: Table) -> None:
