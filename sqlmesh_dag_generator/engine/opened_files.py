@@ -20,7 +20,10 @@ from sqlmesh_dag_generator.graph.project import sqlmesh_home
 from sqlmesh_dag_generator.protocol.project import Project
 
 #: These describe the machine, and would differ between two that share a cache.
-_SYSTEM = ("/proc/", "/sys/", "/dev/", "/usr/share/zoneinfo/", "/etc/localtime", "/etc/timezone")
+_SYSTEM = (
+    *("/proc/", "/sys/", "/dev/fd/", "/dev/std"),
+    *("/usr/share/zoneinfo/", "/etc/localtime", "/etc/timezone"),
+)
 
 
 class OpenedFiles:
