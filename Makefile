@@ -2,6 +2,7 @@
 STACK ?= newest
 PYTHON ?= python3
 EXTRAS ?= dev
+LEFT_OUT ?= slow or system or cluster
 VENV ?= .venv-$(STACK)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
@@ -20,14 +21,14 @@ ui: $(READY)  ## Start Airflow on loopback with the example's DAGs
 	@$(BIN)/python -m scripts.local_airflow
 
 test: $(READY)  ## The test suite; TESTS narrows it
-	$(BIN)/pytest -n 2 -m "not system and not cluster" $(TESTS)
+	$(BIN)/pytest -n 2 -m "not ($(LEFT_OUT))" $(TESTS)
 
 test-quick: $(READY)  ## The parts that need no server, for the edit loop
 	$(BIN)/pytest $(addprefix tests/,blueprint cli protocol config/test_config.py config/test_keys.py \
 		connections/test_extras.py reporting/test_sinks.py selection/test_selection.py)
 
-test-system: $(READY)  ## The tests that start a scheduler or Kubernetes, install, download or take long
-	$(BIN)/pytest -n 2 --dist loadgroup -m system $(TESTS)
+test-system: $(READY)  ## The slow tests, and those that start a scheduler or Kubernetes, install or download
+	$(BIN)/pytest -n 2 --dist loadgroup -m "slow or system" $(TESTS)
 
 # uv finds each Python, or downloads it. PYENV_VERSION lets it see pyenv's.
 # dbt does not run on Python 3.14, so its tests go with 3.11.
@@ -42,9 +43,10 @@ FACING := $(addprefix tests/,engine/test_twin.py engine/test_failures.py test_ex
 matrix:  ## Everything on the newest versions, and what faces Airflow and SQLMesh on older ones
 	$(NEWEST) lint test
 	$(NEWEST) test-system TESTS=--ignore=tests/selection/test_dbt.py
-	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 test TESTS="$(FACING)"
+	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 LEFT_OUT=system test TESTS="$(FACING)"
 	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 test-system TESTS=tests/selection/test_dbt.py
-	PYENV_VERSION=3.9 $(MAKE) PYTHON=3.9 STACK=floor test TESTS="$(FACING) tests/engine/test_observation.py"
+	PYENV_VERSION=3.9 $(MAKE) PYTHON=3.9 STACK=floor LEFT_OUT=system test \
+		TESTS="$(FACING) tests/engine/test_observation.py"
 
 cluster-test:  ## Faults in a Celery cluster, in both modes; it needs Postgres and Redis installed
 	$(MAKE) VENV=.venv-cluster EXTRAS=dev,cluster .venv-cluster/.ready

@@ -145,6 +145,7 @@ def guide(copied, name, replaced=()):
     return project, runpy.run_path(str(file))["dag"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ingest", "follow_ci", "reload"])
 def test_a_guides_dag_file_loads_the_example(airflow, copied, clock, name):
     clock("2026-01-04 00:10")

@@ -109,6 +109,7 @@ def test_task_groups_that_read_each_other_are_split_so_that_airflow_can_sort_the
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reverse", "settings"),
     [(False, {}), (True, {"dag_tick_minutes": 15, "include_source_tables": False})],

@@ -94,6 +94,7 @@ def test_the_first_plan_leaves_history_to_the_models_own_task(shop, settings):
     assert list(run.xcom("plan_apply")["backfill"]) == ['"wh"."m"."other"']
 
 
+@pytest.mark.slow
 def test_a_failed_ingest_records_nothing_stops_no_other_model_and_loses_no_history(shop):
     dag, shop.fails = shop.on("2026-04-20").dag(), True
 
@@ -119,6 +120,7 @@ def test_a_child_that_runs_anyway_does_not_fill_a_parent_whose_ingest_failed(sho
     assert shop.project.recorded()["m.orders"] == ["03-01 00:00/03-20 00:00"]
 
 
+@pytest.mark.slow
 def test_after_the_ingest_a_child_fills_its_parents_gap_as_ever(shop):
     shop.project.model("m.log", *reads("m.orders", kind="kind INCREMENTAL_UNMANAGED"))
     shop.on("2026-03-10").deploy()
@@ -128,6 +130,7 @@ def test_after_the_ingest_a_child_fills_its_parents_gap_as_ever(shop):
     assert shop.project.count("m.log") == 20
 
 
+@pytest.mark.slow
 def test_a_task_between_two_models_or_above_the_start_holds_the_plan_too(shop):
     dag = shop.on("2026-03-21").project.dag()
     shop.ingest_task(dag) >> dag.get_task("sqlmesh_start")
@@ -152,6 +155,7 @@ def test_an_ingest_above_everything_lets_the_plan_load(shop):
     assert (len(run.xcom("plan_apply")["backfill"]), shop.rows()) == (4, [20] * 3)
 
 
+@pytest.mark.slow
 def test_a_changed_model_is_as_full_as_it_was_even_if_the_ingest_fails(shop):
     shop.on("2026-03-18").deploy().fails = True
     shop.project.model("m.staged", *reads("raw.o"))
@@ -167,6 +171,7 @@ def test_a_changed_model_is_as_full_as_it_was_even_if_the_ingest_fails(shop):
     assert shop.rows() == [21] * 3
 
 
+@pytest.mark.slow
 def test_a_changed_model_is_not_rebuilt_from_a_new_source_until_that_has_its_rows(shop):
     shop.on("2026-03-18").deploy()
     shop.project.sql("CREATE TABLE raw.new (ts TIMESTAMP)")
@@ -184,6 +189,7 @@ def test_a_changed_model_is_not_rebuilt_from_a_new_source_until_that_has_its_row
     assert shop.rows() == [19] * 3
 
 
+@pytest.mark.slow
 def test_a_plan_or_a_child_in_one_dag_heeds_the_ingest_of_another(shop):
     groups = [
         {"dag_id": "lead", "select": "m.other m.copy+", "wait_for_upstream": "none"},
@@ -200,6 +206,7 @@ def test_a_plan_or_a_child_in_one_dag_heeds_the_ingest_of_another(shop):
     assert shop.rows() == [20] * 3
 
 
+@pytest.mark.slow
 def test_a_deploy_dag_heeds_the_ingest_of_the_models_dag(shop, airflow):
     dag = shop.on("2026-03-21").dag(auto_replan_on_change=False)
     with DAG("deploy", schedule=None, start_date=moment("2026-01-01")) as deploy:

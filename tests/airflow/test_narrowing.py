@@ -25,6 +25,7 @@ def counts(project):
     return [project.count(name) for name in MODELS]
 
 
+@pytest.mark.slow
 def test_a_narrowed_run_loads_its_selection_and_does_not_deploy(airflow, project, mode):
     project.model("m.new", *ticks("tags finance"))
     dag = project.dag(audit_tasks=True, **mode)
@@ -40,6 +41,7 @@ def test_a_narrowed_run_loads_its_selection_and_does_not_deploy(airflow, project
     assert (counts(project), project.count("m.new")) == ([48] * 3, 48)
 
 
+@pytest.mark.slow
 def test_a_parent_that_is_behind_is_filled_unless_it_is_excluded(airflow, project, mode):
     dag = project.dag(mark_skipped=True, **mode)
 

@@ -162,6 +162,7 @@ def test_a_model_that_is_too_late_holds_its_descendants_back(airflow, duck):
     assert (run.state_of("all"), run.xcom("sqlmesh_load")["left"]) == ("upstream_failed", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [0, 25])
 def test_after_a_dead_loader_each_task_loads_its_own_model(airflow, duck, monkeypatch, at):
     models = {"m.a": ticks(), "m.b": reads("m.a"), "m.c": reads("m.b", kind=APPEND)}
@@ -239,6 +240,7 @@ def test_nothing_is_loaded_behind_a_short_circuit(airflow, duck, mark_skipped):
     assert project.count("m.a") == 24
 
 
+@pytest.mark.slow
 def test_a_model_with_settings_of_its_own_is_left_to_its_task(airflow, duck):
     own = {
         "queue": "big",
@@ -288,6 +290,7 @@ def test_the_wait_for_the_loader_does_not_satisfy_a_models_own_trigger_rule(airf
     assert project.recorded()["m.fed"] == ["03-01 00:00/03-02 00:00"]
 
 
+@pytest.mark.slow
 def test_two_projects_that_read_each_other_do_not_wait_for_each_other(airflow, pg, tmp_path):
     from tests.support.projects import Project
 
@@ -319,6 +322,7 @@ def most_at_once(project, names):
     return max(sum(began <= moment < ended for began, ended in spans) for moment, _ in spans)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["loader", "run", "recovery", "backfill"])
 def test_concurrency_bounds_how_many_models_load_at_once(airflow, pg, task):
     models = {f"m.m{number}": napping(1) for number in range(4)}
@@ -342,6 +346,7 @@ def test_concurrency_bounds_how_many_models_load_at_once(airflow, pg, task):
     assert task != "recovery" or len(run.xcom("recovery_backfill")["models"]) == 4
 
 
+@pytest.mark.slow
 def test_siblings_fill_a_parent_that_has_no_task_once(airflow, pg):
     children = {f"m.c{number}": reads("m.parent", kind=APPEND) for number in range(4)}
     project = pg({"m.parent": (APPEND, napping(0.5)[1]), **children}).plan(**DEPLOYED)
@@ -362,7 +367,7 @@ def execute(context, end, **kwargs):
 """
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_timeout_cancels_its_own_model_and_no_other(airflow, pg):
     models = {"m.slow": napping(600), "m.beside": napping(2), "m.next": reads("m.beside")}
     project = pg({**models, "m.below": reads("m.slow")})
@@ -383,7 +388,7 @@ def test_a_timeout_cancels_its_own_model_and_no_other(airflow, pg):
     assert not locks(project)
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_the_wait_for_a_turn_does_not_count_against_a_timeout(airflow, pg):
     batched = BY_TIME.replace("ts)", "ts, batch_size 12), cron '@hourly'")
     models = {"m.busy": (batched, napping(5)[1]), "m.a": napping(0.5), "m.quick": reads("m.a")}

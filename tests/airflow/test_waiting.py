@@ -98,6 +98,7 @@ def test_a_source_passes_at_once_when_its_readers_have_nothing_to_load(airflow, 
     assert "wh.raw.feed has no rows" in airflow.tick(dag, TICK).log(SOURCE)
 
 
+@pytest.mark.slow
 def test_a_date_covers_its_whole_day_and_what_is_no_time_is_refused(airflow, deployed):
     project = deployed()
 
@@ -176,6 +177,7 @@ SIGNALLED = {
 }
 
 
+@pytest.mark.slow
 def test_a_model_waits_for_its_signal_and_so_does_all_behind_it(airflow, deployed, clock, mode):
     project = feed(deployed(SIGNALLED), TICK)
     clock("2026-03-04 00:01")
@@ -200,6 +202,7 @@ def test_a_model_waits_for_its_signal_and_so_does_all_behind_it(airflow, deploye
     assert run.tries[run.id("m_a")] == run.tries["sqlmesh_start"]
 
 
+@pytest.mark.slow
 def test_a_model_that_waits_too_long_for_a_parent_is_red(airflow, deployed, clock, mode):
     project = deployed(SIGNALLED)
     overrides = [{"select": "m.b", "wait_minutes": 10, "retries": 3}]
@@ -212,6 +215,7 @@ def test_a_model_that_waits_too_long_for_a_parent_is_red(airflow, deployed, cloc
     assert counts(project) == [24, 24, 48]
 
 
+@pytest.mark.slow
 def test_a_narrowed_run_waits_for_the_source_of_a_parent_that_it_would_fill(
     airflow, deployed, mode
 ):

@@ -108,7 +108,7 @@ def wall_clock_ticks(cron, zone):
             yield pendulum.datetime(day.year, day.month, day.day, hour, minute, tz=zone).timestamp()
 
 
-@pytest.mark.system
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["recommended", "0 */12 * * *"])
 def test_over_a_year_each_model_is_loaded_on_the_first_tick_after_it_is_due(schedule, duck, clock):
     """The real timetable and the engine's own decisions, with the SQL left out to be quick."""

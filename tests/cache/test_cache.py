@@ -58,6 +58,7 @@ LIST = (
 )
 
 
+@pytest.mark.slow
 def test_eight_parses_at_once_load_the_project_once(project):
     loads = counting(project)
     parses = [python(LIST, project.path) for _ in range(8)]
@@ -94,7 +95,7 @@ def test_warm_parses_import_no_sqlmesh_and_serialize_identically(project, monkey
     assert not (project.path / "wh.duckdb").exists()
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_change_shows_in_the_next_parse_and_a_broken_one_leaves_the_last_good_dag(
     project, caplog, capsys
 ):
@@ -217,7 +218,7 @@ print(perform(project, request)["status"])
 """
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_read_only_project_parses_plans_and_runs(project, tmp_path, monkeypatch):
     database = tmp_path / "wh.duckdb"
     project.write(

@@ -89,6 +89,7 @@ def test_only_what_a_new_plan_changed_is_read(pg, monkeypatch):
     assert [name.split(".")[-1] for name in fetched] == ['"c"']
 
 
+@pytest.mark.slow
 def test_a_parse_does_not_wait_for_state_unless_its_own_task_is_missing(pg, monkeypatch, caplog):
     source = pg(MODELS).plan(**FIRST_DAY)
     project = without_models(source)
@@ -111,6 +112,7 @@ def test_a_parse_does_not_wait_for_state_unless_its_own_task_is_missing(pg, monk
     assert "STALE DAG" in caplog.text
 
 
+@pytest.mark.slow
 def test_airflows_connection_reaches_state_unless_only_tasks_may_look_it_up(
     airflow, pg, monkeypatch
 ):
@@ -125,6 +127,7 @@ def test_airflows_connection_reaches_state_unless_only_tasks_may_look_it_up(
     assert PASSWORD not in kept
 
 
+@pytest.mark.slow
 def test_the_command_line_groups_and_a_frozen_graph_work_on_it(airflow, pg, capsys):
     source = pg(MODELS).plan(**FIRST_DAY)
     project = without_models(source)

@@ -290,6 +290,7 @@ def test_with_task_resolution_parsing_never_asks_and_the_password_is_kept_nowher
     )
 
 
+@pytest.mark.slow
 def test_mysql_and_duckdb_run_from_airflow_connections(
     airflow, mariadb, tmp_path, clock, monkeypatch
 ):

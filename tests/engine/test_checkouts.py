@@ -55,7 +55,7 @@ def plan_outcome(airflow, project, conf=None, **settings):
     return run.succeeded().outcome("plan_apply")
 
 
-@pytest.mark.system
+@pytest.mark.slow
 @pytest.mark.parametrize("age", [dated, committed])
 def test_a_checkout_that_lags_removes_nothing_and_still_loads(airflow, old, clock, no_wait, age):
     new = newer(old)
@@ -70,7 +70,7 @@ def test_a_checkout_that_lags_removes_nothing_and_still_loads(airflow, old, cloc
     assert (old.count("m.new"), old.count("m.a")) == (24, 72)
 
 
-@pytest.mark.system
+@pytest.mark.slow
 @pytest.mark.parametrize("conf", [None, {"forward_only": True}], ids=["breaking", "forward_only"])
 def test_two_checkouts_of_a_rolling_deploy_do_not_flip_prod(airflow, old, conf):
     new = newer(old)
@@ -83,7 +83,7 @@ def test_two_checkouts_of_a_rolling_deploy_do_not_flip_prod(airflow, old, conf):
     assert old.sql("SELECT MAX(n) FROM m.a") == [(2,)]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["conf", "setting", "deploy task", "unknown age", "new commit"])
 def test_going_back_on_purpose_deploys(airflow, old, how):
     new = newer(old)
@@ -106,6 +106,7 @@ def test_going_back_on_purpose_deploys(airflow, old, how):
     assert old.sql("SELECT DISTINCT n FROM m.a") == [(1,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_git", [False, True])
 def test_deleting_a_file_removes_its_model_though_all_other_files_are_old(
     airflow, old, no_wait, in_git
@@ -127,7 +128,7 @@ def test_an_empty_file_removes_nothing(airflow, old, no_wait):
     assert (old.count("m.a"), old.count("m.b")) == (48, 24)
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_folder_that_is_half_way_through_a_sync_drops_no_view(airflow, old, monkeypatch):
     from sqlmesh_dag_generator.engine.handlers import deploy as plan
 

@@ -34,6 +34,7 @@ def new_days(project, table):
     return [day for (day,) in days]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cleared", [["m_a"], []], ids=["one_task", "whole_run"])
 def test_a_clear_ends_as_a_native_restatement(airflow, ran, clock, mode, cleared):
     models = {
@@ -63,6 +64,7 @@ def test_a_clear_ends_as_a_native_restatement(airflow, ran, clock, mode, cleared
     assert (project.tables(), project.recorded()) == (twin.tables(), twin.recorded())
 
 
+@pytest.mark.slow
 def test_a_backfill_reloads_and_announces_between_the_projects_statements(airflow, ran, mode):
     note = "CREATE OR REPLACE TABLE raw.%s AS SELECT MAX(v) AS v FROM raw.feed"
     statements = {when: [note % when] for when in ("before_all", "after_all")}
@@ -105,6 +107,7 @@ def test_a_clear_that_could_not_begin_is_not_turned_green_by_a_retry(ran, monkey
     assert new_days(project, "m.a") == []
 
 
+@pytest.mark.slow
 def test_a_clear_never_reloads_all_history(ran):
     own_past = "ts::TIMESTAMP AS ts, (v + 0 * (SELECT COUNT(*) FROM m.own))::INT AS v"
     models = {
@@ -124,6 +127,7 @@ def test_a_clear_never_reloads_all_history(ran):
     assert (project.tables(), project.recorded()) == before
 
 
+@pytest.mark.slow
 def test_a_clear_reloads_only_what_came_due_in_that_run(airflow, duck, clock):
     clock("2026-03-03 00:10")
     models = {"m.daily": carries("raw.feed"), "m.hourly": carries("raw.feed", "cron '@hourly'")}
@@ -163,6 +167,7 @@ def test_a_clear_outside_prod_leaves_the_tables_that_it_shares_with_prod(airflow
     assert new_days(project, "m.a") == []
 
 
+@pytest.mark.slow
 def test_a_version_in_another_environment_does_not_bring_the_old_rows_back(ran):
     project, run = ran(on_clear="restate")
     feed(project, "2026-03-09").model("m.b", CHAIN["m.b"][0], f"{CHAIN['m.b'][1]} AND v > 0")
@@ -174,6 +179,7 @@ def test_a_version_in_another_environment_does_not_bring_the_old_rows_back(ran):
     assert new_days(project.plan(), "m.b") == new_days(twin.plan(), "m.b") == [2]
 
 
+@pytest.mark.slow
 def test_a_cleared_run_waits_for_the_source_of_what_it_reloads(ran):
     watch = {"select": "raw.feed", "column": "ts", "lag_minutes": 60, "timeout_minutes": 0}
     project, run = ran(on_clear="restate", sources=watch)

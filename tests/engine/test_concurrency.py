@@ -43,6 +43,7 @@ def locks(project):
     return project.count(f"pg_locks WHERE locktype = 'advisory' AND {mine}")
 
 
+@pytest.mark.slow
 def test_eight_processes_on_one_model_load_it_once(slow):
     project = slow(1)
     workers = Workers(project, [load(project, "m.slow", "2026-03-03")] * 8)
@@ -50,7 +51,7 @@ def test_eight_processes_on_one_model_load_it_once(slow):
     assert project.count("m.slow") == 48
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_eight_siblings_fill_their_lagging_parents_once_without_deadlock(slow):
     def child(first, second):
         return (
@@ -74,6 +75,7 @@ def test_tasks_on_a_duckdb_file_take_turns(duck):
     assert {project.count(f"m.t{n}") for n in range(3)} == {48}
 
 
+@pytest.mark.slow
 def test_mysql_state_locks_too(mariadb, tmp_path):
     model = (APPEND, "SELECT CAST(@start_ds AS DATE) AS day, CAST(SLEEP(0.5) AS SIGNED) AS nap")
     project = Project(tmp_path / "dwh", {"m.days": model}, mariadb.new_database()).plan(**DEPLOYED)
@@ -82,6 +84,7 @@ def test_mysql_state_locks_too(mariadb, tmp_path):
     assert project.count("m.days") == 2
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_write_shows_as_unknown_and_a_retry_gives_the_right_rows(
     slow, tmp_path, capsys
 ):
@@ -112,6 +115,7 @@ def test_a_kill_in_mid_write_shows_as_unknown_and_a_retry_gives_the_right_rows(
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["timeout", "kill"])
 def test_stopping_a_task_cancels_its_postgres_query_frees_the_lock_and_records_nothing(
     airflow, slow, how, monkeypatch
@@ -178,6 +182,7 @@ def test_a_lock_that_is_lost_between_two_pulses_is_noticed_before_the_commit(slo
     assert project.count("m.slow") == 24
 
 
+@pytest.mark.slow
 def test_a_lock_outlives_the_servers_idle_timeout(slow):
     project = slow(4)
     project.sql(f"ALTER DATABASE {project.connection['database']} SET idle_session_timeout = '1s'")
@@ -186,6 +191,7 @@ def test_a_lock_outlives_the_servers_idle_timeout(slow):
     assert project.count("m.slow") == 48
 
 
+@pytest.mark.slow
 def test_a_timeout_cancels_a_mysql_query(airflow, mariadb, tmp_path):
     nap = "SLEEP(CASE WHEN @end_ds > '2026-03-01' THEN 600 ELSE 0 END)"
     model = (APPEND, f"SELECT CAST(@start_ds AS DATE) AS day, CAST({nap} AS SIGNED) AS nap")
@@ -225,6 +231,7 @@ def test_a_stop_cancels_a_cloud_warehouses_query_in_its_drivers_way(engine):
         assert sent.args == ("SELECT SYSTEM$CANCEL_ALL_QUERIES(42)",)
 
 
+@pytest.mark.slow
 def test_a_timeout_interrupts_duckdb_and_frees_the_file(airflow, duck):
     endless = (
         "(SELECT COUNT(*) FROM RANGE(CASE WHEN @end_ds > '2026-03-01' THEN "
@@ -243,6 +250,7 @@ def test_a_timeout_interrupts_duckdb_and_frees_the_file(airflow, duck):
     assert project.recorded()["m.a"] == ["03-01 00:00/03-02 00:00"]
 
 
+@pytest.mark.slow
 def test_a_deploy_in_mid_run_sends_the_task_to_the_new_table(slow):
     project = slow(6, **{"m.slow": (BY_TIME, SLOW[1])})
     worker = Workers(project, [load(project, "m.slow", "2026-03-03")])
@@ -269,6 +277,7 @@ def test_a_task_waits_for_a_plan_in_progress_but_not_for_ever(pg):
     assert perform(target, load(project, "m.a", "2026-03-03"))["status"] == "success"
 
 
+@pytest.mark.slow
 def test_plans_and_janitors_never_run_at_once(pg):
     project = pg({"m.a": ticks("start '2026-03-01', end '2026-03-02'", APPEND)})
 
@@ -277,6 +286,7 @@ def test_plans_and_janitors_never_run_at_once(pg):
     assert (project.count("m.a"), project.count("sqlmesh._intervals")) == (48, 1)
 
 
+@pytest.mark.slow
 def test_a_plan_killed_half_way_is_completed_by_its_retry(slow, clock):
     project = slow(3)
     # Forward-only models are backfilled after prod has been switched to them.
@@ -291,6 +301,7 @@ def test_a_plan_killed_half_way_is_completed_by_its_retry(slow, clock):
     assert project.count("sqlmesh._environments WHERE finalized_ts IS NULL") == 0
 
 
+@pytest.mark.slow
 def test_a_tasks_state_queries_and_snapshots_do_not_grow_with_the_project(duck, monkeypatch):
     from sqlmesh.core.engine_adapter.base import EngineAdapter
 

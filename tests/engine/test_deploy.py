@@ -35,7 +35,7 @@ def as_airflow_connection(settings):
     return json.dumps({theirs: settings[ours] for theirs, ours in fields.items()})
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_each_kind_of_change_deploys_as_sqlmesh_does_with_airflows_connections(
     airflow, pg, postgres, tmp_path, clock, monkeypatch, no_wait
 ):
@@ -236,6 +236,7 @@ def test_a_plan_only_task_stays_so_beside_one_that_deploys(airflow, project, ord
     assert (run.outcome("preview"), run.outcome("apply")) == ("plan_only", "applied")
 
 
+@pytest.mark.slow
 def test_a_dag_on_a_virtual_environment_does_not_clean_that_environment_away(
     airflow, project, clock
 ):
@@ -254,6 +255,7 @@ def test_a_dag_on_a_virtual_environment_does_not_clean_that_environment_away(
     assert project.count("m__mine.draft") == 20 * 24
 
 
+@pytest.mark.slow
 def test_audits_on_demand_and_as_tasks_fail_when_they_should(airflow, duck, clock):
     clock("2026-03-04 00:10")
     audit = "audits forall(criteria := (ts NOT IN (SELECT ts FROM raw.bad)))"
@@ -276,6 +278,7 @@ def test_audits_on_demand_and_as_tasks_fail_when_they_should(airflow, duck, cloc
     assert airflow.tick(generator.build_dag(), "2026-03-04").state == "failed"
 
 
+@pytest.mark.slow
 def test_the_janitor_works_in_the_run_that_crosses_midnight_and_its_failure_is_red(
     airflow, project, clock
 ):

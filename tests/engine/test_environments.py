@@ -70,6 +70,7 @@ def test_a_pull_request_is_built_audited_and_expired_apart_from_prod(airflow, pr
     assert airflow.trigger(closing, {"pr": 12}).outcome("invalidate") == "not_deployed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plan_apply", "audit", "run", "invalidate"])
 def test_a_template_that_renders_empty_or_as_prod_touches_nothing(airflow, project, clock, kind):
     change(project, "m.a", "v + 1")
@@ -82,6 +83,7 @@ def test_a_template_that_renders_empty_or_as_prod_touches_nothing(airflow, proje
     assert project.tables() == before
 
 
+@pytest.mark.slow
 def test_prod_is_never_expired_and_default_args_choose_no_environment(airflow, project):
     generator = project.generator()
     for environment in (None, "Prod"):

@@ -124,6 +124,7 @@ def test_a_model_that_is_only_in_the_files_says_so_or_fails_the_run_on_request(
     assert told in strict.error("start")
 
 
+@pytest.mark.slow
 def test_odd_names_run_and_colliding_ones_get_a_task_each(airflow, duck, clock):
     names = [
         '"My Schema"."Order Items"',

@@ -37,6 +37,7 @@ def backfill(airflow, project, **conf):
 # The bound.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, TIGHT], ids=["default", "tight"])
 @pytest.mark.parametrize(
     ("cron", "back", "days"),
@@ -63,6 +64,7 @@ def test_a_missed_tick_of_an_uneven_schedule_is_within_any_bound(tick, duck, clo
     assert project.count("m.a") == 24 * 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cron", "back", "is_filled"),
     [
@@ -84,6 +86,7 @@ def test_by_default_a_gap_is_left_only_past_both_31_days_and_six_periods(
     assert ("This run fills it" if is_filled else "it is left alone") in run.log("guard")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{}, {**TIGHT, "recovery_fail_on_excess_gap": True}, {"recovery_mode": "disabled"}],
@@ -101,6 +104,7 @@ def test_a_gap_that_our_plan_leaves_is_filled_in_that_run(tick, duck, clock, set
     assert {project.count(f"m.{name}") for name in ("new", "finer", "ended")} == {9 * 24 + 15}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hourly_through", ["2026-03-03 23:10", "2026-03-02 05:10"])
 def test_our_plan_takes_no_new_model_past_its_parents(tick, duck, clock, hourly_through):
     clock(hourly_through)
@@ -129,6 +133,7 @@ def test_a_gap_that_a_deploy_dag_leaves_is_filled_by_the_next_run(airflow, tick,
     assert project.count("m.new") == 2 * 24 + 15
 
 
+@pytest.mark.slow
 def test_hours_that_a_signal_held_for_many_ticks_are_loaded(tick, duck, clock):
     project = duck({"m.a": ticks(f"{HOURLY}, signals (is_open())"), "m.b": reads("m.a", HOURLY)})
     project.write(
@@ -174,6 +179,7 @@ def audited(duck, clock):
     return make
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "tried_by"),
     [
@@ -209,6 +215,7 @@ def test_a_failed_audit_stays_red_and_unread_until_its_rows_are_mended(
     assert project.count("m.hours") == project.count("m.full") == project.count("m.a")
 
 
+@pytest.mark.slow
 def test_a_reader_in_another_dag_does_not_run_over_rows_that_a_later_run_rejected(
     airflow, tick, audited
 ):
@@ -225,7 +232,7 @@ def test_a_reader_in_another_dag_does_not_run_over_rows_that_a_later_run_rejecte
     assert project.count("m.full") == 5
 
 
-@pytest.mark.system
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "outcome", "rows"), [("m.new", "applied", 0), ("m.full", "waiting_on_upstream", 5)]
 )
@@ -245,6 +252,7 @@ def test_our_plan_builds_no_model_over_rejected_rows(tick, audited, name, outcom
     assert project.count(f"{name} WHERE v = 2") == 9
 
 
+@pytest.mark.slow
 def test_rows_that_are_rejected_in_a_lookback_keep_the_task_red(tick, audited):
     project = audited("kind INCREMENTAL_BY_TIME_RANGE (time_column ts, lookback 1, batch_size 1)")
     dag = project.dag()
@@ -287,7 +295,7 @@ READERS = {
 }
 
 
-@pytest.mark.system
+@pytest.mark.slow
 @pytest.mark.parametrize("filled_by", ["backfill", "manual run", "plan"])
 def test_once_a_gap_is_filled_the_next_run_mends_all_that_was_built_on_it(
     airflow, tick, duck, clock, filled_by

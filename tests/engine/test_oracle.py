@@ -17,7 +17,7 @@ from tests.support.projects import moment
 SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", "0:3").split(":")))
 TICKS = 5
 
-pytestmark = pytest.mark.system
+pytestmark = pytest.mark.slow
 
 
 def run_natively(twin, caplog, has_start):

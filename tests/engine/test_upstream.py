@@ -45,6 +45,7 @@ def signalled(duck, clock):
     return project
 
 
+@pytest.mark.slow
 def test_a_signal_holds_its_model_and_those_that_read_it_and_they_say_so(airflow, signalled):
     dag = signalled.dag(**QUICK)
 
@@ -109,6 +110,7 @@ def test_a_parent_in_the_dag_that_did_not_load_is_filled_unless_told_not_to(
     assert project.count("m.a") == project.count("m.b") == rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("coverage", "rows"), [("native", 42), ("strict", 48)])
 def test_an_hourly_child_of_a_daily_parent_loses_rows_as_in_sqlmesh_unless_strict(
     airflow, duck, clock, coverage, rows

@@ -79,6 +79,7 @@ def test_an_idle_model_never_reaches_the_engine(airflow, duck, clock, monkeypatc
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["airflow", "sqlmesh"])
 def test_a_cleared_old_run_takes_no_work_from_a_later_one(airflow, duck, clock, mode):
     clock("2026-03-02 11:10")
@@ -111,6 +112,7 @@ def test_a_task_cleared_after_a_restatement_does_the_work(airflow, duck, clock):
     assert spans(run, "m_a") == ["03-02T00:00/03-03T00:00"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("run_type", "loaded"),
     [
@@ -216,6 +218,7 @@ def test_after_an_outage(airflow, deployed, tmp_path, clock, missed, settings, g
         assert run.outcome("recovery_backfill") == "success"
 
 
+@pytest.mark.slow
 def test_a_gap_past_the_bound_is_reported_on_every_run_with_a_command_that_fills_it(
     airflow, deployed, tmp_path, clock
 ):

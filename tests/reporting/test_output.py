@@ -222,6 +222,7 @@ def test_a_description_is_shown_as_the_text_that_it_is(words):
     assert shown == f"<p>{words.strip()}</p>\n"
 
 
+@pytest.mark.slow
 def test_a_log_shows_a_slow_statement_early_and_cuts_long_and_many(airflow, pg, clock, monkeypatch):
     monkeypatch.setattr("sqlmesh_dag_generator.reporting.story._PATIENCE_SECONDS", 0.3)
     clock("2026-03-02 00:10")

@@ -37,6 +37,7 @@ def deployed(duck, clock):
     return make
 
 
+@pytest.mark.slow
 def test_audits_that_do_not_block_reach_their_models_callback(airflow, deployed, clock, mode):
     batched = f"{BY_TIME[:-1]}, batch_size 1)"
     project = deployed({"m.a": ticks(WARNS), "m.b": reads("m.a", WARNS, batched)}, STANDALONE)
@@ -82,6 +83,7 @@ def test_gaps_drift_and_a_plan_that_was_held_back_are_told(airflow, deployed, cl
     assert "A model without a file has no task" in run.log("start")
 
 
+@pytest.mark.slow
 def test_a_stale_source_can_warn_and_let_its_readers_go_on(airflow, deployed, mode):
     project, (heard, callback) = deployed({"m.a": carries("raw.feed")}), listener()
     source = {"select": "raw.feed", "column": "ts", "timeout_minutes": 0, "on_timeout": "warn"}

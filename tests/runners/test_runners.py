@@ -91,6 +91,7 @@ def is_alive(pid):
         return False
 
 
+@pytest.mark.slow
 @remote
 def test_the_loader_does_all_models_in_one_engine(airflow, pg, execution):
     broken = f"SELECT ts::TIMESTAMP AS ts FROM {HOURS} WHERE 1 / (EXTRACT(DAY FROM ts) - 2) < 9"
@@ -111,6 +112,7 @@ def test_the_loader_does_all_models_in_one_engine(airflow, pg, execution):
     assert with_pods == ({"sqlmesh_start", "sqlmesh_load"} if "pod" in execution else set())
 
 
+@pytest.mark.slow
 @remote
 def test_a_run_is_steered_through_the_engine(airflow, pg, execution):
     warns = "audits forall(criteria := (v > 1), blocking := false)"
@@ -135,6 +137,7 @@ def test_a_run_is_steered_through_the_engine(airflow, pg, execution):
     assert project.sql("SELECT v, COUNT(*) FROM m.a GROUP BY v ORDER BY v") == [(1, 24), (2, 24)]
 
 
+@pytest.mark.slow
 @remote
 def test_logs_events_xcom_assets_lineage_and_errors_are_those_of_the_thread(
     airflow, duck, execution, tmp_path
@@ -177,6 +180,7 @@ def test_logs_events_xcom_assets_lineage_and_errors_are_those_of_the_thread(
     assert ours.tables() == twin.tables()
 
 
+@pytest.mark.slow
 @every
 def test_the_projects_modules_win_over_those_of_the_dags_folder(
     airflow, duck, execution, tmp_path, monkeypatch
@@ -203,6 +207,7 @@ def test_the_projects_modules_win_over_those_of_the_dags_folder(
             del sys.modules[name]
 
 
+@pytest.mark.slow
 @every
 def test_a_timeout_cancels_the_query_and_the_password_shows_nowhere(
     airflow, pg, execution, request, monkeypatch
@@ -240,6 +245,7 @@ def test_a_timeout_cancels_the_query_and_the_password_shows_nowhere(
     assert PASSWORD not in str([shown, run.logs, run.errors])
 
 
+@pytest.mark.slow
 @remote
 def test_a_model_that_prints_or_reads_stdin_can_neither_break_nor_forge_a_message(
     airflow, duck, execution
@@ -257,6 +263,7 @@ def test_a_model_that_prints_or_reads_stdin_can_neither_break_nor_forge_a_messag
     assert all(words in run.log("load") for words in ("hello", forged, "child"))
 
 
+@pytest.mark.slow
 @every
 def test_a_model_that_prints_a_credential_shows_it_nowhere(airflow, pg, execution, request, capfd):
     project = python_model(pg({}), f"print('mine:', {PASSWORD!r}[::1], os.environ['A_SECRET'])")
@@ -272,6 +279,7 @@ def test_a_model_that_prints_a_credential_shows_it_nowhere(airflow, pg, executio
     assert "second line" not in str(shown)
 
 
+@pytest.mark.slow
 @remote
 def test_an_engine_that_is_told_to_stop_says_so(airflow, duck, execution):
     project = python_model(duck({}), "os.kill(os.getpid(), 15); __import__('time').sleep(1)")
@@ -279,6 +287,7 @@ def test_an_engine_that_is_told_to_stop_says_so(airflow, duck, execution):
     assert "was told to stop (SIGTERM)" in run_model(airflow, project, execution).error("load")
 
 
+@pytest.mark.slow
 @remote
 def test_an_engine_that_dies_is_a_red_task_with_its_signal_and_last_output(
     airflow, duck, execution
@@ -302,6 +311,7 @@ asking.ask(runner, messages.Open(project.Project((sys.argv[1],))), request)
 """
 
 
+@pytest.mark.slow
 @remote
 def test_the_engine_dies_with_its_task_even_after_kill_9(duck, execution, request, tmp_path):
     note = f"open({str(tmp_path / 'pids')!r}, 'w').write(f'{{os.getpid()}} {{child.pid}}')"
@@ -473,6 +483,7 @@ def test_the_peers_operator_type_becomes_an_execution(older, execution, tmp_path
     assert config.from_file(tmp_path / "dag.yaml").to_dict(defaults=False)["execution"] == execution
 
 
+@pytest.mark.slow
 def test_the_command_line_goes_through_the_runner_and_imports_no_sqlmesh(deployed, tmp_path):
     settings = {"sqlmesh": {"project_path": str(deployed.path)}, "execution": {"python": "same"}}
     (tmp_path / "dag.yaml").write_text(json.dumps(settings))

@@ -134,6 +134,7 @@ def test_one_task_for_all_models_gives_the_same_reasons(airflow, troubled, capsy
     assert "too long or too old" in page.says("m.holed")[1]
 
 
+@pytest.mark.slow
 def test_green_tasks_do_not_hide_a_signal_that_holds_models_back(airflow, duck, clock, mode):
     clock("2026-03-05 00:10")
     project = feed(duck({"m.a": ticks("signals (landed())"), "m.b": reads("m.a")}), "2026-03-05")
@@ -152,6 +153,7 @@ def test_green_tasks_do_not_hide_a_signal_that_holds_models_back(airflow, duck, 
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("above", ["sqlmesh_start", "sqlmesh_wh_m_a"])
 def test_a_task_of_the_users_that_failed_is_named(airflow, chain, clock, above, mode):
     dag, _ = dag_of(chain, **mode)
@@ -234,6 +236,7 @@ def test_what_a_clear_makes_due_again_shows_until_a_restatement_loads_it(airflow
     assert Page(dag).agrees_with_status(capsys, chain).says("m.b")[0] == "current"
 
 
+@pytest.mark.slow
 def test_two_projects_in_one_dag_are_one_list(airflow, duck, clock, capsys):
     clock("2026-03-05 00:10")
     shared = {"type": "duckdb", "database": "../wh.duckdb"}
@@ -257,6 +260,7 @@ def test_two_projects_in_one_dag_are_one_list(airflow, duck, clock, capsys):
     assert dag.doc_md.count("SQLMesh project") == 2
 
 
+@pytest.mark.slow
 def test_between_runs_the_page_follows_the_clock_as_status_does(airflow, duck, clock, capsys):
     crons = [
         "cron '*/5 * * * *', start '2026-03-04 22:00'",
@@ -380,6 +384,7 @@ def test_a_note_that_cannot_be_stored_fails_no_task(airflow, chain, monkeypatch)
     assert Page(dag).headline.startswith("No run of this DAG has read the state")
 
 
+@pytest.mark.slow
 def test_tasks_do_not_import_the_page_and_the_page_does_not_import_sqlmesh():
     code = """
 import sys, sqlmesh_dag_generator.airflow.plugin
