@@ -62,8 +62,8 @@ def main(folder: Path) -> int:
     )
 
     found, loaded = json.loads(results.read_text()), outcomes(Path(f"{results}.events"))
-    line = "{:31}{:27}{:9}{:37}{:>7}".format
-    print(line("MODEL", "KIND", "TASK", "LOADED (UTC)", "ROWS"))
+    line = "{:31}{:27}{:9}{:37}{:>8}".format
+    print(line("MODEL", "KIND", "STATE", "LOADED BY THIS RUN (UTC)", "ALL ROWS"))
     with duckdb.connect(str(project / "warehouse.duckdb"), read_only=True) as warehouse:
         for name, kind, state in found["models"]:
             is_table = kind not in ("EXTERNAL", "EMBEDDED", "AUDIT")

@@ -1,5 +1,7 @@
 """No task of ours writes a model before the user's tasks above it have let it through."""
 
+import subprocess
+import sys
 from datetime import timedelta
 
 import pytest
@@ -231,3 +233,28 @@ def test_a_sensor_of_ours_keeps_the_plan_from_its_readers(duck, airflow, clock):
 
     assert list(run.succeeded().xcom("plan_apply")["backfill"]) == ['"wh"."m"."a"']
     assert (run.outcome("m_b"), project.count("m.b")) == ("success", 96)
+
+
+def test_a_first_plan_that_lacks_its_source_says_where_the_ingest_belongs(shop):
+    shop.project.sql("DROP TABLE raw.o")
+    dag = shop.dag()
+
+    assert "put that task before this one" in shop.tick(dag, "2026-03-03").error("plan_apply")
+
+    shop.project.sql("DROP TABLE raw.o")
+    dag.get_task("slow_o") >> dag.get_task("sqlmesh_plan_apply")
+    shop.tick(dag, "2026-03-04").succeeded()
+    assert shop.rows() == [3, 3, 3]
+
+
+def test_a_duckdb_file_that_an_ingest_holds_is_named_with_the_fix(shop):
+    hold = "import duckdb, sys; held = duckdb.connect(sys.argv[1]); print(flush=True); input()"
+    dag, [file] = shop.dag(), shop.project.path.glob("*.duckdb")
+    shop.fails = True
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+
+    with subprocess.Popen([sys.executable, "-c", hold, file], **pipes) as ingest:
+        ingest.stdout.readline()
+        error = shop.tick(dag, "2026-03-03").error("plan_apply")
+
+    assert "DuckDB lets one program open the file at a time" in error

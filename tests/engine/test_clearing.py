@@ -56,6 +56,7 @@ def test_a_clear_ends_as_a_native_restatement(airflow, ran, clock, mode, cleared
     assert "Reloading 2026-03-02 00:00 → 2026-03-03 00:00" in run.log("m_a")
     assert new_days(project, "m.a") == [2]
     assert new_days(project, "m.hourly") == ([] if cleared else [2])
+    assert cleared or "Nothing is reloaded" not in run.log("m_b")
     assert cleared or "m.fixed has disable_restatement set" in run.log("m_fixed")
     clock("2026-03-05 00:10")
     airflow.tick(run.dag, "2026-03-05").succeeded()

@@ -56,7 +56,10 @@ class _Reasons:
 
     def _own(self, snapshot: Snapshot) -> str:
         if times.intersect(self._missing(snapshot), snapshot.pending_restatement_intervals):
-            return "time is due again, after a restatement, a failed audit or a parent's late data"
+            return (
+                "rows failed an audit (see the task's log), or are due again after a restatement "
+                "or a parent's late data"
+            )
         if snapshot.is_model and snapshot.model.signals:
             return f"signal {listed(name for name, _ in snapshot.model.signals)} may not be ready"
         return "own task failed or has not run"

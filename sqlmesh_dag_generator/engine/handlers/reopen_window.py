@@ -37,6 +37,9 @@ def reopen_window(session: Session, request: ReopenWindow) -> LoadResult:
     loaded = times.intersect([(start, end)], calendar.recorded(snapshot))
     if why := _why_not(snapshot, start < end, bool(loaded)):
         return LoadResult.skipped(Reason.UP_TO_DATE, f"Nothing is reloaded: {why}.")
+    if not loaded:
+        summary = f"This run's window of {display_name(snapshot)} is due already."
+        return LoadResult.skipped(Reason.UP_TO_DATE, summary)
     if session.environment != "prod":
         raise PermanentError(
             f"Nothing was reloaded: {session.environment} may share its tables with prod, so "
@@ -88,9 +91,9 @@ def _why_not(snapshot: Snapshot, came_due: bool, is_loaded: bool) -> str | None:
         return f"{name} has no rows of its own"
     if not came_due:
         return f"no period of {name} came due in this run. Clear the run in which one did"
-    if not is_loaded:
-        return f"{name} does not have this run's window yet"
-    return f"{name} has disable_restatement set" if snapshot.disable_restatement else None
+    if is_loaded and snapshot.disable_restatement:
+        return f"{name} has disable_restatement set"
+    return None
 
 
 def _reloads_all_history(snapshot: Snapshot) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,11 +18,14 @@ from sqlmesh_dag_generator.engine.intervals.batches import Tally, TallyingSchedu
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.intervals.reloads import Reloads, make_due_again
 from sqlmesh_dag_generator.engine.plans.allowance import PlanAllowance
+from sqlmesh_dag_generator.engine.plans.log import changes_of
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import NotDeployed, ProjectError, RunError
 from sqlmesh_dag_generator.protocol.requests import Policy, Window
 from sqlmesh_dag_generator.protocol.results import Spans
 from sqlmesh_dag_generator.words import unquoted
+
+_NO_TABLE = re.compile("does not exist|doesn't exist|not found", re.I)
 
 
 @contextmanager
@@ -91,7 +95,13 @@ def apply(session: Session, plan: Plan, allowance: PlanAllowance) -> dict[str, S
             raise RunError(f"Another plan came first. {error}") from None
         except SQLMeshError as error:
             session.stop.raise_if_requested()
-            raise RunError("\n".join([str(error), *session.console.findings])) from None
+            text = "\n".join([str(error), *session.console.findings])
+            if _NO_TABLE.search(text) and changes_of(plan, allowance).deferred:
+                text += (
+                    "\nA source must exist when its readers are deployed, even if it is empty. "
+                    "If a task of yours creates it, put that task before this one."
+                )
+            raise RunError(text) from None
     return {name: times.merge(tallies[name].intervals) for name in sorted(tallies)}
 
 

@@ -46,6 +46,10 @@ _REFUSED = re.compile(
     '|(database|role) "[^"]*" does not exist',
     re.I,
 )
+_ONE_AT_A_TIME = (
+    "DuckDB lets one program open the file at a time. Close the other program or, if it is a task "
+    "of yours, put that task before the first SQLMesh task of the DAG."
+)
 _ADDRESS = (
     *("host", "port", "account", "server_hostname", "instance_connection_string"),
     *("cluster_identifier", "region", "region_name", "database"),
@@ -243,9 +247,11 @@ class Session:
             )
             if _REFUSED.search(str(error)):
                 raise ProjectError(f"{problem}\nCorrect the connection's settings.") from None
-            raise RunError(
-                f"{problem}\nCheck that it is up, and that workers can reach it."
-            ) from None
+            is_held = "Could not set lock on file" in str(error)
+            fix = (
+                _ONE_AT_A_TIME if is_held else "Check that it is up, and that workers can reach it."
+            )
+            raise RunError(f"{problem}\n{fix}") from None
 
     def _close_connections(self) -> None:
         self.context.close()
