@@ -45,10 +45,7 @@ def preloading(folder: Path) -> Iterator[None]:
 def deploy_example(folder: Path, environment: dict[str, str], log: Path, ago: timedelta) -> None:
     """As of a while ago, so that the model tasks have something to load."""
     earlier = f"{datetime.now(timezone.utc) - ago:%Y-%m-%d %H:%M}"
-    print(
-        f"Deploying examples/bikeshare as of {earlier} UTC, to catch up from there…",
-        flush=True,
-    )
+    print(f"Deploying examples/bikeshare as of {earlier} UTC, to catch up from there…", flush=True)
     plan = ["sqlmesh", "plan", "--auto-apply", "--no-prompts", "--execution-time", earlier]
     run(plan, environment, log, folder / "bikeshare")
 

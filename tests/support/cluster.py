@@ -125,7 +125,8 @@ class Cluster:
         return "".join(file.read_text() for file in tries)
 
     def results(self, run):
-        rows = self.metadata.sql(f"SELECT task_id, value::TEXT FROM xcom WHERE run_id = '{run}'")
+        returned = f"run_id = '{run}' AND key = 'return_value'"
+        rows = self.metadata.sql(f"SELECT task_id, value::TEXT FROM xcom WHERE {returned}")
         return {task.replace("sqlmesh_dwh_m_", "m."): json.loads(value) for task, value in rows}
 
     def state(self, run):

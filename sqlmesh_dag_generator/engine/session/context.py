@@ -247,10 +247,9 @@ class Session:
             )
             if _REFUSED.search(str(error)):
                 raise ProjectError(f"{problem}\nCorrect the connection's settings.") from None
-            is_held = "Could not set lock on file" in str(error)
-            fix = (
-                _ONE_AT_A_TIME if is_held else "Check that it is up, and that workers can reach it."
-            )
+            fix = "Check that it is up, and that workers can reach it."
+            if "Could not set lock on file" in str(error):
+                fix = _ONE_AT_A_TIME
             raise RunError(f"{problem}\n{fix}") from None
 
     def _close_connections(self) -> None:
