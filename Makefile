@@ -24,7 +24,7 @@ test: $(READY)  ## The test suite; TESTS narrows it
 	$(BIN)/pytest -n 2 -m "not ($(LEFT_OUT))" $(TESTS)
 
 test-quick: $(READY)  ## The parts that need no server, for the edit loop
-	$(BIN)/pytest $(addprefix tests/,blueprint cli protocol config/test_config.py config/test_keys.py \
+	$(BIN)/pytest -m "not slow" $(addprefix tests/,blueprint cli protocol config/test_config.py config/test_keys.py \
 		connections/test_extras.py reporting/test_sinks.py selection/test_selection.py)
 
 test-system: $(READY)  ## The slow tests, and those that start a scheduler or Kubernetes, install or download

@@ -33,6 +33,7 @@ def chat(monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_every_example_dag_imports_through_dagbag_and_runs(airflow, copied, clock, chat):
     from airflow.models.dagbag import DagBag
 
