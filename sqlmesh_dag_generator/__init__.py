@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from sqlmesh_dag_generator.collector import collector_paused
+from sqlmesh_dag_generator.common.gc_tuning import gc_paused
 from sqlmesh_dag_generator.version import __version__
 
 _MODULES = {
@@ -161,7 +161,7 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with collector_paused():
+    with gc_paused():
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 

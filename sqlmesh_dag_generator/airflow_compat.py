@@ -239,7 +239,7 @@ def allow_rescheduling(task: Any) -> None:
         task.deps = _find("BaseSensorOperator").deps
 
 
-def first_look(context: Any) -> datetime | None:
+def first_rescheduled_at(context: Any) -> datetime | None:
     """When this try first ran, if it has been rescheduled since."""
     instance = context["ti"]
     if is_airflow_3():

@@ -10,18 +10,19 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from sqlmesh_dag_generator import airflow_compat, dag_file, doctor
+from sqlmesh_dag_generator import airflow_compat
 from sqlmesh_dag_generator.blueprint import ids
 from sqlmesh_dag_generator.blueprint.groups import schedule_of
 from sqlmesh_dag_generator.blueprint.schedule import shortest_minutes
 from sqlmesh_dag_generator.blueprint.triggers import asset_uri
-from sqlmesh_dag_generator.collector import collector_paused
+from sqlmesh_dag_generator.common.gc_tuning import gc_paused
+from sqlmesh_dag_generator.common.ticks import Ticks
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.errors import ConfigError, SelectionError
 from sqlmesh_dag_generator.graph.model import Model
 from sqlmesh_dag_generator.manifest import writing as manifest
-from sqlmesh_dag_generator.ticks import Ticks
-from sqlmesh_dag_generator.workspace import Workspace
+from sqlmesh_dag_generator.project import dag_file, validation
+from sqlmesh_dag_generator.project.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ class SQLMeshDAGGenerator:
 
     # Whole DAGs.
 
-    @collector_paused()
+    @gc_paused()
     def create_tasks_in_dag(
         self, dag: Any, models: str | Iterable[str] | None = None
     ) -> dict[str, Any]:
@@ -115,7 +116,7 @@ class SQLMeshDAGGenerator:
                 raise SelectionError(
                     "None of the given models is in the generator's selection. Widen select."
                 )
-        self._tasks = _airflow("dag.making").add_tasks(dag, self._workspace, self.config, chosen)
+        self._tasks = _airflow("dag.factory").add_tasks(dag, self._workspace, self.config, chosen)
         return dict(self._tasks or {})
 
     def select_tasks(
@@ -134,7 +135,7 @@ class SQLMeshDAGGenerator:
     def build_dag(self) -> Any:
         """A whole DAG, from the `airflow` section."""
         schedule = schedule_of(self.config, self.models)
-        dag = _airflow("dag.making").empty_dag(self.config, self.models, schedule)
+        dag = _airflow("dag.factory").empty_dag(self.config, self.models, schedule)
         self.create_tasks_in_dag(dag)
         return dag
 
@@ -150,7 +151,7 @@ class SQLMeshDAGGenerator:
 
     def validate(self) -> bool:
         """Logs every problem that can be found before a deploy. True if there is none."""
-        report = doctor.examine(self._exact())
+        report = validation.examine(self._exact())
         for note in report.notes:
             log.info("%s", note)
         for problem, fix in report.problems:
@@ -341,7 +342,7 @@ class SQLMeshDAGGenerator:
         arguments: dict[str, Any],
     ) -> Any:
         arguments.update(task_id=task_id, execution_timeout=timeout)
-        return _airflow("dag.making").add_task(dag, self._workspace, operator, arguments)
+        return _airflow("dag.factory").add_task(dag, self._workspace, operator, arguments)
 
 
 def build_manifest(generator: SQLMeshDAGGenerator) -> dict[str, Any]:
@@ -353,7 +354,7 @@ def write_manifest(generator: SQLMeshDAGGenerator, path: str | os.PathLike[str])
     return manifest.write(build_manifest(generator), Path(path))
 
 
-@collector_paused()
+@gc_paused()
 def build_dag_groups(
     config: DAGGeneratorConfig, generator: SQLMeshDAGGenerator | None = None, strict: bool = False
 ) -> dict[str, Any]:
@@ -362,4 +363,4 @@ def build_dag_groups(
     A `generator` brings its connections. With `strict`, groups that overlap are an error.
     """
     workspace = generator._workspace if generator else Workspace(config)
-    return _airflow("dag.making").group_dags(workspace, config, strict)
+    return _airflow("dag.factory").group_dags(workspace, config, strict)

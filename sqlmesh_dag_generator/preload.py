@@ -5,7 +5,7 @@ Workers fork from the process that does so, so nothing here may connect or leave
 
 import importlib
 
-from sqlmesh_dag_generator.engine.warm import warm_up
+from sqlmesh_dag_generator.engine.version_check import warm_up
 
 warm_up()
 # What a DAG file needs, short of Airflow itself, which is still starting.

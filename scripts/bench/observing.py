@@ -15,7 +15,7 @@ from sqlmesh_dag_generator import SQLMeshDAGGenerator
 from sqlmesh_dag_generator.engine import perform
 from sqlmesh_dag_generator.reporting.invocation import watch
 from sqlmesh_dag_generator.reporting.story import Story
-from sqlmesh_dag_generator.runners.asking import ask
+from sqlmesh_dag_generator.runners.base import ask
 from sqlmesh_dag_generator.runners.thread import ThreadRunner
 from tests.support.projects import Project, millis
 from tests.support.workers import load

@@ -9,7 +9,7 @@ from scripts import local_airflow
 from scripts.bench.following import deploy_empty
 from scripts.bench.lab import Cost, Lab
 from scripts.bench.report import Table
-from sqlmesh_dag_generator.airflow.run.notes import NOTE, ROSTER
+from sqlmesh_dag_generator.airflow.run.status_xcom import MODEL_INDEX, NOTE
 from sqlmesh_dag_generator.airflow.run.xcom import pack, unpack
 from tests.support.browser import chromium
 from tests.support.servers import wait_until
@@ -27,8 +27,8 @@ def page(lab: Lab) -> Table:
     lab.forget_runs()
     lab.dag_file("ours", project)
     with local_airflow.started(lab.folder, lab.environment, lab.port) as services:
-        roster = f"SELECT value FROM xcom WHERE key = '{ROSTER}'"
-        [(value,)] = wait_until(lambda: lab.metadata.sql(roster), 900, pause=1)
+        index = f"SELECT value FROM xcom WHERE key = '{MODEL_INDEX}'"
+        [(value,)] = wait_until(lambda: lab.metadata.sql(index), 900, pause=1)
         services.stop("scheduler", "dag-processor")
         _make_history(lab, unpack(value["packed"]), runs)
         with chromium() as browser:
@@ -54,15 +54,15 @@ def _visit(browser, url: str, table: Table, size: int) -> None:
         note("their charts are drawn")
 
 
-def _make_history(lab: Lab, roster: dict, runs: int) -> None:
+def _make_history(lab: Lab, index: dict, runs: int) -> None:
     """Copies the one real run. Each model loaded in each, but every tenth failed in the last."""
     sql, notes = lab.metadata.sql, []
-    for number, (name, model) in enumerate(roster["models"].items()):
-        state = roster["states"][name]
-        loaded = {**state, "recorded": [[state["first"], roster["at"] // _DAY * _DAY]]}
+    for number, (name, model) in enumerate(index["models"].items()):
+        state = index["states"][name]
+        loaded = {**state, "recorded": [[state["first"], index["at"] // _DAY * _DAY]]}
         attempt = dict.fromkeys(["waits_for", "why", "leaves_gap"])
-        attempt.update(at=roster["at"], rows=number, duration_ms=number, failed=[], audits=[])
-        note = {"project": roster["project"], "states": {name: loaded}, "attempts": {name: attempt}}
+        attempt.update(at=index["at"], rows=number, duration_ms=number, failed=[], audits=[])
+        note = {"project": index["project"], "states": {name: loaded}, "attempts": {name: attempt}}
         notes.append({"task": model["task"], "packed": pack(note), "fails": number % 10 == 0})
     sql(
         f"CREATE TABLE notes AS SELECT * FROM JSON_TO_RECORDSET('{json.dumps(notes)}') "

@@ -9,7 +9,7 @@ from typing import Any
 import pendulum
 from airflow.timetables.base import DagRunInfo, DataInterval, Timetable
 
-from sqlmesh_dag_generator.ticks import Ticks
+from sqlmesh_dag_generator.common.ticks import Ticks
 
 _MOMENT = timedelta(seconds=1)
 

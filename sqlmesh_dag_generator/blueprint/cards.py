@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
+from sqlmesh_dag_generator.common.formatting import counted, listed
 from sqlmesh_dag_generator.graph.model import Lineage, Model
-from sqlmesh_dag_generator.words import counted, listed
 
 _ESCAPES = str.maketrans(
     {"<": "&lt;", ">": "&gt;", "&": "&amp;", "\n": " ", "\r": " "}

@@ -10,11 +10,11 @@ from typing import Any
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
 from sqlmesh_dag_generator.blueprint.layout import Neighbours
 from sqlmesh_dag_generator.blueprint.schedule import recommended
+from sqlmesh_dag_generator.common.formatting import listed, unquoted
 from sqlmesh_dag_generator.config import DAGGeneratorConfig, DAGGroupConfig, GenerationConfig
 from sqlmesh_dag_generator.config.section import lower_keys
 from sqlmesh_dag_generator.errors import ConfigError, SelectionError
 from sqlmesh_dag_generator.graph.model import Lineage, Model
-from sqlmesh_dag_generator.words import listed, unquoted
 
 
 @dataclass(frozen=True)

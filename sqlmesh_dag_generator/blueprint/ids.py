@@ -7,8 +7,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
+from sqlmesh_dag_generator.common.formatting import unquoted
 from sqlmesh_dag_generator.graph.model import Lineage, Model
-from sqlmesh_dag_generator.words import unquoted
 
 HEALTH_CHECK = "sqlmesh_health_check"
 PLAN_APPLY = "sqlmesh_plan_apply"

@@ -7,6 +7,8 @@ from functools import cached_property
 
 from sqlmesh_dag_generator.blueprint.ids import TaskIds
 from sqlmesh_dag_generator.config import DAGGeneratorConfig, GenerationConfig
+from sqlmesh_dag_generator.config.generation import SourceConfig
+from sqlmesh_dag_generator.errors import SelectionError
 from sqlmesh_dag_generator.graph.model import Lineage, Model
 from sqlmesh_dag_generator.manifest.reading import read_manifest
 from sqlmesh_dag_generator.selection import Selector
@@ -52,3 +54,25 @@ class Inventory:
         for name in sorted(between, key=self._position.__getitem__):
             found[name] = frozenset().union(*(found[parent] for parent in parents[name]))
         return found
+
+
+def watched_sources(inventory: Inventory, settings: GenerationConfig) -> dict[str, SourceConfig]:
+    watched, nodes = {}, inventory.lineage.nodes
+    for number, entry in enumerate(settings.sources):
+        found, complaints = inventory.selector.search(entry.select)
+        names = sorted(name for name in found if nodes[name].is_source)
+        if complaints or not names:
+            why = next(iter(complaints.values()), "It selects models, and no table that they read.")
+            raise SelectionError(f"sources[{number}]: {why}")
+        watched.update(dict.fromkeys(names, entry))
+    return watched
+
+
+def readers_of(source: str, lineage: Lineage) -> set[str]:
+    """Also behind views. The source itself is among them, for the sake of its audits."""
+    found, waiting = {source}, [source]
+    while waiting:
+        new = {*lineage.children[waiting.pop()]} - found
+        found |= new
+        waiting += [name for name in new if lineage.nodes[name].is_see_through]
+    return found

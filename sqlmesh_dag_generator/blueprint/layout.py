@@ -1,20 +1,57 @@
-"""Lays out one DAG: its tasks, their ids, and what each waits for."""
+"""One task of a blueprint."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 from sqlmesh_dag_generator.blueprint import ids
-from sqlmesh_dag_generator.blueprint.inventory import Inventory
+from sqlmesh_dag_generator.blueprint.inventory import Inventory, readers_of, watched_sources
 from sqlmesh_dag_generator.blueprint.overrides import arguments_by_model, without_model_arguments
-from sqlmesh_dag_generator.blueprint.sources import readers_of, watched_sources
-from sqlmesh_dag_generator.blueprint.task import Role, Task
 from sqlmesh_dag_generator.blueprint.triggers import asset_uri, triggers_by_model, whole_dag_trigger
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.graph.model import Model, inverted
+
+#: Runs after a skipped parent, but not when the whole pipeline was branched away.
+AFTER_SKIPS = "none_failed_min_one_success"
+
+
+class Role(Enum):
+    HEALTH_CHECK = auto()
+    PLAN_APPLY = auto()
+    START = auto()
+    GUARD = auto()
+    RECOVERY = auto()
+    LOAD = auto()
+    #: Follows the loader however that ends, so that its failure does not spread.
+    LOADED = auto()
+    #: A source, a parent outside the selection, or a model with nothing to run.
+    PLACEHOLDER = auto()
+    #: A source that is waited for.
+    SOURCE = auto()
+    SENSOR = auto()
+    MODEL = auto()
+    AUDIT = auto()
+    TRIGGER = auto()
+    FINISH = auto()
+    JANITOR = auto()
+
+
+@dataclass
+class Task:
+    #: Its key in what `create_tasks_in_dag` returns: a quoted model name, or else the task id.
+    key: str
+    task_id: str
+    role: Role
+    label: str | None = None
+    model: Model | None = None
+    #: The keys of the tasks that it waits for.
+    upstream: list[str] = field(default_factory=list)
+    #: Operator arguments that the settings ask for.
+    arguments: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

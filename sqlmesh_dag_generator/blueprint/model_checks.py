@@ -8,10 +8,10 @@ from datetime import timedelta
 from sqlmesh_dag_generator.blueprint.ids import TaskIds, describe_clash
 from sqlmesh_dag_generator.blueprint.layout import Blueprint
 from sqlmesh_dag_generator.blueprint.schedule import complaint
+from sqlmesh_dag_generator.common.ticks import Cron
 from sqlmesh_dag_generator.config.generation import ModelChecks
 from sqlmesh_dag_generator.errors import ProjectError
 from sqlmesh_dag_generator.graph.model import IntervalUnit, Model
-from sqlmesh_dag_generator.ticks import Cron
 
 
 def broken_rules(models: Iterable[Model], checks: ModelChecks) -> list[tuple[str, str]]:

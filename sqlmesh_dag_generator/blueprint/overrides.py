@@ -12,11 +12,11 @@ from pydantic import TypeAdapter
 
 from sqlmesh_dag_generator import airflow_compat
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
+from sqlmesh_dag_generator.common.formatting import did_you_mean, listed
 from sqlmesh_dag_generator.config import GenerationConfig, TaskOverride
 from sqlmesh_dag_generator.config.airflow import AirflowConfig
 from sqlmesh_dag_generator.config.section import checked_callback, is_callback
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.words import did_you_mean, listed
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from zoneinfo import ZoneInfo
 
 from croniter import croniter
 
+from sqlmesh_dag_generator.common.formatting import duration, listed
+from sqlmesh_dag_generator.common.ticks import ALIASES, Cron, Ticks, plain_cron
 from sqlmesh_dag_generator.graph.model import Model
-from sqlmesh_dag_generator.ticks import ALIASES, Cron, Ticks, plain_cron
-from sqlmesh_dag_generator.words import duration, listed
 
 #: Strings that may serve several crons at once, coarsest first, with their minutes.
 _COMMON = {

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from sqlmesh_dag_generator.blueprint import ids
-from sqlmesh_dag_generator.blueprint.task import Task
+from sqlmesh_dag_generator.blueprint.layout import Task
 from sqlmesh_dag_generator.config import GenerationConfig
 from sqlmesh_dag_generator.graph.model import Model
 

@@ -11,9 +11,9 @@ from sqlmesh_dag_generator.cache.graphs import GraphCache
 from sqlmesh_dag_generator.cache.rebuild import Rebuild
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.errors import ProjectConfigError, SQLMeshDagError
-from sqlmesh_dag_generator.graph.fingerprint import config_hash
+from sqlmesh_dag_generator.graph.files import config_hash
 from sqlmesh_dag_generator.graph.model import ModelGraph
-from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.protocol.messages import Project
 
 #: By default Airflow parses a file every 30 seconds, so every second parse has state asked.
 _MAX_AGE_SECONDS = 45

@@ -8,22 +8,32 @@ import os
 import signal
 import tempfile
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
-from sqlmesh_dag_generator.cache.key import own_sqlmesh, project_key
 from sqlmesh_dag_generator.cache.rebuild import Rebuild
 from sqlmesh_dag_generator.cache.store import GraphStore, read_graph, shared_folder
+from sqlmesh_dag_generator.common.formatting import how_it_ended
 from sqlmesh_dag_generator.config import ExecutionConfig, GenerationConfig
+from sqlmesh_dag_generator.config.execution import SAME
 from sqlmesh_dag_generator.errors import ProjectConfigError, ProjectError
-from sqlmesh_dag_generator.graph.fingerprint import content_hash
+from sqlmesh_dag_generator.graph.files import (
+    content_hash,
+    digest,
+    file_hash,
+    require_files,
+    sqlmesh_home,
+    writable,
+)
 from sqlmesh_dag_generator.graph.model import ModelGraph
-from sqlmesh_dag_generator.graph.project import require_files, writable
-from sqlmesh_dag_generator.protocol.project import Project
-from sqlmesh_dag_generator.words import how_it_ended
+from sqlmesh_dag_generator.protocol.messages import Project
+from sqlmesh_dag_generator.version import __version__
 
 log = logging.getLogger(__name__)
+
 
 #: How long parses take a failed read's word for it. Every task of a run parses the DAG file.
 _FAILURE_SECONDS = 60
@@ -213,3 +223,35 @@ def _rebuild(job: Rebuild, patience: float = math.inf) -> ModelGraph:
         "later parse will have it. If every parse starts with an empty disk (a pod per task), "
         "use graph_cache: frozen with `sqlmesh-dag-gen --compile`, or a shared graph_cache_dir."
     )
+
+
+def project_key(
+    project: Project, content: str, named_variables: Iterable[str], python: list[str]
+) -> str:
+    """The same wherever the project is copied to. `content` is the hash of its files."""
+    home = sqlmesh_home()
+    outside = (project.config_path, home / "config.yaml", home / "config.yml")
+    environment = {**os.environ, **project.env_vars}
+    names = {*named_variables, *project.env_vars}
+    names.update(name for name in environment if name.upper().startswith("SQLMESH"))
+    return digest(
+        [
+            content,
+            [file and file_hash(str(file)) for file in outside],
+            {name: environment.get(name) for name in names},
+            project.gateway,
+            project.config_overrides,
+            project.target,
+            project.working_directory and os.path.relpath(project.working_directory, project.root),
+            # Another interpreter could only be asked by starting it.
+            own_sqlmesh() if python in ([], [SAME]) else python,
+            __version__,
+        ]
+    )
+
+
+def own_sqlmesh() -> str | None:
+    """The version that Airflow's interpreter has, if any."""
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version("sqlmesh")
+    return None

@@ -18,10 +18,9 @@ from sqlmesh_dag_generator.errors import (
     ProjectError,
     SQLMeshDagError,
 )
-from sqlmesh_dag_generator.graph.fingerprint import opened_hash
+from sqlmesh_dag_generator.graph.files import opened_hash
 from sqlmesh_dag_generator.graph.model import ModelGraph
-from sqlmesh_dag_generator.protocol.messages import Open
-from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.protocol.messages import Open, Project
 from sqlmesh_dag_generator.protocol.requests import ReadDeployedGraph, ReadGraph, Request
 from sqlmesh_dag_generator.protocol.results import GraphResult
 
@@ -81,8 +80,8 @@ class Rebuild:
         return child
 
     def run(self) -> None:
-        from sqlmesh_dag_generator.runners.asking import ask
-        from sqlmesh_dag_generator.runners.choosing import local_runner
+        from sqlmesh_dag_generator.runners.base import ask
+        from sqlmesh_dag_generator.runners.factory import local_runner
 
         with self.store.lock():
             try:

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sqlmesh_dag_generator.graph.files import absolute, digest, private_folder, writable
 from sqlmesh_dag_generator.graph.model import ModelGraph
-from sqlmesh_dag_generator.graph.project import absolute, digest, private_folder, writable
-from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.protocol.messages import Project
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock

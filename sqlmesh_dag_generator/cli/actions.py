@@ -10,25 +10,25 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from sqlmesh_dag_generator import dag_file, doctor, times
 from sqlmesh_dag_generator.blueprint.groups import Split
-from sqlmesh_dag_generator.cli import diff_report, events_report, listings
+from sqlmesh_dag_generator.cli import diff_report, listings
 from sqlmesh_dag_generator.cli.terminal import print_headed, print_json, remark, spinner
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.formatting import counted, did_you_mean
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.manifest import comparing as diff
 from sqlmesh_dag_generator.manifest import writing as manifest
 from sqlmesh_dag_generator.manifest.reading import read_manifest
+from sqlmesh_dag_generator.project import dag_file, validation
+from sqlmesh_dag_generator.project.workspace import Workspace
 from sqlmesh_dag_generator.protocol.messages import Open
 from sqlmesh_dag_generator.protocol.requests import Policy, ReadStatus, Window
 from sqlmesh_dag_generator.protocol.results import Standing
 from sqlmesh_dag_generator.reporting import status
-from sqlmesh_dag_generator.reporting.reader import read_events
-from sqlmesh_dag_generator.reporting.timeline import timelines
-from sqlmesh_dag_generator.runners.asking import ask
-from sqlmesh_dag_generator.runners.choosing import runner_for
-from sqlmesh_dag_generator.words import counted, did_you_mean
-from sqlmesh_dag_generator.workspace import Workspace
+from sqlmesh_dag_generator.reporting.reader import read_events, timelines
+from sqlmesh_dag_generator.runners.base import ask
+from sqlmesh_dag_generator.runners.factory import runner_for
 
 _SETTINGS = (
     *("project_path", "gateway", "environment", "dag_id", "schedule", "tags", "output_dir"),
@@ -117,7 +117,7 @@ def _validate(arguments: Namespace) -> int:
     quiet = logging.getLogger("sqlmesh_dag_generator.selection")
     quiet.setLevel(logging.ERROR)
     with spinner(_LOADING):
-        report = doctor.examine(workspace)
+        report = validation.examine(workspace)
     quiet.setLevel(logging.NOTSET)
     listings.print_report(report, arguments.format)
     return int(bool(report.problems))
@@ -158,7 +158,7 @@ def _events(arguments: Namespace) -> int:
             f"No events in {', '.join(arguments.events)}. Tasks record them with a jsonl sink, or "
             "with observer.log set to json or both."
         )
-    events_report.print_timelines(invocations, arguments.format, statements=arguments.verbose)
+    listings.print_timelines(invocations, arguments.format, statements=arguments.verbose)
     return 0
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from sqlmesh_dag_generator.blueprint import cards
 from sqlmesh_dag_generator.cli.terminal import print_json
+from sqlmesh_dag_generator.common.formatting import counted, on_one_line
 from sqlmesh_dag_generator.manifest.comparing import Change, Diff
-from sqlmesh_dag_generator.words import counted, on_one_line
 
 _TITLES = {
     "removed": "Removed",

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from sqlmesh_dag_generator.words import table
+from sqlmesh_dag_generator.common.formatting import table
 
 
 def print_json(value: Any) -> None:

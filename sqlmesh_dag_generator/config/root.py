@@ -11,6 +11,7 @@ from typing import Annotated, Any, Union
 import yaml
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
+from sqlmesh_dag_generator.common.formatting import did_you_mean
 from sqlmesh_dag_generator.config import legacy
 from sqlmesh_dag_generator.config.airflow import AirflowConfig, DAGGroupConfig, RecoveryConfig
 from sqlmesh_dag_generator.config.execution import ExecutionConfig
@@ -20,7 +21,6 @@ from sqlmesh_dag_generator.config.section import Section, as_list, is_template
 from sqlmesh_dag_generator.config.sqlmesh import SQLMeshConfig
 from sqlmesh_dag_generator.config.yaml_file import read_yaml
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.words import did_you_mean
 
 _SECTIONS: dict[str, type[Section]] = {
     "sqlmesh": SQLMeshConfig,

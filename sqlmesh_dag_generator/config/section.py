@@ -17,9 +17,9 @@ from pydantic import (
     model_validator,
 )
 
+from sqlmesh_dag_generator.common.formatting import did_you_mean
 from sqlmesh_dag_generator.config import legacy
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.words import did_you_mean
 
 S = TypeVar("S", bound="Section")
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from sqlmesh_dag_generator.common.formatting import did_you_mean
 from sqlmesh_dag_generator.errors import ConfigError, RunError, SQLMeshDagError
-from sqlmesh_dag_generator.words import did_you_mean
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat
+from sqlmesh_dag_generator.common.formatting import did_you_mean
 from sqlmesh_dag_generator.connections.mapping import Resolved, Settings, Translation
 from sqlmesh_dag_generator.connections.types import MAPPINGS, to_sqlmesh
 from sqlmesh_dag_generator.errors import ConfigError, SQLMeshDagError
-from sqlmesh_dag_generator.words import did_you_mean
 
 log = logging.getLogger(__name__)
 

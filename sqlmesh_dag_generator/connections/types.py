@@ -6,10 +6,10 @@ import json
 import re
 from typing import Any
 
+from sqlmesh_dag_generator.common.formatting import did_you_mean
 from sqlmesh_dag_generator.connections import clouds, databases
 from sqlmesh_dag_generator.connections.mapping import SERVER, Settings, Translation
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.words import did_you_mean
 
 MAPPINGS = {
     "postgres": databases.POSTGRES,

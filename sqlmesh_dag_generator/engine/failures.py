@@ -10,12 +10,11 @@ from typing import Any
 
 from sqlmesh.utils import errors as native
 
-from sqlmesh_dag_generator.credentials import Secrets
+from sqlmesh_dag_generator.common.formatting import without_ansi
+from sqlmesh_dag_generator.common.masking import Secrets
 from sqlmesh_dag_generator.errors import ProjectError, RunError, SQLMeshDagError
-from sqlmesh_dag_generator.protocol.messages import Failure, Fault
-from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.protocol.messages import Failure, Fault, Project
 from sqlmesh_dag_generator.protocol.requests import ReadGraph, Request
-from sqlmesh_dag_generator.words import without_ansi
 
 log = logging.getLogger(__name__)
 

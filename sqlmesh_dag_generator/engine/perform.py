@@ -8,65 +8,51 @@ from typing import Any, cast
 
 from sqlmesh.core import constants
 
-from sqlmesh_dag_generator.credentials import Secrets
+from sqlmesh_dag_generator.common.masking import Secrets
 from sqlmesh_dag_generator.engine.failures import explained
 from sqlmesh_dag_generator.engine.handlers import (
-    backfill,
-    check_coverage,
-    check_health,
-    check_sources,
-    clean_up,
+    checks,
     deploy,
-    find_gaps,
-    finish_run,
-    invalidate,
-    lint,
-    load_models,
-    read_deployed_graph,
-    read_graph,
-    read_status,
-    recover,
-    reopen_window,
+    graph,
+    lifecycle,
+    load,
+    maintenance,
     restate,
-    run_all,
-    run_audits,
-    run_model,
-    run_tests,
-    start_run,
+    status,
+    upstream,
 )
 from sqlmesh_dag_generator.engine.observe.console import sql_sent_to
 from sqlmesh_dag_generator.engine.observe.recorder import Recorder
 from sqlmesh_dag_generator.engine.observe.scope import observed_by
-from sqlmesh_dag_generator.engine.opened_files import watching
 from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.engine.session.opened_files import watching
 from sqlmesh_dag_generator.engine.session.stop import Stop
 from sqlmesh_dag_generator.protocol import requests
-from sqlmesh_dag_generator.protocol.messages import Open
-from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.protocol.messages import Open, Project
 from sqlmesh_dag_generator.protocol.results import R, Result
 
 _HANDLERS: dict[type, Callable[[Session, Any], Any]] = {
-    requests.StartRun: start_run.start_run,
-    requests.FinishRun: finish_run.finish_run,
-    requests.RunModel: run_model.run_model,
-    requests.LoadModels: load_models.load_models,
-    requests.RunAll: run_all.run_all,
-    requests.Recover: recover.recover,
-    requests.Backfill: backfill.backfill,
-    requests.FindGaps: find_gaps.find_gaps,
-    requests.CheckCoverage: check_coverage.check_coverage,
-    requests.ReadStatus: read_status.read_status,
+    requests.StartRun: lifecycle.start_run,
+    requests.FinishRun: lifecycle.finish_run,
+    requests.RunModel: load.run_model,
+    requests.LoadModels: load.load_models,
+    requests.RunAll: load.run_all,
+    requests.Recover: load.recover,
+    requests.Backfill: load.backfill,
+    requests.FindGaps: lifecycle.find_gaps,
+    requests.CheckCoverage: upstream.check_coverage,
+    requests.ReadStatus: status.read_status,
     requests.Deploy: deploy.deploy,
     requests.Restate: restate.restate,
-    requests.RunTests: run_tests.run_tests,
-    requests.Lint: lint.lint,
-    requests.RunAudits: run_audits.run_audits,
-    requests.CheckHealth: check_health.check_health,
-    requests.CleanUp: clean_up.clean_up,
-    requests.Invalidate: invalidate.invalidate,
-    requests.CheckSources: check_sources.check_sources,
-    requests.ReopenWindow: reopen_window.reopen_window,
-    requests.ReadDeployedGraph: read_deployed_graph.read_deployed_graph,
+    requests.RunTests: checks.run_tests,
+    requests.Lint: checks.lint,
+    requests.RunAudits: checks.run_audits,
+    requests.CheckHealth: checks.check_health,
+    requests.CleanUp: maintenance.clean_up,
+    requests.ExpireEnvironment: maintenance.expire_environment,
+    requests.CheckSources: upstream.check_sources,
+    requests.ReopenWindow: restate.reopen_window,
+    requests.ReadDeployedGraph: graph.read_deployed_graph,
 }
 
 
@@ -76,7 +62,7 @@ def perform(project: Project, request: requests.Request[R], recorder: Recorder, 
     if isinstance(request, requests.ReadGraph):
         # From before the config is read, since that opens files too.
         with watching(project) as files, opened(project, recorder, stop) as session:
-            return cast(R, read_graph.read_graph(session, request, files))
+            return cast(R, graph.read_graph(session, request, files))
     # A task must not fork: it may be a daemon, and children would inherit its locks.
     constants.MAX_FORK_WORKERS = 1
     with sql_sent_to(recorder), opened(project, recorder, stop, _needs_threads(request)) as session:

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO
 
-from sqlmesh_dag_generator.engine.fit import require_sqlmesh
 from sqlmesh_dag_generator.engine.session.stop import Stop
+from sqlmesh_dag_generator.engine.version_check import require_sqlmesh
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.protocol import GRACE_SECONDS, GREETING, wire
 from sqlmesh_dag_generator.protocol.messages import Failure, Fault, Logged, Message, Open

@@ -9,7 +9,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
-from sqlmesh_dag_generator.words import unquoted
+from sqlmesh_dag_generator.common.formatting import unquoted
 
 
 class IntervalUnit(str, Enum):

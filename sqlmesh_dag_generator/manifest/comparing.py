@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Union
 
+from sqlmesh_dag_generator.common.formatting import unquoted
+from sqlmesh_dag_generator.common.ticks import plain_cron
 from sqlmesh_dag_generator.graph.model import reach
 from sqlmesh_dag_generator.manifest.reading import read_manifest
-from sqlmesh_dag_generator.ticks import plain_cron
-from sqlmesh_dag_generator.words import unquoted
 
 Manifest = Union[Mapping[str, Any], str, os.PathLike[str]]
 Entries = Mapping[str, Mapping[str, Any]]

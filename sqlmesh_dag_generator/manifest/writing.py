@@ -12,11 +12,11 @@ from sqlmesh_dag_generator.blueprint import ids
 from sqlmesh_dag_generator.blueprint.groups import Split, schedule_of
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
 from sqlmesh_dag_generator.blueprint.triggers import asset_uri
+from sqlmesh_dag_generator.common.formatting import unquoted
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.graph.model import Model
 from sqlmesh_dag_generator.manifest.reading import VERSION
 from sqlmesh_dag_generator.version import __version__
-from sqlmesh_dag_generator.words import unquoted
 
 
 def manifest_of(

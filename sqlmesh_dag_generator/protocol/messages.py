@@ -1,12 +1,64 @@
 """The messages around a request and its result."""
 
+import os
+import time
 from collections.abc import Callable
 from dataclasses import field
 from enum import Enum
+from pathlib import Path
 from typing import Any, Optional
 
-from sqlmesh_dag_generator.protocol.project import Project
 from sqlmesh_dag_generator.protocol.record import record
+
+
+@record
+class Connection:
+    #: As SQLMesh's config has them.
+    settings: dict[str, Any] = field(repr=False)
+    #: Its id in Airflow, for errors.
+    name: Optional[str] = None
+    #: Keywords for the driver's `connect`, for which SQLMesh has no field.
+    driver: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+@record
+class Project:
+    paths: tuple[str, ...]
+    gateway: Optional[str] = None
+    environment: str = "prod"
+    config_path: Optional[str] = None
+    working_directory: Optional[str] = None
+    config_overrides: dict[str, Any] = field(default_factory=dict, repr=False)
+    env_vars: dict[str, str] = field(default_factory=dict, repr=False)
+    connection: Optional[Connection] = None
+    state_connection: Optional[Connection] = None
+    #: The catalog that the DAG's task ids were made for, if the work must be in that one.
+    catalog: Optional[str] = None
+
+    @property
+    def root(self) -> Path:
+        return Path(self.paths[0])
+
+    @property
+    def credentials(self) -> list[Any]:
+        """All settings that may hold a secret."""
+        connections = filter(None, (self.connection, self.state_connection))
+        given = ([each.settings, each.driver] for each in connections)
+        return [self.env_vars, self.config_overrides, *given]
+
+    @property
+    def target(self) -> Optional[tuple[str, Optional[str]]]:
+        """The injected connection's type and catalog: all of it that shapes the graph."""
+        if not self.connection:
+            return None
+        settings = self.connection.settings
+        engine = settings.get("type", "")
+        keys = ("catalog", "catalog_name", "project", "database", "db")
+        catalog = next((settings[key] for key in keys if settings.get(key)), None)
+        if engine == "duckdb":
+            first = next(iter(settings.get("catalogs") or ["memory"]))
+            catalog = Path(catalog).stem.strip(":") if catalog else first
+        return engine, catalog
 
 
 @record
@@ -42,7 +94,7 @@ class Cancel(Message):
 
 
 @record
-class Happened(Message):
+class EngineEvent(Message):
     """A lifecycle event, still without its envelope."""
 
     event_type: str
@@ -55,7 +107,7 @@ class Happened(Message):
 
 
 @record
-class Noted(Message):
+class ModelLog(Message):
     """A log record again, for the log of the model for whose sake it was written."""
 
     model: str
@@ -70,7 +122,7 @@ class Logged(Message):
     text: str
 
 
-class Concern(str, Enum):
+class WarningKind(str, Enum):
     """What a warning is about."""
 
     AUDIT = "audit"
@@ -84,13 +136,13 @@ class Concern(str, Enum):
 class Warned(Message):
     """For `on_warning_callback`. The log has it already."""
 
-    kind: Concern
+    kind: WarningKind
     model: Optional[str]
     text: str
 
 
 @record
-class Sighting:
+class ModelState:
     """What state holds of a model, and all that is needed to tell later what it then lacks."""
 
     cron: str
@@ -129,8 +181,8 @@ class Attempt:
 
 
 @record
-class Looking(Message):
-    """Where the `Seen` messages of this request come from."""
+class StateSource(Message):
+    """Where the `StateUpdate` messages of this request come from."""
 
     #: A hash of the state store's address, and of the environment.
     project: str
@@ -138,10 +190,10 @@ class Looking(Message):
 
 
 @record
-class Seen(Message):
+class StateUpdate(Message):
     """For the status page. All is by the model's quoted name."""
 
-    states: dict[str, Sighting] = field(default_factory=dict)
+    states: dict[str, ModelState] = field(default_factory=dict)
     attempts: dict[str, Attempt] = field(default_factory=dict)
     #: If these are all the models of the task's DAG: what each reads. Some may not be deployed.
     inputs: Optional[dict[str, list[str]]] = None
@@ -176,3 +228,19 @@ class Fault(str, Enum):
 class Failure(Message):
     fault: Fault
     text: str
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
+
+
+def resource_id(display_name: str) -> str:
+    return f"model:{display_name}"
+
+
+def ending(began: float, error: Optional[BaseException]) -> tuple[str, dict[str, Any]]:
+    """The last word of the event's type, and what its payload adds."""
+    took = {"duration_ms": round((time.perf_counter() - began) * 1000, 3)}
+    return (
+        ("failed", {**took, "error_type": type(error).__name__}) if error else ("completed", took)
+    )

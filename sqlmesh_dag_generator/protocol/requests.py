@@ -222,7 +222,7 @@ class CleanUp(Request[results.Result]):
 
 
 @record
-class Invalidate(Request[results.Result]):
+class ExpireEnvironment(Request[results.Result]):
     """Expires the environment that was opened."""
 
 

@@ -103,7 +103,7 @@ class Outcome(Message):
 
 
 @record
-class Hole:
+class GapSpan:
     """A gap in a model, and how many of its intervals that is."""
 
     start: datetime
@@ -116,7 +116,7 @@ class StartResult(Result):
     boundary: Optional[datetime] = None
     due: dict[str, Spans] = field(default_factory=dict)
     idle: list[str] = field(default_factory=list)
-    gaps: dict[str, list[Hole]] = field(default_factory=dict)
+    gaps: dict[str, list[GapSpan]] = field(default_factory=dict)
     recoverable: list[str] = field(default_factory=list)
     drift: dict[str, str] = field(default_factory=dict)
 
@@ -129,7 +129,7 @@ class FinishResult(Result):
 @record
 class GapReport:
     model: str
-    gap: Hole
+    gap: GapSpan
     #: What the run does about it. None if it is left alone.
     outlook: Optional[str]
     excess: bool
@@ -137,7 +137,7 @@ class GapReport:
 
 @record
 class GapsResult(Result):
-    gaps: dict[str, list[Hole]] = field(default_factory=dict)
+    gaps: dict[str, list[GapSpan]] = field(default_factory=dict)
     reports: list[GapReport] = field(default_factory=list, metadata=PRIVATE)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
-from sqlmesh_dag_generator.protocol.steps import new_id
+from sqlmesh_dag_generator.protocol.messages import new_id
 from sqlmesh_dag_generator.version import __version__
 
 log = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sqlmesh_dag_generator.protocol.messages import Concern, Message, Warned
+from sqlmesh_dag_generator.common.formatting import audit_finds
+from sqlmesh_dag_generator.protocol.messages import Message, Warned, WarningKind
 from sqlmesh_dag_generator.reporting.events import Event
 from sqlmesh_dag_generator.reporting.story import step_key
-from sqlmesh_dag_generator.words import audit_finds
 
 
 class Incidents:
@@ -28,7 +28,7 @@ class Incidents:
     @property
     def warnings(self) -> list[dict[str, Any]]:
         audits = [
-            _warning(Concern.AUDIT, model, audit_finds(audit, model, rows))
+            _warning(WarningKind.AUDIT, model, audit_finds(audit, model, rows))
             for (model, audit), rows in self._failing_rows.items()
         ]
         return [*self._warnings, *audits]
@@ -80,5 +80,5 @@ def _model_of(event: Event) -> str | None:
     return event.get("resource_id", "").partition(":")[2] or None
 
 
-def _warning(kind: Concern, model: str | None, message: str) -> dict[str, Any]:
+def _warning(kind: WarningKind, model: str | None, message: str) -> dict[str, Any]:
     return {"kind": kind.value, "model": model, "message": message}

@@ -7,12 +7,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from sqlmesh_dag_generator.common.formatting import without_ansi
 from sqlmesh_dag_generator.config import ObserverConfig
-from sqlmesh_dag_generator.protocol.messages import Connected, Happened, Message, Open, Printed
-from sqlmesh_dag_generator.protocol.project import Project
-from sqlmesh_dag_generator.protocol.steps import ending, new_id, resource_id
+from sqlmesh_dag_generator.protocol.messages import (
+    Connected,
+    EngineEvent,
+    Message,
+    Open,
+    Printed,
+    Project,
+    ending,
+    new_id,
+    resource_id,
+)
 from sqlmesh_dag_generator.reporting.events import Stream, View, bounded_context, log_as_json
-from sqlmesh_dag_generator.reporting.output import CommandOutput
 from sqlmesh_dag_generator.reporting.sinks import close_sinks, open_sink
 from sqlmesh_dag_generator.reporting.story import Story
 
@@ -29,7 +37,7 @@ class Invocation:
 
     def take(self, message: Message) -> None:
         """What the engine reports while it works."""
-        if isinstance(message, Happened):
+        if isinstance(message, EngineEvent):
             if message.event_type in ("resource_attempt_completed", "resource_attempt_failed"):
                 self._concluded.add(message.scopes["resource_id"])
             self._stream.publish(
@@ -101,3 +109,30 @@ def watch(
         if output:
             output.close()
         close_sinks(sinks)
+
+
+MAX_RECORD_BYTES = 64 * 1024
+MAX_TOTAL_BYTES = 4 * 1024 * 1024
+
+
+class CommandOutput:
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._room = MAX_TOTAL_BYTES
+        self._lost = 0
+
+    def __call__(self, text: str) -> None:
+        rest = without_ansi(text).encode(errors="replace")
+        while rest.strip():
+            # Cut between characters, not inside one.
+            piece = rest[: min(MAX_RECORD_BYTES, self._room)].decode(errors="ignore")
+            if not piece:
+                self._lost += len(rest)
+                return
+            size = len(piece.encode())
+            rest, self._room = rest[size:], self._room - size
+            self._stream.publish("command_output", {}, {"text": piece})
+
+    def close(self) -> None:
+        if self._lost:
+            self._stream.publish("command_output_lost", {}, {"bytes": self._lost})

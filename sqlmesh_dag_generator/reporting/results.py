@@ -7,7 +7,7 @@ from datetime import datetime
 from enum import Enum
 from typing import Any
 
-from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.protocol.results import PRIVATE, PlanResult, Result
 
 

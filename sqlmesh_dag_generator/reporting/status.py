@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.formatting import counted, duration, on_one_line, table
 from sqlmesh_dag_generator.graph.model import Model
 from sqlmesh_dag_generator.protocol.results import StatusResult
 from sqlmesh_dag_generator.reporting.results import plain
-from sqlmesh_dag_generator.words import counted, duration, on_one_line, table
 
 LEGEND = "█ loaded  ░ due and missing  · not due"
 UNFINISHED = "A plan is being applied to this environment, or has died half way."

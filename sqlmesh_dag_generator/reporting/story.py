@@ -10,11 +10,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.formatting import counted, duration, unquoted
 from sqlmesh_dag_generator.reporting.events import Event
-from sqlmesh_dag_generator.words import counted, duration, unquoted
 
 log = logging.getLogger(__name__)
+
 
 #: A step's line comes when it ends. A statement that takes longer than this is shown sooner.
 _PATIENCE_SECONDS = 15
@@ -187,3 +188,30 @@ def _took(event: Event) -> str:
 def _unmarked(sql: str) -> str:
     # A marker inside the text would open or close a group.
     return sql.replace("::group::", ":: group ::").replace("::endgroup::", ":: endgroup ::")
+
+
+MAX_CHARACTERS = 200_000
+
+
+class Transcript(logging.Handler):
+    """Past its limit it keeps the end, where a failure is explained."""
+
+    def __init__(self, subject: str) -> None:
+        super().__init__()
+        # Known to no other logger, so that its records go nowhere else.
+        self.log = logging.Logger(__name__)
+        self.log.addHandler(self)
+        self.story = Story(subject, self.log)
+        self._lines: deque[tuple[int, str]] = deque()
+        self._characters = self._lost = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append((record.levelno, record.getMessage()[-MAX_CHARACTERS:]))
+        self._characters += len(self._lines[-1][1])
+        while self._characters > MAX_CHARACTERS:
+            self._characters -= len(self._lines.popleft()[1])
+            self._lost += 1
+
+    def lines(self) -> list[tuple[int, str]]:
+        cut = f"{counted(self._lost, 'earlier line')}: see the loader's log."
+        return [(logging.INFO, cut)] * bool(self._lost) + list(self._lines)

@@ -14,15 +14,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.common.formatting import how_it_ended
 from sqlmesh_dag_generator.config.execution import PodConfig
 from sqlmesh_dag_generator.errors import ConfigError, RunError, SQLMeshDagError, Stopped
 from sqlmesh_dag_generator.protocol import GRACE_SECONDS
-from sqlmesh_dag_generator.protocol.messages import Open, Send
-from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.protocol.messages import Open, Project, Send
 from sqlmesh_dag_generator.protocol.requests import Request
 from sqlmesh_dag_generator.runners.pod_spec import CONTAINER, in_image, pod_spec
 from sqlmesh_dag_generator.runners.remote import RemoteRunner, in_background
-from sqlmesh_dag_generator.words import how_it_ended
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any
 from sqlmesh_dag_generator.config.execution import PodConfig
 from sqlmesh_dag_generator.config.yaml_file import read_yaml
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.protocol.messages import Project
 
 #: The name that Airflow's own templates give the container that does the work.
 CONTAINER = "base"

@@ -13,11 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from sqlmesh_dag_generator.common.formatting import how_it_ended
 from sqlmesh_dag_generator.config.execution import SAME
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.protocol.messages import Project
 from sqlmesh_dag_generator.runners.remote import RemoteRunner
-from sqlmesh_dag_generator.words import how_it_ended
 
 _ENGINE = Path(__file__).parent.parent / "engine" / "__main__.py"
 #: These would lead another interpreter to Airflow's libraries.

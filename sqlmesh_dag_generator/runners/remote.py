@@ -13,17 +13,24 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any
 
-from sqlmesh_dag_generator.credentials import Secrets
+from sqlmesh_dag_generator.common.formatting import without_ansi
+from sqlmesh_dag_generator.common.masking import Secrets
+from sqlmesh_dag_generator.common.observer_scope import users_observer
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.observing import users_observer
 from sqlmesh_dag_generator.protocol import GREETING, GREETING_WORDS, VERSION, wire
-from sqlmesh_dag_generator.protocol.messages import Cancel, Failure, Fault, Logged, Open, Send
-from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.protocol.messages import (
+    Cancel,
+    Failure,
+    Fault,
+    Logged,
+    Open,
+    Project,
+    Send,
+)
 from sqlmesh_dag_generator.protocol.requests import Request
 from sqlmesh_dag_generator.protocol.results import Result
-from sqlmesh_dag_generator.runners.asking import Runner
+from sqlmesh_dag_generator.runners.base import Runner
 from sqlmesh_dag_generator.version import __version__
-from sqlmesh_dag_generator.words import without_ansi
 
 _MAX_LINE_BYTES = 64 * 1024
 _LAST_LINES = 20

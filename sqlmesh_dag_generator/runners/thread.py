@@ -6,11 +6,11 @@ import contextvars
 import threading
 from typing import Any
 
-from sqlmesh_dag_generator.engine.fit import require_sqlmesh
 from sqlmesh_dag_generator.engine.session.stop import Stop
+from sqlmesh_dag_generator.engine.version_check import require_sqlmesh
 from sqlmesh_dag_generator.protocol.messages import Open, Send
 from sqlmesh_dag_generator.protocol.requests import Request
-from sqlmesh_dag_generator.runners.asking import Runner
+from sqlmesh_dag_generator.runners.base import Runner
 
 
 class ThreadRunner(Runner):

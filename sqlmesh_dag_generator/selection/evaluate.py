@@ -8,13 +8,12 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from sqlmesh_dag_generator.common.formatting import did_you_mean, unquoted
 from sqlmesh_dag_generator.errors import SelectionError
 from sqlmesh_dag_generator.graph.model import Lineage, Model, reach
 from sqlmesh_dag_generator.selection.methods import METHOD_NAMES, METHODS
 from sqlmesh_dag_generator.selection.named import MAX_DEPTH, read_named
-from sqlmesh_dag_generator.selection.parse import parse
-from sqlmesh_dag_generator.selection.tree import Difference, Expression, Term, Union
-from sqlmesh_dag_generator.words import did_you_mean, unquoted
+from sqlmesh_dag_generator.selection.parse import Difference, Expression, Term, Union, parse
 
 log = logging.getLogger(__name__)
 

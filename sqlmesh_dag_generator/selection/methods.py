@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from sqlmesh_dag_generator.common.formatting import unquoted
+from sqlmesh_dag_generator.common.ticks import plain_cron
 from sqlmesh_dag_generator.graph.model import KINDS, IntervalUnit, Model
-from sqlmesh_dag_generator.ticks import plain_cron
-from sqlmesh_dag_generator.words import unquoted
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sqlmesh_dag_generator.common.formatting import did_you_mean
 from sqlmesh_dag_generator.config.section import as_list, lower_keys
 from sqlmesh_dag_generator.errors import ConfigError, SelectionError
 from sqlmesh_dag_generator.selection.methods import METHOD_NAMES
-from sqlmesh_dag_generator.selection.parse import parse
-from sqlmesh_dag_generator.selection.tree import (
+from sqlmesh_dag_generator.selection.parse import (
     EVERYTHING,
     Difference,
     Expression,
     Intersection,
     Term,
     Union,
+    parse,
 )
-from sqlmesh_dag_generator.words import did_you_mean
 
 MAX_DEPTH = 50
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.run.reports import Inbox, Outbox, Report
 from sqlmesh_dag_generator.airflow.triggers import together
-from sqlmesh_dag_generator.reporting.transcript import MAX_CHARACTERS, Transcript
+from sqlmesh_dag_generator.reporting.story import MAX_CHARACTERS, Transcript
 
 
 def loader_with(xcom):

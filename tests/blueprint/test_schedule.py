@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.blueprint.schedule import complaint, covers, recommended
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.ticks import Ticks
+from sqlmesh_dag_generator.project.workspace import project_of
 from sqlmesh_dag_generator.protocol.requests import Policy, Window
-from sqlmesh_dag_generator.ticks import Ticks
-from sqlmesh_dag_generator.workspace import project_of
 from tests.support.graphs import model
 from tests.support.projects import moment, ticks
 
@@ -115,8 +115,8 @@ def test_over_a_year_each_model_is_loaded_on_the_first_tick_after_it_is_due(sche
     from airflow.timetables.base import TimeRestriction
     from airflow.timetables.interval import CronDataIntervalTimetable
 
-    from sqlmesh_dag_generator.engine.intervals.allowance import Allowance
     from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
+    from sqlmesh_dag_generator.engine.intervals.policy import IntervalPolicy
     from sqlmesh_dag_generator.engine.perform import opened
 
     begin = pendulum.datetime(2026, 1, 1, 23)
@@ -141,7 +141,7 @@ def test_over_a_year_each_model_is_loaded_on_the_first_tick_after_it_is_due(sche
     ):
         start, end = map(times.to_millis, run.data_interval)
         all_ticks.append(end / 1000)
-        allowance = Allowance(session, deployment, Window(end, start), Policy())
+        allowance = IntervalPolicy(session, deployment, Window(end, start), Policy())
         for snapshot in snapshots:
             if wanted := allowance.wanted(snapshot):
                 loaded[snapshot.node.name].append(end / 1000)

@@ -206,7 +206,8 @@ def test_frozen_reads_only_what_was_compiled_wherever_the_project_is_copied(proj
 
 RUN = """
 import os, sys
-from sqlmesh_dag_generator import SQLMeshDAGGenerator, times
+from sqlmesh_dag_generator import SQLMeshDAGGenerator
+from sqlmesh_dag_generator.common import times
 from tests.support.workers import perform
 from sqlmesh_dag_generator.protocol import requests as r
 assert not os.access(sys.argv[1], os.W_OK)

@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sqlmesh_dag_generator import errors, protocol
-from sqlmesh_dag_generator.graph.project import digest
-from sqlmesh_dag_generator.protocol import messages, project, requests, results, wire
+from sqlmesh_dag_generator.graph.files import digest
+from sqlmesh_dag_generator.protocol import messages, requests, results, wire
 from sqlmesh_dag_generator.protocol.messages import Fault, Logged, Printed
 
 
 def test_a_change_to_a_message_raises_the_protocols_version():
     classes = {
         name: [field.name for field in fields(found)] if is_dataclass(found) else [*found]
-        for module in (messages, project, requests, results)
+        for module in (messages, requests, results)
         for name, found in vars(module).items()
         if isinstance(found, type) and (is_dataclass(found) or Enum in found.__mro__[1:])
     }
@@ -52,7 +52,7 @@ def test_every_fault_names_an_error():
 
 
 def test_a_message_is_a_value_that_cannot_change_and_shows_no_credential():
-    from sqlmesh_dag_generator.protocol.project import Connection
+    from sqlmesh_dag_generator.protocol.messages import Connection
     from sqlmesh_dag_generator.protocol.requests import Bound, Window
 
     window = Window(2, bound=Bound(3))

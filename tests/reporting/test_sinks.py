@@ -5,7 +5,7 @@ import time
 
 from sqlmesh_dag_generator.config.observer import SinkConfig
 from sqlmesh_dag_generator.reporting.events import Stream
-from sqlmesh_dag_generator.reporting.output import MAX_TOTAL_BYTES, CommandOutput
+from sqlmesh_dag_generator.reporting.invocation import MAX_TOTAL_BYTES, CommandOutput
 from sqlmesh_dag_generator.reporting.sinks import QUEUE_SIZE, Sink, open_sink
 
 

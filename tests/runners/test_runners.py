@@ -303,11 +303,11 @@ def test_an_engine_that_dies_is_a_red_task_with_its_signal_and_last_output(
 TASK = """
 import json, sys
 from sqlmesh_dag_generator.config import ExecutionConfig
-from sqlmesh_dag_generator.protocol import messages, project, requests
-from sqlmesh_dag_generator.runners import asking, choosing
-runner = choosing.runner_for(ExecutionConfig(**json.loads(sys.argv[2])), owner="one-task")
+from sqlmesh_dag_generator.protocol import messages, requests
+from sqlmesh_dag_generator.runners import base, factory
+runner = factory.runner_for(ExecutionConfig(**json.loads(sys.argv[2])), owner="one-task")
 request = requests.RunModel(['"wh"."m"."a"'], requests.Window(1772496000000), requests.Policy())
-asking.ask(runner, messages.Open(project.Project((sys.argv[1],))), request)
+base.ask(runner, messages.Open(messages.Project((sys.argv[1],))), request)
 """
 
 
@@ -331,13 +331,13 @@ def test_the_engine_dies_with_its_task_even_after_kill_9(duck, execution, reques
     if "pod" in execution:
         from sqlmesh_dag_generator.config import ExecutionConfig
         from sqlmesh_dag_generator.protocol import messages, requests
-        from sqlmesh_dag_generator.protocol.project import Project
-        from sqlmesh_dag_generator.runners import asking, choosing
+        from sqlmesh_dag_generator.protocol.messages import Project
+        from sqlmesh_dag_generator.runners import base, factory
 
         pods = request.getfixturevalue("node").pods
         wait_until(lambda: pods()[0].status.container_statuses[0].state.terminated)
-        next_try = choosing.runner_for(ExecutionConfig(**execution), owner="one-task")
-        asking.ask(next_try, messages.Open(Project(("/",))), requests.CheckEngine())
+        next_try = factory.runner_for(ExecutionConfig(**execution), owner="one-task")
+        base.ask(next_try, messages.Open(Project(("/",))), requests.CheckEngine())
     wait_until(lambda: not is_alive(child), seconds=10)
 
 

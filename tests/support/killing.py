@@ -2,7 +2,7 @@
 
 from sqlmesh_dag_generator.airflow.run.reports import Outbox
 from sqlmesh_dag_generator.engine import perform
-from sqlmesh_dag_generator.protocol.messages import Happened
+from sqlmesh_dag_generator.protocol.messages import EngineEvent
 from sqlmesh_dag_generator.protocol.requests import LoadModels
 
 
@@ -29,7 +29,9 @@ class Killer:
         left, self.at, appending = [self.at], None, set()
 
         def counting(message):
-            if isinstance(message, Happened) and message.event_type.startswith("resource_attempt"):
+            if isinstance(message, EngineEvent) and message.event_type.startswith(
+                "resource_attempt"
+            ):
                 is_append = message.payload["kind"] == "INCREMENTAL_UNMANAGED"
                 begins = is_append and message.event_type.endswith("started")
                 (appending.add if begins else appending.discard)(message.scopes["resource_id"])

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import yaml
 
-from sqlmesh_dag_generator import SQLMeshDAGGenerator, times
+from sqlmesh_dag_generator import SQLMeshDAGGenerator
+from sqlmesh_dag_generator.common import times
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"

@@ -8,7 +8,7 @@ from sqlmesh_dag_generator.protocol.requests import Policy, RunModel, Window
 from sqlmesh_dag_generator.reporting.invocation import watch
 from sqlmesh_dag_generator.reporting.results import values_of
 from sqlmesh_dag_generator.reporting.story import Story
-from sqlmesh_dag_generator.runners.asking import ask
+from sqlmesh_dag_generator.runners.base import ask
 from sqlmesh_dag_generator.runners.thread import ThreadRunner
 
 # SQLMesh is imported once, in a process that has no threads and no connections to hand down.

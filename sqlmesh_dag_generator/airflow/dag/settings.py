@@ -10,10 +10,10 @@ from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.blueprint.overrides import default_arguments
+from sqlmesh_dag_generator.common.ticks import Ticks
 from sqlmesh_dag_generator.config import AirflowConfig
 from sqlmesh_dag_generator.config.section import airflow_id, is_callback
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.ticks import Ticks
 
 log = logging.getLogger(__name__)
 

@@ -10,18 +10,17 @@ from importlib.util import find_spec
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.common.masking import secrets_in
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.connections.mapping import Resolved
-from sqlmesh_dag_generator.credentials import secrets_in
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.protocol.messages import Send
-from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.project.workspace import Workspace
+from sqlmesh_dag_generator.protocol.messages import Project, Send
 from sqlmesh_dag_generator.protocol.requests import Request
 from sqlmesh_dag_generator.protocol.results import R
 from sqlmesh_dag_generator.provider_info import FORM
 from sqlmesh_dag_generator.reporting.invocation import Invocation
-from sqlmesh_dag_generator.runners.asking import Runner, ask
-from sqlmesh_dag_generator.workspace import Workspace
+from sqlmesh_dag_generator.runners.base import Runner, ask
 
 BaseHook: Any = compat.BaseHook
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator
 from sqlmesh_dag_generator.airflow.operators.model import NEW_DATA
 from sqlmesh_dag_generator.airflow.run.xcom import storable
+from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.protocol.results import LoadResult, Result
 
 

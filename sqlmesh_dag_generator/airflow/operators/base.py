@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, ClassVar
 
 from jinja2 import TemplateError
@@ -15,15 +17,14 @@ from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.dag.settings import with_callbacks
 from sqlmesh_dag_generator.airflow.hooks.sqlmesh import SQLMeshHook, workspace_for
 from sqlmesh_dag_generator.airflow.metrics import report_metrics
-from sqlmesh_dag_generator.airflow.run.callbacks import add_fields, call_with_warnings
-from sqlmesh_dag_generator.airflow.run.form import Field
-from sqlmesh_dag_generator.airflow.run.notes import Notes
+from sqlmesh_dag_generator.airflow.run.conf import Field
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
+from sqlmesh_dag_generator.airflow.run.status_xcom import Notes
 from sqlmesh_dag_generator.airflow.run.xcom import storable
 from sqlmesh_dag_generator.config import DAGGeneratorConfig, ExecutionConfig
-from sqlmesh_dag_generator.config.section import is_callback, is_template
+from sqlmesh_dag_generator.config.section import as_list, is_callback, is_template
 from sqlmesh_dag_generator.errors import ConfigError, PermanentError, SQLMeshDagError
-from sqlmesh_dag_generator.graph.project import digest
+from sqlmesh_dag_generator.graph.files import digest
 from sqlmesh_dag_generator.protocol.messages import Message, Send
 from sqlmesh_dag_generator.protocol.requests import Request
 from sqlmesh_dag_generator.protocol.results import R, Result
@@ -32,13 +33,15 @@ from sqlmesh_dag_generator.reporting.incidents import Incidents
 from sqlmesh_dag_generator.reporting.invocation import Invocation, watch
 from sqlmesh_dag_generator.reporting.results import values_of
 from sqlmesh_dag_generator.reporting.story import Story
-from sqlmesh_dag_generator.runners.choosing import runner_for
+from sqlmesh_dag_generator.runners.factory import runner_for
+
+log = logging.getLogger(__name__)
 
 BaseOperator: Any = compat.BaseOperator
 
 
 @dataclass
-class Try:
+class TaskAttempt:
     """One try of one task."""
 
     context: Any
@@ -133,7 +136,7 @@ class SQLMeshOperator(BaseOperator):
         return super().get_serialized_fields() | compat.RESCHEDULING_FIELDS
 
     @abstractmethod
-    def work(self, this: Try) -> Result: ...
+    def work(self, attempt: TaskAttempt) -> Result: ...
 
     def heading(self) -> tuple[str | None, Sequence[str]]:
         """The model that the task is about, and the first lines of its log."""
@@ -180,9 +183,11 @@ class SQLMeshOperator(BaseOperator):
             self._announcing_retry(context, invocation),
             invocation.running(self.command, heading) as closing,
         ):
-            this = Try(context, self._hook, invocation, story, incidents, notes, config.execution)
+            attempt = TaskAttempt(
+                context, self._hook, invocation, story, incidents, notes, config.execution
+            )
             try:
-                result = self.work(this)
+                result = self.work(attempt)
             finally:
                 notes.send()
             closing["summary"] = result.summary
@@ -250,3 +255,41 @@ def _integration(context: Any) -> dict[str, Any]:
         },
         **{key: moment and moment.isoformat() for key, moment in interval.items()},
     }
+
+
+def callback_for(task: Any, warning: Mapping[str, Any]) -> Any:
+    """That of the model's own task, whichever task came upon it."""
+    return task.pipeline.warning_callbacks.get(warning["model"]) or task.on_warning_callback
+
+
+def call_with_warnings(task: Any, context: Any, warnings: list[dict[str, Any]]) -> None:
+    """Each callback once. One that fails changes nothing for the task."""
+    calls: dict[int, tuple[Any, list[dict[str, Any]]]] = {}
+    for warning in hidden(warnings):
+        for callback in filter(None, as_list(callback_for(task, warning))):
+            calls.setdefault(id(callback), (callback, []))[1].append(warning)
+    for callback, own in calls.values():
+        context["sqlmesh_warnings"] = own
+        try:
+            callback(context)
+        except Exception:
+            log.exception("on_warning_callback failed.")
+
+
+def add_fields(error: Exception, model: str | None, failure: Mapping[str, Any]) -> None:
+    [facts] = hidden([failure])
+    interval = facts.get("interval")
+    vars(error).update(
+        model=facts.get("model") or model,
+        interval=interval and tuple(map(datetime.fromisoformat, interval)),
+        statement=facts.get("statement"),
+        audit=facts.get("audit"),
+    )
+
+
+def hidden(records: list[Any]) -> list[dict[str, Any]]:
+    """Without what Airflow would hide in a log."""
+    return [
+        {key: compat.redact(v) if key in ("message", "statement") else v for key, v in each.items()}
+        for each in records
+    ]

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
 from sqlmesh_dag_generator.airflow.operators.environment import InEnvironment
-from sqlmesh_dag_generator.airflow.run.conf import Conf, require_rendered
-from sqlmesh_dag_generator.airflow.run.form import Field, switch
+from sqlmesh_dag_generator.airflow.run.conf import Conf, Field, require_rendered, switch
 from sqlmesh_dag_generator.airflow.run.gates import gated_models
 from sqlmesh_dag_generator.airflow.run.narrowing import is_narrowed, require_matches
 from sqlmesh_dag_generator.errors import ConfigError
@@ -54,15 +53,15 @@ class SQLMeshPlanOperator(InEnvironment):
             ),
         }
 
-    def work(self, this: Try) -> Result:
-        conf, settings = Conf(this.context), self.pipeline.config.generation
-        if is_narrowed(this.context):
-            return self._not_in_a_narrowed_run(this, conf)
+    def work(self, attempt: TaskAttempt) -> Result:
+        conf, settings = Conf(attempt.context), self.pipeline.config.generation
+        if is_narrowed(attempt.context):
+            return self._not_in_a_narrowed_run(attempt, conf)
         workspace = self.pipeline.workspace
         destructive = conf.names("allow_destructive_models", None)
         # One that was read from state says nothing about the files, and may not exist yet.
         graph = None if settings.follows_state else workspace.graph
-        return this.perform(
+        return attempt.perform(
             Deploy(
                 plan_only=self._restraint(conf, "plan_only"),
                 skip_backfill=self._restraint(conf, "skip_backfill"),
@@ -73,7 +72,7 @@ class SQLMeshPlanOperator(InEnvironment):
                 else (),
                 log_details=settings.log_plan_details,
                 # No model's task follows in an environment apart, to load what a gate holds back.
-                gated=frozenset() if self.is_apart else gated_models(self, this.context),
+                gated=frozenset() if self.is_apart else gated_models(self, attempt.context),
                 in_run=bool(self.pipeline.plan_task),
                 force=settings.force_deploy or conf.flag("force_deploy", False),
                 definitions=workspace.definitions if graph and self._graph_is_current() else None,
@@ -84,8 +83,8 @@ class SQLMeshPlanOperator(InEnvironment):
             )
         )
 
-    def _not_in_a_narrowed_run(self, this: Try, conf: Conf) -> Result:
-        require_matches(this.context)
+    def _not_in_a_narrowed_run(self, attempt: TaskAttempt, conf: Conf) -> Result:
+        require_matches(attempt.context)
         if asked := [key for key in ("force_deploy", "forward_only") if conf.flag(key, False)]:
             raise ConfigError(
                 f"A run with select or exclude does not deploy, so {asked[0]} would do nothing. "
@@ -124,8 +123,8 @@ class SQLMeshUnitTestOperator(SQLMeshOperator):
             [match_patterns] if isinstance(match_patterns, str) else match_patterns
         )
 
-    def work(self, this: Try) -> Result:
-        return this.perform(RunTests(self.match_patterns or []))
+    def work(self, attempt: TaskAttempt) -> Result:
+        return attempt.perform(RunTests(self.match_patterns or []))
 
 
 class SQLMeshLintOperator(SQLMeshOperator):
@@ -145,6 +144,6 @@ class SQLMeshLintOperator(SQLMeshOperator):
         self.models = models
         self.raise_on_error = raise_on_error
 
-    def work(self, this: Try) -> Result:
+    def work(self, attempt: TaskAttempt) -> Result:
         names = self.pipeline.workspace.inventory.selector.find(self.models) if self.models else ()
-        return this.perform(Lint(sorted(names), self.raise_on_error))
+        return attempt.perform(Lint(sorted(names), self.raise_on_error))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
 from sqlmesh_dag_generator.config.section import is_template
 from sqlmesh_dag_generator.config.sqlmesh import is_prod
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.protocol.requests import Invalidate
+from sqlmesh_dag_generator.protocol.requests import ExpireEnvironment
 from sqlmesh_dag_generator.protocol.results import Result
 
 
@@ -54,9 +54,9 @@ class SQLMeshInvalidateOperator(InEnvironment):
         super().__init__(**kwargs)
         self._refuse_prod(self.environment or self.sqlmesh_environment)
 
-    def work(self, this: Try) -> Result:
+    def work(self, attempt: TaskAttempt) -> Result:
         self._refuse_prod(self._environment())
-        return this.perform(Invalidate())
+        return attempt.perform(ExpireEnvironment())
 
     def _refuse_prod(self, name: str) -> None:
         if is_prod(name):

@@ -9,17 +9,17 @@ from dataclasses import replace
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
 from sqlmesh_dag_generator.airflow.run.gates import gated_models
 from sqlmesh_dag_generator.airflow.run.handover import Handover, States
+from sqlmesh_dag_generator.airflow.run.pipeline import reschedule
 from sqlmesh_dag_generator.airflow.run.reporter import Reporter
-from sqlmesh_dag_generator.airflow.run.waiting import look_again_later
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.formatting import counted, listed
 from sqlmesh_dag_generator.errors import SQLMeshDagError
 from sqlmesh_dag_generator.protocol.requests import LoadModels, ReadStatus, Window
 from sqlmesh_dag_generator.protocol.results import Outcome, Reason, Result
 from sqlmesh_dag_generator.reporting.results import values_of
-from sqlmesh_dag_generator.words import counted, listed
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +46,11 @@ class SQLMeshLoadOperator(SQLMeshOperator):
         self._awaited: list[str] = []
 
     def execute(self, context: Any) -> Any:
-        return self.go_on(context, {}, {})
+        return self.execute_complete(context, {}, {})
 
-    def go_on(self, context: Any, dealt_with: Any, counts: Any, event: Any = None) -> Any:
+    def execute_complete(
+        self, context: Any, dealt_with: Any, counts: Any, event: Any = None
+    ) -> Any:
         self._dealt_with, self._counts, self._awaited = dict(dealt_with), Counter(counts), []
         result = self.observed_work(context)
         if not self._awaited:
@@ -58,10 +60,10 @@ class SQLMeshLoadOperator(SQLMeshOperator):
 
             self.defer(
                 trigger=TaskEndTrigger(self._awaited, [self.dag_id, context["run_id"]]),
-                method_name="go_on",
+                method_name="execute_complete",
                 kwargs={"dealt_with": self._dealt_with, "counts": dict(self._counts)},
             )
-        return look_again_later(context)
+        return reschedule(context)
 
     def tell_of(self, warnings: list[dict[str, Any]], context: Any) -> None:
         """That is for the models' tasks, which get them with their reports."""
@@ -69,17 +71,17 @@ class SQLMeshLoadOperator(SQLMeshOperator):
     def _can_defer(self, context: Any) -> bool:
         return self.deferrable and not compat.runs_alone(context)
 
-    def work(self, this: Try) -> Result:
-        context = this.context
-        if not self.pipeline.is_in_turn(context):
-            self._renew_notes(this)
+    def work(self, attempt: TaskAttempt) -> Result:
+        context = attempt.context
+        if not self.pipeline.is_first_try(context):
+            self._renew_notes(attempt)
             return Result.skipped(
                 Reason.LEFT_TO_MODEL_TASKS,
                 "Nothing loaded: after a retry or a clear, and in a backfill that restates, each "
                 "model's task loads its own model.",
             )
         can_defer = self._can_defer(context)
-        reporter = Reporter(self.pipeline, this, can_defer)
+        reporter = Reporter(self.pipeline, attempt, can_defer)
         reporter.dealt_with, reporter.counts = self._dealt_with, self._counts
         left_out = self.pipeline.model_tasks.keys() - self.pipeline.models(context)
         idle, skipped = (
@@ -95,7 +97,7 @@ class SQLMeshLoadOperator(SQLMeshOperator):
                 break
             self._hand_over(handover, left_out, reporter)
             if handover.ready:
-                self._load(this, handover, states, reporter)
+                self._load(attempt, handover, states, reporter)
             if not (handover.ready and self._awaited):
                 break
         if self._awaited:
@@ -104,13 +106,13 @@ class SQLMeshLoadOperator(SQLMeshOperator):
         total = counted(sum(self._counts.values()), "model")
         return Result(f"{total}: {', '.join(parts) or 'none was due'}.")
 
-    def _renew_notes(self, this: Try) -> None:
+    def _renew_notes(self, attempt: TaskAttempt) -> None:
         """Airflow has wiped what an earlier try left for the status page."""
-        if compat.has_plugin_tabs() and this.context["ti"].try_number > 1:
+        if compat.has_plugin_tabs() and attempt.context["ti"].try_number > 1:
             pipeline = self.pipeline
             now, known = Window(times.now()), pipeline.workspace.definitions
             with suppress(SQLMeshDagError):
-                this.perform(ReadStatus(list(pipeline.model_tasks), now, pipeline.policy, known))
+                attempt.perform(ReadStatus(list(pipeline.model_tasks), now, pipeline.policy, known))
 
     def _task_of(self, name: str) -> Any:
         return self.dag.task_dict[self.pipeline.model_tasks[name]]
@@ -130,14 +132,16 @@ class SQLMeshLoadOperator(SQLMeshOperator):
             log.info("Left to its own task, since %s: %s.", why, listed(names))
         reporter.send()
 
-    def _load(self, this: Try, handover: Handover, states: States, reporter: Reporter) -> None:
+    def _load(
+        self, attempt: TaskAttempt, handover: Handover, states: States, reporter: Reporter
+    ) -> None:
         tasks = {name: self._task_of(name) for name in handover.ready}
         not_ours = {*handover.left, *(name for name, ok in self._dealt_with.items() if not ok)}
         unfinished = {n for n in not_ours if states.get(self._task_of(n).task_id) != {"success"}}
-        gated = gated_models(self, this.context, states) | unfinished
+        gated = gated_models(self, attempt.context, states) | unfinished
         request = LoadModels(
             list(tasks),
-            self.pipeline.window(this.context),
+            self.pipeline.window(attempt.context),
             replace(self.pipeline.policy, gated=gated),
             after=handover.ready,
             timeout_seconds={
@@ -149,6 +153,6 @@ class SQLMeshLoadOperator(SQLMeshOperator):
             patient=frozenset(n for n, t in tasks.items() if t.wait_minutes is not None),
         )
         try:
-            this.perform(request, reporter.take, reporter.send_now_and_then)
+            attempt.perform(request, reporter.take, reporter.send_now_and_then)
         finally:
             reporter.send()

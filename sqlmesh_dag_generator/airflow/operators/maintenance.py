@@ -6,12 +6,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.operators.announcing import AnnouncingOperator
-from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
 from sqlmesh_dag_generator.airflow.operators.environment import InEnvironment
-from sqlmesh_dag_generator.airflow.run.conf import Conf
-from sqlmesh_dag_generator.airflow.run.form import Field
+from sqlmesh_dag_generator.airflow.run.conf import Conf, Field
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.formatting import listed
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.protocol.requests import (
     Backfill,
@@ -22,7 +22,6 @@ from sqlmesh_dag_generator.protocol.requests import (
     Window,
 )
 from sqlmesh_dag_generator.protocol.results import Reason, Result
-from sqlmesh_dag_generator.words import listed
 
 
 class _OnRequest(SQLMeshOperator):
@@ -99,10 +98,10 @@ class SQLMeshBackfillOperator(_OnRequest, AnnouncingOperator):
 
     command = "backfill"
 
-    def work(self, this: Try) -> Result:
-        conf = Conf(this.context)
+    def work(self, attempt: TaskAttempt) -> Result:
+        conf = Conf(attempt.context)
         request = Backfill(self.chosen_models(conf), self.chosen_window(conf), self.pipeline.policy)
-        return self.announced(this.perform(request), this.context)
+        return self.announced(attempt.perform(request), attempt.context)
 
 
 class SQLMeshRestateOperator(_OnRequest, AnnouncingOperator):
@@ -113,8 +112,8 @@ class SQLMeshRestateOperator(_OnRequest, AnnouncingOperator):
     caution = " Their data in the window is replaced, and so is that of all models downstream."
     ui_color = "#ffe0b2"
 
-    def work(self, this: Try) -> Result:
-        conf = Conf(this.context)
+    def work(self, attempt: TaskAttempt) -> Result:
+        conf = Conf(attempt.context)
         start, end = conf.window(self.start, self.end)
         if not start or not conf.names("models", self.models):
             raise ConfigError(
@@ -128,7 +127,7 @@ class SQLMeshRestateOperator(_OnRequest, AnnouncingOperator):
         )
         named = {name for found in map(find, bare) if len(found) == 1 for name in found}
         request = Restate(models, start, end, frozenset(named).intersection(models))
-        return self.announced(this.perform(request), this.context)
+        return self.announced(attempt.perform(request), attempt.context)
 
     def find(self, names: list[str]) -> set[str]:
         """SQLMesh does not know an undeclared source, so the models that read it stand for it."""
@@ -152,16 +151,18 @@ class SQLMeshAuditOperator(_OnRequest, InEnvironment):
     def heading(self) -> tuple[str | None, Sequence[str]]:
         return self.follows and self.pipeline.workspace.name_of(self.follows), ()
 
-    def work(self, this: Try) -> Result:
-        pipeline, conf = self.pipeline, Conf(this.context)
+    def work(self, attempt: TaskAttempt) -> Result:
+        pipeline, conf = self.pipeline, Conf(attempt.context)
         if not self.follows:
             models, window = self.chosen_models(conf), self.chosen_window(conf)
-        elif pipeline.narrowing(this.context).keeps(self.follows):
-            models, window = [self.follows], pipeline.tick(this.context)
+        elif pipeline.narrowing(attempt.context).keeps(self.follows):
+            models, window = [self.follows], pipeline.tick(attempt.context)
         else:
             return Result.skipped(Reason.NOT_SELECTED, "Nothing audited: this run leaves it out.")
         only_changed = self.is_apart and not conf.names("models", self.models)
-        return this.perform(RunAudits(models, window, pipeline.policy, self.blocking, only_changed))
+        return attempt.perform(
+            RunAudits(models, window, pipeline.policy, self.blocking, only_changed)
+        )
 
 
 class SQLMeshJanitorOperator(SQLMeshOperator):
@@ -188,17 +189,17 @@ class SQLMeshJanitorOperator(SQLMeshOperator):
             "environment": Field("string", f"The environment to clean up. Empty means {if_empty}.")
         }
 
-    def work(self, this: Try) -> Result:
+    def work(self, attempt: TaskAttempt) -> Result:
         if not self.pipeline.start_task:
-            environment = Conf(this.context).get("environment", self.environment)
-            return this.perform(CleanUp(environment, self.ignore_ttl))
-        tick = self.pipeline.tick(this.context)
+            environment = Conf(attempt.context).get("environment", self.environment)
+            return attempt.perform(CleanUp(environment, self.ignore_ttl))
+        tick = self.pipeline.tick(attempt.context)
         if tick.start and tick.start // times.DAY == tick.end // times.DAY:
             return Result.skipped(
                 Reason.NOT_DUE,
                 "Nothing cleaned up: that is left to the run that crosses midnight UTC.",
             )
-        return this.perform(CleanUp(self.environment, self.ignore_ttl))
+        return attempt.perform(CleanUp(self.environment, self.ignore_ttl))
 
 
 class SQLMeshHealthCheckOperator(SQLMeshOperator):
@@ -206,6 +207,6 @@ class SQLMeshHealthCheckOperator(SQLMeshOperator):
 
     command = "health_check"
 
-    def work(self, this: Try) -> Result:
+    def work(self, attempt: TaskAttempt) -> Result:
         # Before a plan task, or the first deploy could never happen.
-        return this.perform(CheckHealth(require_deployed=not self.pipeline.plan_task))
+        return attempt.perform(CheckHealth(require_deployed=not self.pipeline.plan_task))

@@ -9,21 +9,20 @@ from functools import cached_property
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.lineage import Findings, operator_lineage
 from sqlmesh_dag_generator.airflow.metrics import report_lateness
-from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
 from sqlmesh_dag_generator.airflow.run.earlier import Earlier
-from sqlmesh_dag_generator.airflow.run.pipeline import is_repeat
-from sqlmesh_dag_generator.airflow.run.waiting import has_waited, look_again_later
+from sqlmesh_dag_generator.airflow.run.pipeline import has_waited, is_repeat, reschedule
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.formatting import duration, listed, nothing_done
 from sqlmesh_dag_generator.errors import ConfigError, PermanentError, RunError
 from sqlmesh_dag_generator.graph.model import Model
+from sqlmesh_dag_generator.protocol.messages import resource_id
 from sqlmesh_dag_generator.protocol.requests import ReopenWindow, RunModel
 from sqlmesh_dag_generator.protocol.results import ModelResult, Reason
-from sqlmesh_dag_generator.protocol.steps import resource_id
 from sqlmesh_dag_generator.reporting.events import View
 from sqlmesh_dag_generator.reporting.results import values_of
-from sqlmesh_dag_generator.words import duration, listed, nothing_done
 
 log = logging.getLogger(__name__)
 
@@ -97,55 +96,55 @@ class SQLMeshModelOperator(SQLMeshOperator):
     def _returned(self, context: Any) -> Any:
         result = self.observed_work(context)
         if self.waits_on(result):
-            look_again_later(context)
+            reschedule(context)
         wanted = self.pipeline.config.generation.return_value and compat.can_push_xcom(context)
         return values_of(result) if wanted else None
 
-    def work(self, this: Try) -> ModelResult:
+    def work(self, attempt: TaskAttempt) -> ModelResult:
         model = self._model
         try:
-            result = self._load(this)
+            result = self._load(attempt)
         except BaseException as error:
-            this.invocation.conclude(model.display_name, model.kind, error=error)
+            attempt.invocation.conclude(model.display_name, model.kind, error=error)
             raise
         finally:
-            self._warehouses = this.invocation.warehouses
-        this.invocation.conclude(
+            self._warehouses = attempt.invocation.warehouses
+        attempt.invocation.conclude(
             model.display_name, model.kind, result.reason and result.reason.value
         )
         report_lateness(model.display_name, result.overdue_seconds)
-        earlier = Earlier(self.pipeline, this.context)
+        earlier = Earlier(self.pipeline, attempt.context)
         for line in earlier.lines(result):
             log.info("%s", line)
         self._refuse_lateness(result)
         if self.waits_on(result):
-            return self._keep_waiting(this.context, result)
+            return self._keep_waiting(attempt.context, result)
         if self._asset or self.has_triggers:
-            self._announce(this.context, earlier.new_data(result))
+            self._announce(attempt.context, earlier.new_data(result))
         return result
 
-    def _load(self, this: Try) -> ModelResult:
-        pipeline, context, name = self.pipeline, this.context, self._model.name
+    def _load(self, attempt: TaskAttempt) -> ModelResult:
+        pipeline, context, name = self.pipeline, attempt.context, self._model.name
         if not pipeline.narrowing(context).keeps(name):
             return self.not_selected()
         repeats = is_repeat(self, context)
         restates = repeats and self.on_clear == "restate"
-        if restates and not compat.first_look(context):
-            self._reopen_window(this)
+        if restates and not compat.first_rescheduled_at(context):
+            self._reopen_window(attempt)
         elif not restates and name in pipeline.idle(context):
             return self.not_due()
         request = RunModel([name], pipeline.window(context), pipeline.policy_of(self, context))
-        result = self.completed(self._perform(this, request))
+        result = self.completed(self._perform(attempt, request))
         if repeats and not restates and result.reason is Reason.UP_TO_DATE:
             return replace(result, summary=f"{result.summary} {_HOW_TO_RELOAD}")
         return result
 
-    def _reopen_window(self, this: Try) -> None:
+    def _reopen_window(self, attempt: TaskAttempt) -> None:
         request = ReopenWindow(
-            [self._model.name], self.pipeline.tick(this.context), self.pipeline.policy
+            [self._model.name], self.pipeline.tick(attempt.context), self.pipeline.policy
         )
         try:
-            log.info("%s", this.perform(request).summary)
+            log.info("%s", attempt.perform(request).summary)
         except RunError as error:
             # A retry would find the window loaded, and turn green.
             raise PermanentError(f"{error}\nNothing was reloaded. Clear the task again.") from None
@@ -161,8 +160,8 @@ class SQLMeshModelOperator(SQLMeshOperator):
             )
         return replace(result, summary=f"{result.summary} Waiting, without holding a worker.")
 
-    def _perform(self, this: Try, request: RunModel) -> ModelResult:
-        return this.perform(request)
+    def _perform(self, attempt: TaskAttempt, request: RunModel) -> ModelResult:
+        return attempt.perform(request)
 
     def not_due(self) -> ModelResult:
         model = self._model

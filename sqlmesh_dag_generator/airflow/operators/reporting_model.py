@@ -11,15 +11,15 @@ from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.lineage import Findings
-from sqlmesh_dag_generator.airflow.operators.base import Try
+from sqlmesh_dag_generator.airflow.operators.base import TaskAttempt
 from sqlmesh_dag_generator.airflow.operators.model import NEW_DATA, SQLMeshModelOperator
 from sqlmesh_dag_generator.airflow.run.reports import Inbox, Report
+from sqlmesh_dag_generator.common.formatting import over_time
 from sqlmesh_dag_generator.errors import RunError
 from sqlmesh_dag_generator.protocol.requests import RunModel
 from sqlmesh_dag_generator.protocol.results import ModelResult, Outcome
 from sqlmesh_dag_generator.reporting.results import values_of
-from sqlmesh_dag_generator.runners.asking import error_of
-from sqlmesh_dag_generator.words import over_time
+from sqlmesh_dag_generator.runners.base import error_of
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
             self.start_trigger_args = compat.StartTriggerArgs(
                 trigger_cls=_TRIGGER,
                 trigger_kwargs={"loader": self.pipeline.load_task, "model": self.model},
-                next_method="after_waiting",
+                next_method="execute_complete",
             )
 
     @property
@@ -72,10 +72,10 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
 
             run = [self.dag_id, context["run_id"]]
             trigger = ReportTrigger(str(self.pipeline.load_task), self.model, run)
-            self.defer(trigger=trigger, method_name="after_waiting")
+            self.defer(trigger=trigger, method_name="execute_complete")
         return self._returned(context)
 
-    def after_waiting(self, context: Any, event: Any = None) -> Any:
+    def execute_complete(self, context: Any, event: Any = None) -> Any:
         self._report = self._find_report(context)
         if self.has_triggers and context["ti"].try_number > 1:
             # Airflow keeps an earlier try's XCom for a task that began in the triggerer.
@@ -86,10 +86,10 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
         """A trigger that failed is no reason for the model to fail."""
         if next_method == "__fail__":
             log.warning("The wait for the loader failed: %s", (next_kwargs or {}).get("error"))
-        return self.after_waiting(context)
+        return self.execute_complete(context)
 
     def _find_report(self, context: Any) -> Report | None:
-        if not self.pipeline.is_in_turn(context):
+        if not self.pipeline.is_first_try(context):
             return None
         inbox = Inbox(
             lambda key: context["ti"].xcom_pull(task_ids=self.pipeline.load_task, key=key)
@@ -98,32 +98,32 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
         return inbox.report_on(self.model)
 
     def _loader_may_report(self, context: Any) -> bool:
-        if not self.pipeline.is_in_turn(context) or compat.runs_alone(context):
+        if not self.pipeline.is_first_try(context) or compat.runs_alone(context):
             return False
         loader = str(self.pipeline.load_task)
         return bool(compat.task_states(context, [loader]).get(loader, set()) - compat.ENDED)
 
-    def _load(self, this: Try) -> ModelResult:
+    def _load(self, attempt: TaskAttempt) -> ModelResult:
         from sqlmesh_dag_generator.protocol import wire
 
         report = self._report
-        if self.wait_minutes and compat.first_look(this.context):
+        if self.wait_minutes and compat.first_rescheduled_at(attempt.context):
             # The report was told at the first look.
-            return super()._load(this)
+            return super()._load(attempt)
         if report:
-            this.incidents.take_over(report.warnings, report.failure)
+            attempt.incidents.take_over(report.warnings, report.failure)
         for level, text in report.lines if report else ():
             log.log(level, "%s", text)
-        if not report and self.pipeline.is_in_turn(this.context):
+        if not report and self.pipeline.is_first_try(attempt.context):
             log.info(
                 "%s has no report on this model, so this task loads it.", self.pipeline.load_task
             )
         if not (report and report.outcome):
-            return super()._load(this)
-        this.invocation.concluded_elsewhere(self._model.display_name)
+            return super()._load(attempt)
+        attempt.invocation.concluded_elsewhere(self._model.display_name)
         if report.lineage:
             self._findings = Findings(**report.lineage["findings"])
-            this.invocation.warehouses = report.lineage["warehouses"]
+            attempt.invocation.warehouses = report.lineage["warehouses"]
         [outcome] = wire.read(io.BytesIO(report.outcome.encode()))
         assert isinstance(outcome, Outcome)
         if outcome.failure:
@@ -131,8 +131,8 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
         assert outcome.result
         return outcome.result
 
-    def _perform(self, this: Try, request: RunModel) -> ModelResult:
-        return this.perform(request, meanwhile=partial(self._keep_time, time.monotonic()))
+    def _perform(self, attempt: TaskAttempt, request: RunModel) -> ModelResult:
+        return attempt.perform(request, meanwhile=partial(self._keep_time, time.monotonic()))
 
     def _keep_time(self, began: float) -> None:
         limit = self._own_timeout and self._own_timeout.total_seconds()

@@ -9,13 +9,12 @@ from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.operators.announcing import AnnouncingOperator
-from sqlmesh_dag_generator.airflow.operators.base import Try
+from sqlmesh_dag_generator.airflow.operators.base import TaskAttempt
 from sqlmesh_dag_generator.airflow.operators.environment import InEnvironment
 from sqlmesh_dag_generator.airflow.run import narrowing
-from sqlmesh_dag_generator.airflow.run.conf import require_rendered
-from sqlmesh_dag_generator.airflow.run.form import Field
-from sqlmesh_dag_generator.airflow.run.sources import look_at
-from sqlmesh_dag_generator.airflow.run.waiting import look_again_later
+from sqlmesh_dag_generator.airflow.run.conf import Field, require_rendered
+from sqlmesh_dag_generator.airflow.run.pipeline import reschedule
+from sqlmesh_dag_generator.airflow.sensors.source import look_at
 from sqlmesh_dag_generator.errors import PermanentError, SelectionError
 from sqlmesh_dag_generator.graph.model import reach
 from sqlmesh_dag_generator.protocol.requests import RunAll
@@ -58,17 +57,17 @@ class SQLMeshRunOperator(InEnvironment, AnnouncingOperator):
     def execute(self, context: Any) -> Any:
         returned = super().execute(context)
         if self._waits:
-            look_again_later(context)
+            reschedule(context)
         return returned
 
-    def work(self, this: Try) -> Result:
-        pipeline, context = self.pipeline, this.context
+    def work(self, attempt: TaskAttempt) -> Result:
+        pipeline, context = self.pipeline, attempt.context
         narrowing.require_matches(context)
         own = self._models()
         if not (models := list(filter(pipeline.narrowing(context).keeps, own))):
             nothing = LoadResult.skipped(Reason.NOT_SELECTED, "This run leaves its models out.")
             return self.announced(nothing, context)
-        look = look_at(this, pipeline, pipeline.sources, models)
+        look = look_at(attempt, pipeline, pipeline.sources, models)
         self._waits = look.waits
         if look.waits:
             return Result(look.summary)
@@ -76,7 +75,7 @@ class SQLMeshRunOperator(InEnvironment, AnnouncingOperator):
         models = [name for name in models if name not in held]
         policy = replace(pipeline.policy_of(self, context), scheduled=frozenset(models))
         request = pipeline.opening(RunAll, models, self, context)
-        result = this.perform(replace(request, policy=policy, all_models=own))
+        result = attempt.perform(replace(request, policy=policy, all_models=own))
         if look.failed:
             raise PermanentError("\n".join([*look.failed.values(), result.summary]))
         return self.announced(result, context)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.formatting import counted, listed, so_many
 from sqlmesh_dag_generator.errors import RunError
 from sqlmesh_dag_generator.protocol.requests import Policy, ReadStatus, Window
 from sqlmesh_dag_generator.protocol.results import Result, Standing
 from sqlmesh_dag_generator.reporting import status
-from sqlmesh_dag_generator.words import counted, listed, so_many
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +30,12 @@ class SQLMeshStatusOperator(SQLMeshOperator):
         behind = len(self._behind())
         return {**super().values(result), "behind": behind, "models": self._entries}
 
-    def work(self, this: Try) -> Result:
+    def work(self, attempt: TaskAttempt) -> Result:
         workspace, now = self.pipeline.workspace, times.now()
         models = {name: model for name, model in workspace.models.items() if model.has_intervals}
-        found = this.perform(ReadStatus(list(models), Window(now), Policy(), workspace.definitions))
+        found = attempt.perform(
+            ReadStatus(list(models), Window(now), Policy(), workspace.definitions)
+        )
         self._entries = status.entries_of(models, found)
         log.info("%s", "\n".join([status.LEGEND, *status.lines_of(self._entries, now)]))
         if not found.finalized:

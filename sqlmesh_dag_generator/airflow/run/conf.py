@@ -1,16 +1,69 @@
-"""Reads what a person typed into a run's conf."""
+"""A run's conf: the fields of the trigger form, and reading what a person typed into them."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import date, datetime, timedelta, timezone
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.airflow.run.form import is_ours
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.errors import ConfigError, SelectionError
+
+_OURS = {"$comment": "sqlmesh"}
+
+
+@dataclass(frozen=True)
+class Field:
+    #: As JSON has it: array, boolean or string.
+    kind: str
+    help: str
+    default: Any = None
+    #: The task fails without it, which the label says.
+    required: bool = False
+
+
+def switch(default: bool, help: str) -> Field:
+    return Field("boolean", help, default)
+
+
+def add_form(dag: Any, fields: Mapping[str, Field]) -> None:
+    """Airflow's trigger form shows only the DAG's params, not a task's."""
+    for key, field in fields.items():
+        if key not in dag.params:
+            dag.params[key] = _param(key, field)
+        elif is_ours(dag, key):
+            _share(dag.params.get_param(key), key, field)
+
+
+def is_ours(dag: Any, key: str) -> bool:
+    return key in dag.params and _OURS.items() <= dag.params.get_param(key).schema.items()
+
+
+def _param(key: str, field: Field) -> Any:
+    schema: dict[str, Any] = {**_OURS, **_title(key, field)}
+    # A list of types would make a text area of a switch.
+    if not (field.kind == "boolean" and compat.infers_a_fields_type()):
+        schema["type"] = list(dict.fromkeys([field.kind, "null", "string"]))
+    return compat.Param(field.default, description=field.help, schema=schema)
+
+
+def _share(param: Any, key: str, field: Field) -> None:
+    """Two tasks read this field, and what the form sends must leave each as it was made."""
+    if field.default is False:
+        param.value = False
+    if field.help not in param.description:
+        param.description += f" {field.help}"
+    param.schema.update(_title(key, field))
+
+
+def _title(key: str, field: Field) -> dict[str, str]:
+    return {"title": f"{key} (required)"} if field.required else {}
+
 
 _DAYS_AGO = {"today": 0, "yesterday": 1}
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
 from sqlmesh_dag_generator.airflow.run.xcom import stored_by
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.protocol.results import ModelResult, Status
-from sqlmesh_dag_generator.times import Span
 
 
 class Earlier:

@@ -8,7 +8,7 @@ from graphlib import TopologicalSorter
 from typing import Any
 
 from sqlmesh_dag_generator.airflow_compat import ENDED
-from sqlmesh_dag_generator.blueprint.task import AFTER_SKIPS
+from sqlmesh_dag_generator.blueprint.layout import AFTER_SKIPS
 from sqlmesh_dag_generator.graph.model import reach
 
 States = Mapping[str, "set[str | None]"]

@@ -6,8 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from sqlmesh_dag_generator.airflow.run.conf import Conf
-from sqlmesh_dag_generator.airflow.run.form import Field
+from sqlmesh_dag_generator.airflow.run.conf import Conf, Field
 from sqlmesh_dag_generator.errors import SelectionError
 from sqlmesh_dag_generator.selection import Selector
 

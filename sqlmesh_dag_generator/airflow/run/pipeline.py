@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.run.gates import gated_models
 from sqlmesh_dag_generator.airflow.run.narrowing import Narrowing, narrowing_of
 from sqlmesh_dag_generator.airflow.run.xcom import stored_by
-from sqlmesh_dag_generator.blueprint.sources import watched_sources
+from sqlmesh_dag_generator.blueprint.inventory import watched_sources
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.ticks import Cron, Ticks
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.config.generation import SourceConfig
 from sqlmesh_dag_generator.graph.model import reach
+from sqlmesh_dag_generator.project.workspace import Workspace
 from sqlmesh_dag_generator.protocol.requests import Bound, Policy, RunOpening, Window
-from sqlmesh_dag_generator.ticks import Cron, Ticks
-from sqlmesh_dag_generator.workspace import Workspace
 
 Opening = TypeVar("Opening", bound=RunOpening[Any])
 
@@ -83,13 +83,13 @@ class Pipeline:
 
     def at_work(self, context: Any) -> set[str]:
         """Those that may have something to load, and the parents that they may fill."""
-        working = {*self.models(context)} - {*self.still_true(context).get("idle", ())}
+        working = {*self.models(context)} - {*self.start_result(context).get("idle", ())}
         narrowing, parents = self.narrowing(context), self.workspace.inventory.lineage.parents
         above = (name for name in reach(working, parents) if name in self.model_tasks)
         filled = {name for name in above if not narrowing.keeps(name)} - {*narrowing.excluded}
         return working | filled
 
-    def is_in_turn(self, context: Any) -> bool:
+    def is_first_try(self, context: Any) -> bool:
         """Whether what other tasks of the run have found, or done, holds for this try."""
         is_first = context["ti"].try_number <= 1 and not compat.is_task_test(context)
         return is_first and not (self.restates and compat.is_backfill(context))
@@ -146,9 +146,9 @@ class Pipeline:
         """What the start task found. Empty if it has not run."""
         return stored_by(self.start_task, context)
 
-    def still_true(self, context: Any) -> Mapping[str, Any]:
+    def start_result(self, context: Any) -> Mapping[str, Any]:
         """`at_start`, for a task that runs in its turn. A retried or cleared one reads state."""
-        if not self.is_in_turn(context):
+        if not self.is_first_try(context):
             return {}
         found = self.at_start(context)
         return {} if context["ti"].task_id in found.get("skipped", ()) else found
@@ -156,4 +156,21 @@ class Pipeline:
     def idle(self, context: Any) -> Collection[str]:
         """The models that need not ask SQLMesh."""
         trusts = self.config.generation.skip_if_not_due
-        return self.still_true(context).get("idle", ()) if trusts else ()
+        return self.start_result(context).get("idle", ()) if trusts else ()
+
+
+#: Airflow fails a task that is due again before its last worker has reported back, which can take
+#: 25 seconds.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=30), timedelta(minutes=1)
+
+
+def has_waited(context: Any, minutes: float) -> bool:
+    now = datetime.now(timezone.utc)
+    return now - (compat.first_rescheduled_at(context) or now) >= timedelta(minutes=minutes)
+
+
+def reschedule(context: Any) -> NoReturn:
+    """The task must have been given to `allow_rescheduling`. It loses its XCom."""
+    now = datetime.now(timezone.utc)
+    pause = (now - (context["dag_run"].start_date or now)) / 10
+    raise compat.AirflowRescheduleException(now + min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE))

@@ -10,21 +10,19 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.lineage import Findings
 from sqlmesh_dag_generator.airflow.metrics import report_lateness
-from sqlmesh_dag_generator.airflow.operators.base import Try
-from sqlmesh_dag_generator.airflow.run.callbacks import callback_for, hidden
+from sqlmesh_dag_generator.airflow.operators.base import TaskAttempt, callback_for, hidden
 from sqlmesh_dag_generator.airflow.run.earlier import Earlier
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
 from sqlmesh_dag_generator.airflow.run.reports import Outbox, Report
+from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.protocol import wire
-from sqlmesh_dag_generator.protocol.messages import Happened, Message, Noted
+from sqlmesh_dag_generator.protocol.messages import EngineEvent, Message, ModelLog, resource_id
 from sqlmesh_dag_generator.protocol.results import ModelResult, Outcome
-from sqlmesh_dag_generator.protocol.steps import resource_id
 from sqlmesh_dag_generator.reporting.incidents import Incidents
-from sqlmesh_dag_generator.reporting.transcript import Transcript
-from sqlmesh_dag_generator.runners.asking import error_of
+from sqlmesh_dag_generator.reporting.story import Transcript
+from sqlmesh_dag_generator.runners.base import error_of
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +33,21 @@ _PAUSE_SECONDS = 1
 class Reporter:
     """`take` is for any thread. The rest is for the task's own, which alone may use XCom."""
 
-    def __init__(self, pipeline: Pipeline, this: Try, may_end_in_trigger: bool) -> None:
+    def __init__(self, pipeline: Pipeline, attempt: TaskAttempt, may_end_in_trigger: bool) -> None:
         #: The models that have a report, and whether their tasks will succeed.
         self.dealt_with: dict[str, bool] = {}
-        self.earlier = Earlier(pipeline, this.context)
-        self._pipeline, self._context, self._invocation = pipeline, this.context, this.invocation
-        self._notes = this.notes
+        self.earlier = Earlier(pipeline, attempt.context)
+        self._pipeline, self._context, self._invocation = (
+            pipeline,
+            attempt.context,
+            attempt.invocation,
+        )
+        self._notes = attempt.notes
         self._nodes = pipeline.workspace.inventory.lineage.nodes
         self._tells_story = pipeline.config.observer.log in ("text", "both")
         # Listeners, OpenLineage among them, hear only of tasks that end on a worker.
         self._may_be_plain = may_end_in_trigger and not compat.get_listener_manager().has_listeners
-        self._outbox = Outbox(this.context)
+        self._outbox = Outbox(attempt.context)
         self._lock = threading.RLock()
         self._watching: dict[str, tuple[Transcript, Findings, Incidents]] = {}
         self._ended: list[Outcome] = []
@@ -57,9 +59,9 @@ class Reporter:
         with self._lock:
             if isinstance(message, Outcome):
                 self._ended.append(message)
-            elif isinstance(message, Noted):
+            elif isinstance(message, ModelLog):
                 self._views(message.model)[0].log.log(message.level, "%s", message.text)
-            elif isinstance(message, Happened) and message.model:
+            elif isinstance(message, EngineEvent) and message.model:
                 self._show(message.model, message)
 
     def leave(self, name: str, why: str) -> None:
@@ -97,7 +99,7 @@ class Reporter:
             )
         return self._watching[name]
 
-    def _show(self, name: str, message: Happened) -> None:
+    def _show(self, name: str, message: EngineEvent) -> None:
         transcript, findings, incidents = self._views(name)
         event = {"event_type": message.event_type, **message.scopes, "payload": message.payload}
         try:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
+from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
 from sqlmesh_dag_generator.protocol.messages import Wait
 from sqlmesh_dag_generator.protocol.requests import CheckCoverage
 from sqlmesh_dag_generator.protocol.results import CoverageResult
@@ -42,21 +42,23 @@ class SQLMeshModelSensor(BaseSensorOperator, SQLMeshOperator):
     def poke(self, context: Any) -> bool:
         return self.observed_work(context).covered
 
-    def work(self, this: Try) -> CoverageResult:
+    def work(self, attempt: TaskAttempt) -> CoverageResult:
         pipeline, selector = self.pipeline, self.pipeline.workspace.inventory.selector
         name, readers = selector.one(self.model).name, selector.find(self.needed_by)
-        narrowing = pipeline.narrowing(this.context)
+        narrowing = pipeline.narrowing(attempt.context)
         asked, readers = bool(readers), {*filter(narrowing.keeps, readers)}
-        if asked and readers <= {*pipeline.still_true(this.context).get("idle", ())}:
+        if asked and readers <= {*pipeline.start_result(attempt.context).get("idle", ())}:
             return CoverageResult(
                 "No model that reads it is due, so there is nothing to wait for.", covered=True
             )
-        found = this.perform(
-            CheckCoverage([name], pipeline.window(this.context), pipeline.policy, sorted(readers))
+        found = attempt.perform(
+            CheckCoverage(
+                [name], pipeline.window(attempt.context), pipeline.policy, sorted(readers)
+            )
         )
         if found.covered:
             return found
         where = f"the DAG {self.loaded_in}" if self.loaded_in else "another DAG"
         why = f"{where}: {found.summary}"
-        this.notes.hold(readers, Wait.OTHER_DAG, why)
+        attempt.notes.hold(readers, Wait.OTHER_DAG, why)
         return replace(found, summary=f"Waiting for {why}")

@@ -1,16 +1,74 @@
-"""The task of a source that is waited for."""
+"""Waits until a source is fresh enough for what its readers are about to load."""
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, Try
-from sqlmesh_dag_generator.airflow.run.sources import look_at
-from sqlmesh_dag_generator.airflow.run.waiting import look_again_later
+from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
+from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline, has_waited, is_repeat, reschedule
+from sqlmesh_dag_generator.blueprint.inventory import readers_of
+from sqlmesh_dag_generator.common.formatting import unquoted
 from sqlmesh_dag_generator.errors import PermanentError
+from sqlmesh_dag_generator.protocol.messages import Wait, Warned, WarningKind
+from sqlmesh_dag_generator.protocol.requests import CheckSources, Source
 from sqlmesh_dag_generator.protocol.results import CoverageResult, Status
 from sqlmesh_dag_generator.reporting.results import values_of
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Look:
+    summary: str
+    #: Whether a source is not fresh enough, and still has time.
+    waits: bool = False
+    #: Those whose time is over: the ones to fail on, each with the error, and whether others warn.
+    failed: dict[str, str] = field(default_factory=dict)
+    warned: bool = False
+
+
+def look_at(
+    attempt: Any, pipeline: Pipeline, names: Iterable[str], models: Collection[str]
+) -> Look:
+    """`models` are those that may have something to load."""
+    lineage, context, sources = pipeline.workspace.inventory.lineage, attempt.context, []
+    for name in names:
+        if readers := sorted(readers_of(name, lineage).intersection(models)):
+            entry = pipeline.sources[name]
+            lag = round(entry.lag_minutes * 60_000)
+            sources.append(Source(name, readers, entry.column, entry.sql, lag))
+    if not sources:
+        return Look("No model that reads it is due, so there is nothing to wait for.")
+    reloaded = pipeline.restates and is_repeat(context["task"], context)
+    tick = pipeline.tick(context) if reloaded else None
+    found = attempt.perform(
+        CheckSources([], pipeline.window(context), pipeline.policy, sources, tick)
+    )
+    is_over = all(has_waited(context, pipeline.sources[n].timeout_minutes) for n in found.stale)
+    for source in sources:
+        goes_on = is_over and pipeline.sources[source.name].on_timeout == "warn"
+        if source.name in found.stale and not goes_on:
+            attempt.notes.hold(source.readers, Wait.SOURCE, found.stale[source.name])
+    if not is_over:
+        return Look(f"Waiting, without holding a worker: {' '.join(found.stale.values())}", True)
+    look = Look(found.summary)
+    for name, seen in found.stale.items():
+        entry = pipeline.sources[name]
+        text = f"Gave up waiting after {entry.timeout_minutes:g} min: {seen}"
+        if entry.on_timeout == "fail":
+            look.failed[name] = (
+                f"{text} Nothing is recorded for its readers, so a later run loads this time too. "
+                f"If {unquoted(name)} is often this far behind, raise its lag_minutes."
+            )
+        else:
+            log.warning("%s Its readers go on, since on_timeout is warn.", text)
+            attempt.incidents.take(Warned(WarningKind.STALE_SOURCE, name, text))
+            look.warned = True
+    return look
 
 
 class SQLMeshSourceSensor(SQLMeshOperator):
@@ -29,11 +87,11 @@ class SQLMeshSourceSensor(SQLMeshOperator):
     def execute(self, context: Any) -> Any:
         result = self.observed_work(context)
         if result.status is Status.SUCCESS and not result.covered:
-            look_again_later(context)
+            reschedule(context)
         return values_of(result)
 
-    def work(self, this: Try) -> CoverageResult:
-        look = look_at(this, self.pipeline, [self.model], self.pipeline.at_work(this.context))
+    def work(self, attempt: TaskAttempt) -> CoverageResult:
+        look = look_at(attempt, self.pipeline, [self.model], self.pipeline.at_work(attempt.context))
         if look.failed:
             raise PermanentError(look.failed[self.model])
         if look.warned:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
-from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.ui.records import Place, Records, Run
 from sqlmesh_dag_generator.airflow.ui.standing import Standing
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.formatting import listed
 from sqlmesh_dag_generator.protocol.messages import Wait
-from sqlmesh_dag_generator.words import listed
 
 _FAILED = ("failed", "up_for_retry")
 _WAITING = ("up_for_reschedule", "deferred")
@@ -53,7 +53,7 @@ class _Tracer:
         #: When each of the others was last seen.
         self._whole_at = {s.fqn: s.state["at"] for s in standings if s.state and not s.gaps}
         self._records, self._behind, self._now = records, behind, now
-        self._dag = records.rosters[0].values if behind else {}
+        self._dag = records.indexes[0].values if behind else {}
         self._model_tasks = {each.model["task"] for each in behind}
         self._blockers = {run.id: self._blockers_in(run) for run in records.runs if behind}
         self._own = {each.id: cause for each in behind if (cause := self._own_cause(each))}
@@ -86,8 +86,8 @@ class _Tracer:
             by_name[standing.fqn].append(standing)
         for reader in self._behind:
             for name in reader.model["inputs"]:
-                same = [each for each in by_name[name] if each.roster is reader.roster]
-                is_own = name in reader.roster.values["models"]
+                same = [each for each in by_name[name] if each.index is reader.index]
+                is_own = name in reader.index.values["models"]
                 for parent in same if is_own else by_name[name]:
                     readers[parent.id].append(reader)
         return readers

@@ -10,9 +10,9 @@ from typing import Any
 from airflow.models import DagModel, DagRun, TaskInstance
 from airflow.models.xcom import XComModel
 
-from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.airflow.run.notes import NOTE, ROSTER, VISITED
+from sqlmesh_dag_generator.airflow.run.status_xcom import MODEL_INDEX, NOTE, VISITED
 from sqlmesh_dag_generator.airflow.run.xcom import unpack
+from sqlmesh_dag_generator.common import times
 
 #: How many runs are read at most, to find one that has ended and had all models.
 _LATEST_RUNS = 10
@@ -50,15 +50,15 @@ class Records:
     dag_id: str
     is_paused: bool
     #: Both come newest first.
-    rosters: list[Note]
+    indexes: list[Note]
     runs: list[Run]
     notes: list[Note]
 
 
 def read_records(session: Any, dag_id: str, may_read: Callable[[str], bool]) -> Records:
     """`may_read` is asked of any other DAG that has worked on the same project."""
-    rosters = _rosters(session, dag_id)
-    runs = _latest_runs(session, dag_id, {roster.place.run for roster in rosters})
+    indexes = _indexes(session, dag_id)
+    runs = _latest_runs(session, dag_id, {index.place.run for index in indexes})
     by_id = {run.run_id: Run(run.run_id, run.state == "running") for run in runs}
     table = TaskInstance
     unfinished = session.query(table.run_id, table.task_id, table.state, table.end_date).filter(
@@ -71,18 +71,18 @@ def read_records(session: Any, dag_id: str, may_read: Callable[[str], bool]) -> 
         # Of a mapped task's copies, one that failed counts.
         if task_id not in tasks or state == "failed":
             tasks[task_id] = state, times.to_millis(ended) if ended else 0
-    visits = {pk for other, pk in _visits(session, rosters) if may_read(other)}
+    visits = {pk for other, pk in _visits(session, indexes) if may_read(other)}
     notes = list(_notes(session, XComModel.dag_run_id.in_({*(run.id for run in runs), *visits})))
     is_paused = session.query(DagModel.is_paused).filter_by(dag_id=dag_id).scalar()
-    return Records(dag_id, bool(is_paused), rosters, list(by_id.values()), notes)
+    return Records(dag_id, bool(is_paused), indexes, list(by_id.values()), notes)
 
 
 def read_loads(session: Any, dag_id: str, ids: Collection[str]) -> dict[str, list[dict[str, Any]]]:
     """The latest loads of some models, oldest first. `ids` are as `row_id` makes them."""
     loads: dict[str, list[dict[str, Any]]] = {}
     tasks: set[str | None] = set()
-    for roster in _rosters(session, dag_id):
-        values = roster.values
+    for index in _indexes(session, dag_id):
+        values = index.values
         tasks.update(t for t, command in values["commands"].items() if command in _LOADING_COMMANDS)
         for name, model in values["models"].items():
             if (key := row_id(values["project"], name)) in ids:
@@ -108,19 +108,19 @@ def row_id(project: str, name: str) -> str:
     return hashlib.blake2s(f"{project} {name}".encode(), digest_size=8).hexdigest()
 
 
-def _rosters(session: Any, dag_id: str) -> list[Note]:
+def _indexes(session: Any, dag_id: str) -> list[Note]:
     """The latest of each task that the DAG still has."""
     table = XComModel
     latest: dict[str, int] = {}
-    of_dag = (table.key == ROSTER, table.dag_id == dag_id)
+    of_dag = (table.key == MODEL_INDEX, table.dag_id == dag_id)
     found = session.query(table.task_id, table.dag_run_id).filter(*of_dag)
     for task_id, run in found.order_by(table.timestamp.desc()):
         latest.setdefault(task_id, run)
-    rosters: list[Note] = []
+    indexes: list[Note] = []
     for task_id, run in latest.items():
-        if not rosters or task_id in rosters[0].values["commands"]:
-            rosters += _read(session, *of_dag, table.dag_run_id == run, table.task_id == task_id)
-    return rosters
+        if not indexes or task_id in indexes[0].values["commands"]:
+            indexes += _read(session, *of_dag, table.dag_run_id == run, table.task_id == task_id)
+    return indexes
 
 
 def _begun(session: Any, dag_id: str) -> Any:
@@ -144,12 +144,12 @@ def _latest_runs(session: Any, dag_id: str, needed: set[str]) -> list[Any]:
     return [*runs, *rest.filter(DagRun.run_id.in_(needed))]
 
 
-def _visits(session: Any, rosters: list[Note]) -> Iterator[tuple[str, int]]:
-    """The runs in which single tasks, such as a restate task, have worked since a roster."""
-    for roster in rosters:
+def _visits(session: Any, indexes: list[Note]) -> Iterator[tuple[str, int]]:
+    """The runs in which single tasks, such as a restate task, have worked since a index."""
+    for index in indexes:
         yield from session.query(XComModel.dag_id, XComModel.dag_run_id).filter(
-            XComModel.key == VISITED + roster.values["project"],
-            XComModel.timestamp >= times.to_datetime(roster.values["at"]),
+            XComModel.key == VISITED + index.values["project"],
+            XComModel.timestamp >= times.to_datetime(index.values["at"]),
         )
 
 

@@ -9,9 +9,9 @@ from airflow.utils.session import create_session
 from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.responses import FileResponse, JSONResponse
 
-from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.ui.records import read_loads, read_records
 from sqlmesh_dag_generator.airflow.ui.summary import summary_of
+from sqlmesh_dag_generator.common import times
 
 _STATIC = Path(__file__).with_name("static")
 _FILES = {file.name for file in _STATIC.iterdir()}

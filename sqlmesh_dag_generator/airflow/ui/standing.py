@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
-from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.ui.records import Note, Records, row_id
-from sqlmesh_dag_generator.ticks import Ticks
-from sqlmesh_dag_generator.times import Span
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.ticks import Ticks
+from sqlmesh_dag_generator.common.times import Span
 
 #: The boundaries of each of SQLMesh's interval units, which are in UTC.
 _UNITS = {
@@ -28,8 +28,8 @@ class Standing:
     """One model."""
 
     fqn: str
-    roster: Note
-    #: As the protocol's `Sighting`. None if the model is not deployed.
+    index: Note
+    #: As the protocol's `ModelState`. None if the model is not deployed.
     state: dict[str, Any] | None
     #: As the protocol's `Attempt`, with the note that has it.
     attempt: dict[str, Any] | None = None
@@ -39,22 +39,22 @@ class Standing:
 
     @property
     def model(self) -> dict[str, Any]:
-        return self.roster.values["models"][self.fqn]
+        return self.index.values["models"][self.fqn]
 
     @cached_property
     def id(self) -> str:
-        return row_id(self.roster.values["project"], self.fqn)
+        return row_id(self.index.values["project"], self.fqn)
 
 
 def standings(records: Records, now: int) -> dict[str, Standing]:
     found: dict[str, Standing] = {}
-    for roster in records.rosters:
-        for name, model in roster.values["models"].items():
-            standing = Standing(name, roster, roster.values["states"].get(name))
+    for index in records.indexes:
+        for name, model in index.values["models"].items():
+            standing = Standing(name, index, index.values["states"].get(name))
             # A status task lists models too, but does not know their tasks.
             if not (known := found.get(standing.id)) or (model["task"] and not known.model["task"]):
                 found[standing.id] = standing
-    for note in (*records.rosters, *records.notes):
+    for note in (*records.indexes, *records.notes):
         _learn(found, note)
     for standing in found.values():
         if state := standing.state:
@@ -66,7 +66,7 @@ def _learn(found: dict[str, Standing], note: Note) -> None:
     project = note.values["project"]
     for name, state in note.values["states"].items():
         known = found.get(row_id(project, name))
-        if known and state["at"] >= (known.state or known.roster.values)["at"]:
+        if known and state["at"] >= (known.state or known.index.values)["at"]:
             known.state = state
     for name, attempt in note.values.get("attempts", {}).items():
         known = found.get(row_id(project, name))

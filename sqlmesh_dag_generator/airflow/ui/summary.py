@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.airflow.ui.causes import Cause, State, causes_of
 from sqlmesh_dag_generator.airflow.ui.records import Records
 from sqlmesh_dag_generator.airflow.ui.standing import Standing, standings
-from sqlmesh_dag_generator.words import counted, duration, listed, so_many
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.formatting import counted, duration, listed, so_many
 
 _CURRENT = Cause(State.CURRENT, "")
 _NOT_DEPLOYED = Cause(
@@ -18,10 +18,10 @@ _RANKS = {state: rank for rank, state in enumerate(State)}
 
 
 def summary_of(records: Records, now: int) -> dict[str, Any]:
-    rosters = records.rosters
-    if rosters and all(r.values["commands"].get(r.place.task) == "status" for r in rosters):
+    indexes = records.indexes
+    if indexes and all(r.values["commands"].get(r.place.task) == "status" for r in indexes):
         # The models are loaded in other DAGs, of which nothing is known since.
-        now = max(roster.values["at"] for roster in rosters)
+        now = max(index.values["at"] for index in indexes)
     models = standings(records, now).values()
     causes = causes_of(records, models, now)
     rows = [
@@ -31,7 +31,7 @@ def summary_of(records: Records, now: int) -> dict[str, Any]:
     rows.sort(key=lambda row: (_RANKS[row["state"]], row["overdue_since"] or 0))
     return {
         "now": now,
-        "headline": _headline(rows, now, {roster.values["environment"] for roster in rosters}),
+        "headline": _headline(rows, now, {index.values["environment"] for index in indexes}),
         "remarks": _remarks(records),
         "states": list(State),
         "rows": rows,
@@ -51,18 +51,18 @@ def _headline(rows: list[dict[str, Any]], now: int, environments: set[str]) -> s
 
 
 def _remarks(records: Records) -> list[str]:
-    if not (rosters := records.rosters):
+    if not (indexes := records.indexes):
         return ["If the DAG has such models, this page fills once its task sqlmesh_start has run."]
-    read_at = times.describe_moment(min(roster.values["at"] for roster in rosters))
+    read_at = times.describe_moment(min(index.values["at"] for index in indexes))
     count = counted(
-        len({(r.values["project"], n) for r in rosters for n in r.values["models"]}), "model"
+        len({(r.values["project"], n) for r in indexes for n in r.values["models"]}), "model"
     )
     remarks = [
         f"A task read the state of {count} at {read_at}. What a terminal or another "
         "DAG has loaded since shows after the next run. Times are in UTC."
     ]
-    heard = {roster.place.task for roster in rosters}
-    starts = {task for task, command in rosters[0].values["commands"].items() if command == "start"}
+    heard = {index.place.task for index in indexes}
+    starts = {task for task, command in indexes[0].values["commands"].items() if command == "start"}
     if silent := sorted(starts - heard):
         remarks.append(f"The models behind {listed(silent)} are not listed, since it has not run.")
     return remarks
@@ -85,6 +85,6 @@ def _row(standing: Standing, cause: Cause, now: int) -> dict[str, Any]:
         "log": cause.log and vars(cause.log),
     }
     if standing.gaps:
-        own = {"run": standing.roster.place.dag} if model["task"] else {}
-        row["forms"] = {**own, **standing.roster.values["forms"]}
+        own = {"run": standing.index.place.dag} if model["task"] else {}
+        row["forms"] = {**own, **standing.index.values["forms"]}
     return row

@@ -9,21 +9,27 @@ from typing import Any
 from sqlmesh.core.plan import Plan
 from sqlmesh.core.snapshot import SnapshotChangeCategory
 
-from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.engine.describing import extras_hash
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.formatting import listed, unquoted
+from sqlmesh_dag_generator.engine.handlers.graph import extras_hash
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
-from sqlmesh_dag_generator.engine.intervals.sightings import telling_afterwards
-from sqlmesh_dag_generator.engine.plans.allowance import PlanAllowance
-from sqlmesh_dag_generator.engine.plans.applying import apply, explained, live_allowance, only_plan
+from sqlmesh_dag_generator.engine.intervals.state_updates import sending_states_after
+from sqlmesh_dag_generator.engine.plans.apply import (
+    apply,
+    changes_of,
+    explained,
+    live_allowance,
+    log_plan,
+    only_plan,
+)
 from sqlmesh_dag_generator.engine.plans.checkout import Checkout
-from sqlmesh_dag_generator.engine.plans.holding import reason_to_hold
-from sqlmesh_dag_generator.engine.plans.log import changes_of, log_plan
+from sqlmesh_dag_generator.engine.plans.hold import reason_to_hold
+from sqlmesh_dag_generator.engine.plans.policy import PlanPolicy
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import NotDeployed, ProjectError, RunError
-from sqlmesh_dag_generator.protocol.messages import Concern
+from sqlmesh_dag_generator.protocol.messages import WarningKind
 from sqlmesh_dag_generator.protocol.requests import Deploy
 from sqlmesh_dag_generator.protocol.results import Changes, PlanResult, Reason, Status
-from sqlmesh_dag_generator.words import listed, unquoted
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +52,7 @@ def deploy(session: Session, request: Deploy) -> PlanResult:
         if not plan.has_changes and not (request.backfill_all and plan.requires_backfill):
             return unchanged
         live = None if request.force else live_allowance(session)
-        allowance = PlanAllowance(plan, request.gated, live)
+        allowance = PlanPolicy(plan, request.gated, live)
         changes = changes_of(plan, allowance)
         if not request.plan_only and (held := reason_to_hold(session, request, plan, allowance)):
             log.warning("%s", held[1])
@@ -68,7 +74,7 @@ def deploy(session: Session, request: Deploy) -> PlanResult:
             return _held_back(session, Reason.BACKFILL_SKIPPED, summary, changes)
         touched = {*changes.backfill, *changes.added, *changes.changed}
         # In a run of models, the start task follows and tells of all.
-        with telling_afterwards(session, () if request.in_run else touched):
+        with sending_states_after(session, () if request.in_run else touched):
             changes = replace(changes, backfill=apply(session, plan, allowance))
         _note_time_of_deploy(session, plan)
     return PlanResult(
@@ -77,7 +83,7 @@ def deploy(session: Session, request: Deploy) -> PlanResult:
 
 
 def _held_back(session: Session, reason: Reason, summary: str, changes: Changes) -> PlanResult:
-    session.warn(Concern.PLAN_HELD, None, summary)
+    session.warn(WarningKind.PLAN_HELD, None, summary)
     return PlanResult.skipped(reason, summary, changes=changes)
 
 

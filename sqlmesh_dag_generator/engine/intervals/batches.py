@@ -12,15 +12,15 @@ from sqlmesh.core.scheduler import Scheduler
 from sqlmesh.core.snapshot import Snapshot, SnapshotEvaluator, SnapshotIdBatch
 from sqlmesh.utils.errors import CircuitBreakerError, NodeAuditsErrors
 
-from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.engine.intervals.allowance import Allowance
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
-from sqlmesh_dag_generator.engine.intervals.reloads import Reloads
+from sqlmesh_dag_generator.engine.intervals.invalidation import Invalidator
+from sqlmesh_dag_generator.engine.intervals.policy import IntervalPolicy
 from sqlmesh_dag_generator.engine.observe.console import explain_failures
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import RunError
 from sqlmesh_dag_generator.protocol.results import AuditResult, AuditStatus
-from sqlmesh_dag_generator.times import Span
 
 Turns = Callable[[], AbstractContextManager[Any]]
 
@@ -72,7 +72,7 @@ class TallyingScheduler(Scheduler):
         )
         self.tallies: dict[str, Tally] = defaultdict(Tally)
         #: None before the first deploy, when nothing can have been read.
-        self.reloads: Reloads | None = None
+        self.reloads: Invalidator | None = None
 
     def evaluate(self, snapshot: Snapshot, start: Any, end: Any, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -127,7 +127,7 @@ class _OneModel(TallyingScheduler):
 
 def run_batches(
     session: Session,
-    allowance: Allowance,
+    allowance: IntervalPolicy,
     snapshot: Snapshot,
     intervals: list[Span],
     tally: Tally,
@@ -136,7 +136,7 @@ def run_batches(
     deployment = allowance.deployment
     family = [snapshot, *deployment.read(deployment.parents(snapshot.name))]
     scheduler = _OneModel(session, family, session.evaluator, session.state)
-    scheduler.deployment, scheduler.reloads = deployment, Reloads(session, allowance)
+    scheduler.deployment, scheduler.reloads = deployment, Invalidator(session, allowance)
     scheduler.tallies[snapshot.name], scheduler.turns = tally, turns
     # A console follows one piece of work at a time.
     scheduler.console = session.new_console()

@@ -8,10 +8,10 @@ from sqlmesh.core.snapshot import Snapshot
 from sqlmesh.core.snapshot.definition import start_date
 from sqlmesh.utils.date import make_exclusive, to_timestamp
 
-from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.protocol.requests import Window
-from sqlmesh_dag_generator.times import Span
 
 
 class Calendar:

@@ -13,12 +13,12 @@ from sqlmesh.core.snapshot import DeployabilityIndex, Snapshot, SnapshotFingerpr
 from sqlmesh.core.state_sync.db.snapshot import parse_snapshot
 from sqlmesh.core.state_sync.db.utils import fetchall
 
-from sqlmesh_dag_generator.collector import collector_paused
+from sqlmesh_dag_generator.common.formatting import unquoted
+from sqlmesh_dag_generator.common.gc_tuning import gc_paused
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import NotDeployed, RunError
 from sqlmesh_dag_generator.graph.model import SEE_THROUGH, inverted, reach
 from sqlmesh_dag_generator.protocol.requests import Definitions
-from sqlmesh_dag_generator.words import unquoted
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Deployment(Mapping[str, Snapshot]):
             e["name"]: e for e in environment.snapshot_dicts()
         }
         self._snapshots: dict[str, Snapshot] = {}
-        session.take_turn(
+        session.lock_duckdb_files(
             e.get("model_gateway")
             for e in self.entries.values()
             if e.get("kind_name") != "EXTERNAL"
@@ -141,7 +141,7 @@ class Deployment(Mapping[str, Snapshot]):
                 waiting += behind
         return list(found)
 
-    @collector_paused()
+    @gc_paused()
     def read(self, names: Iterable[str]) -> list[Snapshot]:
         """With their intervals, and with the ancestors that a missing `start` is taken from."""
         asked = list(names)

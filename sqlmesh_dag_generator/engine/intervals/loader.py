@@ -1,19 +1,21 @@
-"""Loads a model beside other tasks: parents first, under its lock, held back if need be."""
+"""What became of one try to load a model, and that in words."""
 
 from __future__ import annotations
 
 import logging
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 from sqlmesh.core.snapshot import Snapshot
 
-from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.engine.intervals.allowance import Allowance
-from sqlmesh_dag_generator.engine.intervals.attempt import Load, attempt_of
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.formatting import counted, listed, without_ansi
+from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.batches import Redeployed, Tally, Turns, run_batches
 from sqlmesh_dag_generator.engine.intervals.deployment import (
     Deployment,
@@ -21,15 +23,73 @@ from sqlmesh_dag_generator.engine.intervals.deployment import (
     display_name,
     is_only_audited,
 )
-from sqlmesh_dag_generator.engine.intervals.sightings import sighting
+from sqlmesh_dag_generator.engine.intervals.policy import IntervalPolicy, ReadyIntervals
+from sqlmesh_dag_generator.engine.intervals.state_updates import model_state
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import RunError
-from sqlmesh_dag_generator.protocol.messages import Seen
+from sqlmesh_dag_generator.protocol.messages import Attempt, StateUpdate, Wait
 from sqlmesh_dag_generator.protocol.requests import IntervalRequest
-from sqlmesh_dag_generator.times import Span
-from sqlmesh_dag_generator.words import counted, without_ansi
+from sqlmesh_dag_generator.protocol.results import Reason
 
 log = logging.getLogger(__name__)
+
+_WAITS = {Reason.WAITING_ON_SIGNAL: Wait.SIGNAL, Reason.WAITING_ON_UPSTREAM: Wait.PARENT}
+
+
+@dataclass
+class Load:
+    """What became of one model."""
+
+    snapshot: Snapshot
+    tally: Tally
+    verdict: ReadyIntervals = field(default_factory=ReadyIntervals)
+
+
+def why_not_all(load: Load) -> tuple[Reason, str] | None:
+    """The reason, and its explanation, why something that was wanted is not loaded."""
+    verdict = load.verdict
+    done = times.merge([*load.tally.intervals, *verdict.held])
+    if unready := [interval for interval in verdict.wanted if not times.covered(interval, done)]:
+        signals = listed(name for name, _ in load.snapshot.model.signals)
+        return (
+            Reason.WAITING_ON_SIGNAL,
+            f"its signal {signals} is not ready for {times.describe(unready)}",
+        )
+    if verdict.rejected:
+        rejected = [
+            f"{parent} holds rows that fail a blocking audit, in {times.describe(spans)}"
+            for parent, spans in verdict.rejected.items()
+        ]
+        return Reason.WAITING_ON_UPSTREAM, listed(rejected, 3)
+    if verdict.held:
+        lacks = [
+            f"{parent} has nothing after {times.describe_moment(spans[0][0])}"
+            if spans[-1][1] == sys.maxsize
+            else f"{parent} lacks {times.describe(spans)}"
+            for parent, spans in verdict.lacking.items()
+        ]
+        return Reason.WAITING_ON_UPSTREAM, listed(lacks, 3)
+    return None
+
+
+def attempt_of(load: Load, seconds: float, error: str | None, leaves_gap: bool) -> Attempt:
+    tally = load.tally
+    if error is not None:
+        # The first batch that failed, less its model and its time.
+        line = error.partition("\n")[0]
+        return Attempt(
+            failed=times.subtract(load.verdict.ready, tally.intervals),
+            audits=list(dict.fromkeys(tally.rejected_by)),
+            why=line.partition(": ")[2] or line,
+        )
+    rest = why_not_all(load)
+    return Attempt(
+        rows=sum(tally.rows) if tally.rows else None,
+        duration_ms=round(seconds * 1000) if tally.intervals else None,
+        waits_for=_WAITS[rest[0]] if rest else None,
+        why=rest[1] if rest else None,
+        leaves_gap=leaves_gap,
+    )
 
 
 class Loader:
@@ -53,7 +113,7 @@ class Loader:
 
     def _read_deployment(self, superseded: Deployment | None = None) -> None:
         self.deployment = self._shared.copy(superseded)
-        self.allowance = Allowance(self._session, self.deployment, self._window, self._policy)
+        self.allowance = IntervalPolicy(self._session, self.deployment, self._window, self._policy)
         self._filled: set[tuple[str, tuple[Span, ...]]] = set()
 
     def load(self, name: str, older_gaps_only: bool = False) -> Load | None:
@@ -117,9 +177,9 @@ class Loader:
         snapshot, name = load.snapshot, load.snapshot.name
         # After an error, the warehouse may not answer what that asks of it.
         leaves_gap = error is None and self.allowance.leaves_gap(snapshot)
-        state = sighting(self.allowance.calendar, snapshot)
+        state = model_state(self.allowance.calendar, snapshot)
         attempt = attempt_of(load, seconds, error, leaves_gap)
-        self._session.recorder.send(Seen({name: state}, {name: attempt}))
+        self._session.recorder.send(StateUpdate({name: state}, {name: attempt}))
 
     def _fill(self, child: Snapshot, inputs: list[Snapshot], needed: tuple[Span, ...]) -> None:
         for parent in self.allowance.parents_to_fill(inputs):

@@ -6,16 +6,16 @@ import logging
 from contextlib import closing
 from typing import Any
 
-from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.formatting import listed, unquoted
 from sqlmesh_dag_generator.engine.failures import failure_of
-from sqlmesh_dag_generator.engine.intervals.attempt import Load, why_not_all
-from sqlmesh_dag_generator.engine.intervals.crew import Crew
 from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment, display_name
+from sqlmesh_dag_generator.engine.intervals.executor import ParallelExecutor
+from sqlmesh_dag_generator.engine.intervals.loader import Load, why_not_all
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import Stopped
 from sqlmesh_dag_generator.protocol.requests import IntervalRequest
 from sqlmesh_dag_generator.protocol.results import Spans
-from sqlmesh_dag_generator.words import listed, unquoted
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ def load_each(
 ) -> tuple[list[Load], dict[str, str]]:
     """One that fails stops no other model. Its children load what it has, or else nothing."""
     loads, failures = {}, {}
-    crew: Crew[Load | None] = Crew(session, request, shared, names)
-    ends = crew.each(lambda loader, name: loader.load(name, older_gaps_only))
+    executor: ParallelExecutor[Load | None] = ParallelExecutor(session, request, shared, names)
+    ends = executor.each(lambda loader, name: loader.load(name, older_gaps_only))
     with as_a_run(session, request), closing(ends):
         for name, end in ends:
             try:
@@ -44,7 +44,7 @@ def load_each(
                 raise
             except Exception as error:
                 failures[name] = failure_of(error, session.project, request).text
-                if stops_descendants and (left := crew.hold_back(name)):
+                if stops_descendants and (left := executor.hold_back(name)):
                     failures[name] += f"\nNot tried because of that: {listed(map(unquoted, left))}."
                 continue
             if load and (load.verdict.wanted or load.tally.intervals):

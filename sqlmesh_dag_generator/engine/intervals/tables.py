@@ -11,10 +11,10 @@ from sqlmesh.core.model.definition import AuditResult
 from sqlmesh.core.snapshot import Snapshot
 from sqlmesh.utils.date import make_inclusive
 
+from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.observe.scope import observer_scope
 from sqlmesh_dag_generator.engine.session.context import Session
-from sqlmesh_dag_generator.times import Span
 
 
 def holds_rows(session: Session, deployment: Deployment, snapshot: Snapshot, span: Span) -> bool:

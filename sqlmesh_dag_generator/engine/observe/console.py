@@ -16,10 +16,10 @@ from sqlmesh.utils.errors import (
     format_destructive_change_msg,
 )
 
-from sqlmesh_dag_generator import times
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.formatting import counted, unquoted
 from sqlmesh_dag_generator.engine.observe.recorder import Recorder
 from sqlmesh_dag_generator.protocol.messages import Printed
-from sqlmesh_dag_generator.words import counted, unquoted
 
 log = logging.getLogger(__name__)
 

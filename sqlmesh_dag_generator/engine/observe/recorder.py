@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import re
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sqlmesh_dag_generator import times
-from sqlmesh_dag_generator.protocol.messages import Happened, Open, Send
-from sqlmesh_dag_generator.protocol.steps import ending, new_id, resource_id
-from sqlmesh_dag_generator.words import unquoted
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.formatting import unquoted
+from sqlmesh_dag_generator.protocol.messages import (
+    EngineEvent,
+    Message,
+    ModelLog,
+    Open,
+    Send,
+    ending,
+    new_id,
+    resource_id,
+)
 
 _CORRELATION = re.compile(r"^/\* SQLMESH_\w+: \w+ \*/ ")
 _MAX_SQL = 20_000
@@ -197,7 +206,7 @@ class Recorder:
             payload["error_type"] = type(error).__name__
         step = self._step("audit", {}, payload)
         self.send(
-            Happened("audit_completed", step.scopes, step.payload, query and _shortened(query))
+            EngineEvent("audit_completed", step.scopes, step.payload, query and _shortened(query))
         )
 
     # Starting and ending.
@@ -214,7 +223,7 @@ class Recorder:
         self, kind: str, scopes: dict[str, str], payload: dict[str, Any], sql: str | None = None
     ) -> _Step:
         step = self._step(kind, scopes, payload)
-        self.send(Happened(f"{kind}_started", step.scopes, step.payload, sql))
+        self.send(EngineEvent(f"{kind}_started", step.scopes, step.payload, sql))
         return step
 
     def _end(
@@ -222,7 +231,7 @@ class Recorder:
     ) -> None:
         outcome, end = ending(step.began, error)
         payload = {**step.payload, **(more or {}), **end}
-        self.send(Happened(f"{step.kind}_{outcome}", step.scopes, payload))
+        self.send(EngineEvent(f"{step.kind}_{outcome}", step.scopes, payload))
 
     def end_attempts(self, error: BaseException | None) -> None:
         """Ends this thread's models whose last batches never ran."""
@@ -247,3 +256,50 @@ def _target(facts: Mapping[str, Any]) -> dict[str, str]:
 
 def _shortened(sql: str) -> str:
     return sql if len(sql) <= _MAX_SQL else f"{sql[:_MAX_SQL]} … ({len(sql):,} characters)"
+
+
+_model: ContextVar[str | None] = ContextVar("sqlmesh_attributed_model", default=None)
+
+
+@contextmanager
+def for_model(name: str | None) -> Iterator[None]:
+    token = _model.set(name)
+    try:
+        yield
+    finally:
+        _model.reset(token)
+
+
+class _Noting(logging.Handler):
+    def __init__(self, send: Send) -> None:
+        super().__init__()
+        self._send = send
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        # Past the handler's lock, since whoever takes a message may log, under a lock of its own.
+        if name := _model.get():
+            try:
+                self._send(ModelLog(name, record.levelno, self.format(record)))
+            except Exception:
+                self.handleError(record)
+        return True
+
+
+@contextmanager
+def attributing(recorder: Recorder) -> Iterator[None]:
+    plain = recorder.send
+
+    def send(message: Message) -> None:
+        if isinstance(message, EngineEvent):
+            message = replace(message, model=_model.get())
+        # On a thread of the task, the views write their own log records in this very call.
+        with for_model(None):
+            plain(message)
+
+    handler, recorder.send = _Noting(send), send
+    logging.getLogger().addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.getLogger().removeHandler(handler)
+        recorder.send = plain

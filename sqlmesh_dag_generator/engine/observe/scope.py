@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, Optional
 
+from sqlmesh_dag_generator.common.observer_scope import users_observer
 from sqlmesh_dag_generator.engine.observe import bridge, bridge_points, query_ids
-from sqlmesh_dag_generator.observing import users_observer
 
 log = logging.getLogger(__name__)
 

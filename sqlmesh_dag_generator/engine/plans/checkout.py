@@ -10,13 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from sqlmesh_dag_generator.errors import RunError
-from sqlmesh_dag_generator.graph.fingerprint import (
+from sqlmesh_dag_generator.graph.files import (
     content_hash,
     opened_hash,
     project_files,
     project_folders,
 )
-from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.protocol.messages import Project
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from sqlmesh.core.config.connection import ConnectionConfig, parse_connection_co
 from sqlmesh.core.config.loader import load_config_from_paths, load_configs
 from sqlmesh.utils.errors import ConfigError
 
+from sqlmesh_dag_generator.common.formatting import did_you_mean
 from sqlmesh_dag_generator.engine.session.drivers import pass_to_driver
 from sqlmesh_dag_generator.errors import ProjectConfigError, ProjectError
-from sqlmesh_dag_generator.protocol.project import Connection, Project
-from sqlmesh_dag_generator.words import did_you_mean
+from sqlmesh_dag_generator.protocol.messages import Connection, Project
 
 
 def read_configs(project: Project) -> dict[Path, Config]:

@@ -17,18 +17,18 @@ from sqlmesh.core.snapshot import SnapshotEvaluator
 from sqlmesh.utils import CorrelationId, JobType
 from sqlmesh.utils.errors import SQLMeshError
 
-from sqlmesh_dag_generator.collector import collector_paused
-from sqlmesh_dag_generator.credentials import Secrets
+from sqlmesh_dag_generator.common.gc_tuning import gc_paused
+from sqlmesh_dag_generator.common.masking import Secrets
 from sqlmesh_dag_generator.engine.observe.console import TaskConsole, console_for
 from sqlmesh_dag_generator.engine.observe.recorder import Recorder
 from sqlmesh_dag_generator.engine.session.config import read_configs
 from sqlmesh_dag_generator.engine.session.locks import Locks, duckdb_files
-from sqlmesh_dag_generator.engine.session.model_cache import ModelCache
+from sqlmesh_dag_generator.engine.session.opened_files import ModelCache
+from sqlmesh_dag_generator.engine.session.project_env import inside
 from sqlmesh_dag_generator.engine.session.stop import Stop
-from sqlmesh_dag_generator.engine.session.surroundings import inside
 from sqlmesh_dag_generator.engine.session.threads import connect_by_thread
 from sqlmesh_dag_generator.errors import ProjectError, RunError
-from sqlmesh_dag_generator.graph.project import (
+from sqlmesh_dag_generator.graph.files import (
     LOCKING_STORES,
     digest,
     private_folder,
@@ -36,8 +36,13 @@ from sqlmesh_dag_generator.graph.project import (
     warn_of_other_gateway,
     writable,
 )
-from sqlmesh_dag_generator.protocol.messages import Concern, Connected, Looking, Warned
-from sqlmesh_dag_generator.protocol.project import Project
+from sqlmesh_dag_generator.protocol.messages import (
+    Connected,
+    Project,
+    StateSource,
+    Warned,
+    WarningKind,
+)
 
 #: The servers' own words for what no retry mends. Any other failure to connect may be an outage.
 _REFUSED = re.compile(
@@ -94,7 +99,7 @@ class Session:
 
     def __enter__(self) -> Session:
         require_files(self.project)
-        with collector_paused(), ExitStack() as stack:
+        with gc_paused(), ExitStack() as stack:
             stack.enter_context(inside(self.project))
             stack.callback(set_console, get_console())
             self.secrets.add(self.project.credentials)
@@ -131,7 +136,7 @@ class Session:
     def new_console(self) -> TaskConsole:
         return console_for(self.recorder, self.secrets.hide)
 
-    def warn(self, kind: Concern, model: str | None, text: str) -> None:
+    def warn(self, kind: WarningKind, model: str | None, text: str) -> None:
         self.recorder.send(Warned(kind, model, self.secrets.hide(text)))
 
     @property
@@ -147,7 +152,7 @@ class Session:
     def is_state_in_memory(self) -> bool:
         return self.state_connection.type_ == "duckdb" and not duckdb_files(self.state_connection)
 
-    def take_turn(self, gateways: Iterable[str | None] = ()) -> None:
+    def lock_duckdb_files(self, gateways: Iterable[str | None] = ()) -> None:
         """Locks the DuckDB files of the connections in use, before anything opens them."""
         others = [
             self.context.config.get_connection(name) for name in sorted(filter(None, gateways))
@@ -165,10 +170,10 @@ class Session:
             sorted(map(str, files)),
             schema,
         ]
-        self.recorder.send(Looking(digest([address, self.environment])[:16], self.environment))
+        self.recorder.send(StateSource(digest([address, self.environment])[:16], self.environment))
         if not all(path.exists() for path in files):
             return None
-        self.take_turn()
+        self.lock_duckdb_files()
         state: Any = self.context._new_state_sync()
         self._exit.callback(state.close)
         # While a long query runs this connection is idle, and the server may end it.
@@ -188,7 +193,7 @@ class Session:
     @cached_property
     def evaluator(self) -> SnapshotEvaluator:
         """What runs SQL in the warehouse, once that is known to be the right one and reachable."""
-        self.take_turn()
+        self.lock_duckdb_files()
         connection = self.context.connection_config
         self._reach(self.context.engine_adapter, connection, "warehouse")
         warehouses = {}
@@ -224,11 +229,11 @@ class Session:
 
     def load(self) -> Context:
         """Loads the files, for work that needs them. It connects as a plan would."""
-        self.take_turn()
+        self.lock_duckdb_files()
         # Either raises an error that is clearer than SQLMesh's would be.
         _ = self.state, self.evaluator
         self.model_cache.read_project()
-        self.take_turn(
+        self.lock_duckdb_files(
             model.gateway for model in self.context.models.values() if not model.kind.is_external
         )
         return self.context

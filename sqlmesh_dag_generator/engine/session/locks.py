@@ -18,7 +18,7 @@ from sqlmesh.core.config.connection import ConnectionConfig, DuckDBConnectionCon
 
 from sqlmesh_dag_generator.engine.session.stop import Stop
 from sqlmesh_dag_generator.errors import Stopped
-from sqlmesh_dag_generator.graph.project import LOCKING_STORES
+from sqlmesh_dag_generator.graph.files import LOCKING_STORES
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from datetime import timedelta
 import pytest
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator import times
 from sqlmesh_dag_generator.cli import main
+from sqlmesh_dag_generator.common import times
 from tests.airflow.test_waiting import SIGNAL
 from tests.support import trouble
 from tests.support.projects import BY_TIME, feed, millis, moment, reads, ticks

@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from scripts import local_airflow, workbench
-from sqlmesh_dag_generator import airflow_compat, times
+from sqlmesh_dag_generator import airflow_compat
+from sqlmesh_dag_generator.common import times
 from tests.airflow.test_scheduler import Cluster
 from tests.support import trouble
 from tests.support.browser import chromium

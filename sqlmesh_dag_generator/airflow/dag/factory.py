@@ -1,0 +1,156 @@
+"""What the generator asks of Airflow: single tasks, a project's tasks, and whole DAGs."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.airflow.dag.builder import Builder
+from sqlmesh_dag_generator.airflow.dag.settings import new_dag, task_defaults
+from sqlmesh_dag_generator.airflow.operators.announcing import AnnouncingOperator
+from sqlmesh_dag_generator.airflow.operators.lifecycle import SQLMeshStartOperator
+from sqlmesh_dag_generator.airflow.run.conf import add_form
+from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
+from sqlmesh_dag_generator.blueprint import ids
+from sqlmesh_dag_generator.blueprint.cards import DAG_HEADING, dag_card, helper_card
+from sqlmesh_dag_generator.blueprint.groups import Split, schedule_of
+from sqlmesh_dag_generator.blueprint.layout import Blueprint, Neighbours
+from sqlmesh_dag_generator.blueprint.triggers import asset_uri, triggers_by_model, whole_dag_trigger
+from sqlmesh_dag_generator.config import DAGGeneratorConfig
+from sqlmesh_dag_generator.errors import ConfigError, SQLMeshDagError
+from sqlmesh_dag_generator.graph.files import absolute
+from sqlmesh_dag_generator.graph.model import Model
+from sqlmesh_dag_generator.project.workspace import Workspace, project_of
+from sqlmesh_dag_generator.runners.factory import require_sendable
+
+log = logging.getLogger(__name__)
+
+
+def add_task(dag: Any, workspace: Workspace, operator: Any, arguments: dict[str, Any]) -> Any:
+    # An argument that is None would override the DAG's default_args.
+    given = {key: value for key, value in arguments.items() if value is not None}
+    defaults = task_defaults(workspace.config.airflow)
+    task = operator(
+        dag=dag, pipeline=Pipeline(workspace, workspace.config), **{**defaults, **given}
+    )
+    add_form(dag, task.form())
+    if workspace.config.generation.model_docs and not task.doc_md:
+        task.doc_md = helper_card(task.command)
+    if task.command in ("backfill", "restate"):
+        workspace.forms.setdefault(task.command, task.dag_id)
+    # What is loaded into an environment apart is no news for those who read prod.
+    if isinstance(task, AnnouncingOperator) and not getattr(task, "is_apart", False):
+        announce_after(task, workspace)
+    return task
+
+
+def add_tasks(
+    dag: Any,
+    workspace: Workspace,
+    config: DAGGeneratorConfig,
+    models: dict[str, Model],
+    neighbours: Neighbours | None = None,
+) -> dict[str, Any]:
+    require_sendable(config.execution, project_of(config))
+    has_run_end = workspace.graph.has_run_end
+    blueprint = Blueprint(workspace.inventory, config, models, dag.dag_id, has_run_end, neighbours)
+    workspace.dags[dag.dag_id] = dag
+    if not dag.doc_md:
+        dag.doc_md = _card(config, models)
+    elif dag.doc_md.startswith(DAG_HEADING) and _has_models(dag):
+        dag.doc_md += f"\n{_card(config, models) or ''}"
+    return Builder(dag, blueprint, workspace).build()
+
+
+def _has_models(dag: Any) -> bool:
+    return any(isinstance(task, SQLMeshStartOperator) for task in dag.tasks)
+
+
+def empty_dag(
+    config: DAGGeneratorConfig, models: dict[str, Model], schedule: Any, select: Any = None
+) -> Any:
+    return new_dag(config.airflow, schedule, _card(config, models, select))
+
+
+def _card(config: DAGGeneratorConfig, models: dict[str, Model], select: Any = None) -> str | None:
+    if not config.generation.model_docs:
+        return None
+    project = ", ".join(Path(absolute(path)).name for path in config.sqlmesh.paths)
+    selection = " ".join(select or config.generation.select)
+    return dag_card(models, project, config.sqlmesh.gateway, selection)
+
+
+def group_dags(workspace: Workspace, config: DAGGeneratorConfig, strict: bool) -> dict[str, Any]:
+    split = Split(workspace.inventory, config)
+    for overlap in split.overlaps():
+        if strict:
+            raise ConfigError(f"{overlap} Exclude them from all groups but one.")
+        log.warning("%s", overlap)
+    settings = {plan.group.dag_id: plan.config.generation for plan in split.plans}
+    nodes = workspace.inventory.lineage.nodes
+    dags = {}
+    for plan in split.plans:
+        schedule = schedule_of(plan.config, plan.models)
+        if plan.starts_on_assets:
+            upstreams = plan.external_upstreams.items()
+            schedule = compat.any_of(
+                [asset_uri(nodes[name], settings[owner]) for name, owner in upstreams]
+            )
+        dag = dags[plan.group.dag_id] = empty_dag(
+            plan.config, plan.models, schedule, plan.group.select
+        )
+        add_tasks(dag, workspace, plan.config, plan.models, split.neighbours(plan))
+    return dags
+
+
+#: The models whose new data starts a DAG, the end of the trigger's id, and its arguments.
+_Trigger = tuple[list[str], str, dict[str, Any]]
+
+
+def announce_after(task: Any, workspace: Workspace) -> None:
+    try:
+        uris, triggers = _announcements(workspace)
+    except SQLMeshDagError as error:
+        # The task may well be wanted while the project's files do not load.
+        log.warning("%s will emit no asset event and start no DAG. %s", task.task_id, error)
+        return
+    task.emit(uris)
+    for models, ending, arguments in triggers:
+        if (target := arguments["trigger_dag_id"]) == task.dag_id:
+            continue
+        from sqlmesh_dag_generator.airflow.operators.trigger_dag import SQLMeshTriggerOperator
+
+        after = f"{task.task_id.rpartition('.')[2]}__{ending}"
+        task.has_triggers = True
+        task >> SQLMeshTriggerOperator(
+            task_id=ids.prefixed(ids.trigger_id(target, after), None),
+            dag=task.dag,
+            pipeline=task.pipeline,
+            models=models,
+            loaded_by=task.task_id,
+            **{**task_defaults(workspace.config.airflow), **arguments},
+        )
+
+
+def _announcements(workspace: Workspace) -> tuple[dict[str, str], list[_Trigger]]:
+    """Those of the DAG, or of the DAGs, that the same settings make."""
+    inventory, config = workspace.inventory, workspace.config
+    dags = [(config, workspace.models, frozenset[str]())]
+    if config.dag_groups:
+        split = Split(inventory, config)
+        dags = [(p.config, p.models, split.neighbours(p).announced) for p in split.plans]
+    uris, triggers = {}, []
+    for own, selection, awaited in dags:
+        settings = own.generation
+        models = {n: m for n, m in selection.items() if m.has_intervals and not m.is_source}
+        for name, model in models.items():
+            if settings.emit_datasets or name in awaited:
+                uris[name] = asset_uri(model, settings)
+        for name, found in triggers_by_model(models, settings, inventory.selector).items():
+            triggers += [([name], inventory.ids.of(name), arguments) for arguments in found]
+        if settings.trigger_dag_id:
+            dag_id = own.airflow.dag_id
+            triggers.append((list(models), dag_id, whole_dag_trigger(settings, dag_id)))
+    return uris, sorted(triggers, key=lambda trigger: trigger[1])

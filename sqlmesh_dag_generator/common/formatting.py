@@ -1,0 +1,103 @@
+"""Phrases that messages and logs share."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import signal
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from sqlmesh_dag_generator.common import times
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|.?)")
+
+
+def did_you_mean(typed: str, known: Iterable[str], prefix: str = "", cutoff: float = 0.6) -> str:
+    """A sentence, with a leading space, that offers the nearest known word. Empty if none is."""
+    spellings = {word.lower(): word for word in known}
+    nearest = difflib.get_close_matches(typed.lower(), spellings, n=1, cutoff=cutoff)
+    return f" Did you mean {prefix}{spellings[nearest[0]]}?" if nearest else ""
+
+
+def counted(number: int, noun: str) -> str:
+    plural = "es" if noun.endswith("ch") else "s"
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def so_many(some: int, total: int, noun: str) -> str:
+    """The subject and verb of "2 of 5 models are due"."""
+    if not some:
+        return f"no {noun} is"
+    return f"{some:,} of {counted(total, noun)} {'is' if some == 1 else 'are'}"
+
+
+def listed(names: Iterable[str], limit: int = 8) -> str:
+    """The first few names, so that a message about a thousand models stays readable."""
+    everything = list(names)
+    shown = ", ".join(everything[:limit])
+    return shown if len(everything) <= limit else f"{shown} and {len(everything) - limit:,} more"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    if seconds < 2 * 3600:
+        return f"{seconds / 60:.0f} min"
+    if seconds < 2 * 86400:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 86400:.1f} days"
+
+
+def unquoted(name: str) -> str:
+    """`"db"."dwh"."orders"` as people write it."""
+    return name.replace('"', "").replace("`", "")
+
+
+def without_ansi(text: str) -> str:
+    """SQLGlot underlines part of a parse error, and SQLMesh colours its console."""
+    return _ANSI.sub("", text)
+
+
+def how_it_ended(status: int) -> str:
+    # A shell, uv and a container report a signal as 128 and its number.
+    number = -status if status < 0 else status - 128
+    if number not in {*signal.Signals}:
+        return f"ended with status {status}"
+    hint = ", as happens when memory runs out" if number == signal.SIGKILL else ""
+    return f"was ended by {signal.Signals(number).name}{hint}"
+
+
+def over_time(model: str, seconds: float) -> str:
+    return (
+        f"{model} was cancelled: it took longer than its execution_timeout of {duration(seconds)}."
+    )
+
+
+def lacks(model: str, start: datetime, end: datetime, intervals: int) -> str:
+    span = times.describe([(times.to_millis(start), times.to_millis(end))])
+    return f"{model} lacks {span} ({counted(intervals, 'interval')})"
+
+
+def audit_finds(audit: str, model: str, rows: int) -> str:
+    return f"The audit {audit} found {counted(rows, 'row')} in {model}."
+
+
+def on_one_line(text: str) -> str:
+    """A project's own words must not move the cursor or break a line."""
+    return _CONTROL.sub(" ", text)
+
+
+def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """By hand, because rich takes a second to lay out a thousand rows."""
+    cells = [[on_one_line(cell) for cell in row] for row in (head, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def nothing_done(model: str, is_audited: bool, why: str) -> str:
+    """`is_audited` is for what has no rows of its own: a source or a standalone audit."""
+    return f"Nothing {'audited for' if is_audited else 'loaded into'} {model}: {why}."

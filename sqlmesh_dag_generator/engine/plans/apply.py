@@ -1,0 +1,192 @@
+"""Applies a plan, for a deploy or a restatement: one at a time, and beside the model tasks."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from sqlmesh.core.plan import Plan
+from sqlmesh.core.snapshot import Snapshot, SnapshotEvaluator
+from sqlmesh.utils.errors import ConflictingPlanError, LinterError, PlanError, SQLMeshError
+
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.formatting import counted, listed, unquoted
+from sqlmesh_dag_generator.engine.intervals.batches import Tally, TallyingScheduler
+from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
+from sqlmesh_dag_generator.engine.intervals.invalidation import Invalidator, mark_pending
+from sqlmesh_dag_generator.engine.intervals.policy import IntervalPolicy
+from sqlmesh_dag_generator.engine.plans.policy import PlanPolicy
+from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.errors import NotDeployed, ProjectError, RunError
+from sqlmesh_dag_generator.protocol.requests import Policy, Window
+from sqlmesh_dag_generator.protocol.results import Changes, Spans
+
+log = logging.getLogger(__name__)
+
+_NO_TABLE = re.compile("does not exist|doesn't exist|not found", re.I)
+
+
+@contextmanager
+def only_plan(session: Session) -> Iterator[None]:
+    # Reaches the state store first, for its clear error if that cannot be done.
+    session.lock_duckdb_files()
+    _ = session.state
+    with session.locks.hold(f"the plan lock of {session.environment}", "plan", session.environment):
+        # Whoever held the lock may have set the state store up.
+        if not session.state:
+            del session.state
+        yield
+
+
+@contextmanager
+def explained(session: Session) -> Iterator[None]:
+    try:
+        yield
+    except (PlanError, LinterError) as error:
+        fix = ""
+        if "destructive" in str(error):
+            conf = '{"allow_destructive_models": ["<model>"]}'
+            fix = f"To accept the loss, trigger the DAG with {conf}."
+        lines = [f"Nothing was deployed. {error}", *session.console.findings, fix]
+        raise ProjectError("\n".join(filter(None, lines))) from None
+
+
+class _PlanScheduler(TallyingScheduler):
+    allowance: PlanPolicy
+
+    def _check_ready_intervals(
+        self, snapshot: Snapshot, intervals: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        # As for a signal that is not ready, SQLMesh makes the table and holds its children back.
+        allowed = self.allowance.of(snapshot.name, intervals)
+        return allowed and super()._check_ready_intervals(snapshot, allowed, *args, **kwargs)
+
+    def evaluate(self, snapshot: Snapshot, start: Any, end: Any, *args: Any, **kwargs: Any) -> Any:
+        results = super().evaluate(snapshot, start, end, *args, **kwargs)
+        if snapshot.name in self.allowance.provisional:
+            mark_pending(self.state_sync, {snapshot: [(start, end)]})
+        return results
+
+
+def apply(session: Session, plan: Plan, allowance: PlanPolicy) -> dict[str, Spans]:
+    """Returns the intervals that were really loaded, by model."""
+    context = session.context
+    tallies: dict[str, Tally] = defaultdict(Tally)
+    with ExitStack() as locks, session.recorder.run(session.environment, None, None):
+        live = _live_tables(plan)
+        for snapshot in live:
+            name = snapshot.name
+            locks.enter_context(
+                session.locks.hold(unquoted(name), "model", name, snapshot.version or "")
+            )
+        reloads = _reloads(session, live)
+
+        def create_scheduler(snapshots: Iterable[Snapshot], evaluator: SnapshotEvaluator) -> Any:
+            scheduler = _PlanScheduler(session, snapshots, evaluator, context.state_sync)
+            scheduler.allowance, scheduler.tallies, scheduler.reloads = allowance, tallies, reloads
+            return scheduler
+
+        vars(context)["create_scheduler"] = create_scheduler
+        try:
+            context.apply(plan)
+        except ConflictingPlanError as error:
+            raise RunError(f"Another plan came first. {error}") from None
+        except SQLMeshError as error:
+            session.stop.raise_if_requested()
+            text = "\n".join([str(error), *session.console.findings])
+            if _NO_TABLE.search(text) and changes_of(plan, allowance).deferred:
+                text += (
+                    "\nA source must exist when its readers are deployed, even if it is empty. "
+                    "If a task of yours creates it, put that task before this one."
+                )
+            raise RunError(text) from None
+    return {name: times.merge(tallies[name].intervals) for name in sorted(tallies)}
+
+
+def _live_tables(plan: Plan) -> list[Snapshot]:
+    """Of the tables that the plan loads, those to which a model's task may be writing."""
+    diff = plan.context_diff
+    loaded = [plan.snapshots[missing.snapshot_id] for missing in plan.missing_intervals]
+    return [
+        snapshot
+        for snapshot in sorted(loaded, key=lambda snapshot: snapshot.name)
+        if snapshot.snapshot_id not in diff.added
+        and diff.modified_snapshots.get(snapshot.name, [snapshot])[-1].version == snapshot.version
+    ]
+
+
+def live_allowance(session: Session) -> IntervalPolicy | None:
+    """For what is deployed before the plan. None if nothing is."""
+    try:
+        return IntervalPolicy(session, Deployment(session), Window(times.now()), Policy())
+    except NotDeployed:
+        return None
+
+
+def _reloads(session: Session, live: list[Snapshot]) -> Invalidator | None:
+    if not (allowance := live_allowance(session)):
+        return None
+    # Now, while state still shows their gaps.
+    allowance.deployment.read(s.name for s in live if s.name in allowance.deployment)
+    return Invalidator(session, allowance)
+
+
+def changes_of(plan: Plan, allowance: PlanPolicy) -> Changes:
+    diff = plan.context_diff
+    missing = {m.snapshot_id.name: m.intervals for m in plan.missing_intervals}
+    allowed = {name: allowance.of(name, intervals) for name, intervals in missing.items()}
+    return Changes(
+        added=sorted(snapshot.name for snapshot in diff.added),
+        changed=sorted(diff.modified_snapshots),
+        removed=sorted(snapshot.name for snapshot in diff.removed_snapshots),
+        backfill={name: times.merge(spans) for name, spans in allowed.items() if spans},
+        deferred=[name for name in missing if len(allowed[name]) < len(missing[name])],
+    )
+
+
+def log_plan(plan: Plan, changes: Changes, details: bool) -> None:
+    diff = plan.context_diff
+    log.info(
+        "The plan: %d added, %d changed, %d removed; %s to backfill.",
+        *map(len, (changes.added, changes.changed, changes.removed)),
+        counted(len(changes.backfill), "model"),
+    )
+    if changes.deferred:
+        log.info(
+            "These wait for tasks that come after the plan, so their own tasks load the rest: %s.",
+            listed(map(unquoted, changes.deferred)),
+        )
+    if not details:
+        return
+    for name in changes.added:
+        log.info("  added     %s", unquoted(name))
+    for name in changes.changed:
+        snapshot = diff.modified_snapshots[name][0]
+        category = snapshot.change_category.name if snapshot.change_category else "uncategorized"
+        how = category.lower().replace("_", " ") + (
+            ", forward-only" if snapshot.is_forward_only else ""
+        )
+        line = f"  changed   {unquoted(name)} ({how})"
+        if text := None if diff.indirectly_modified(name) else diff.text_diff(name):
+            for part in (f"::group::{line}", text, "::endgroup::"):
+                log.info("%s", part)
+        else:
+            log.info("%s", line)
+    for name in changes.removed:
+        log.info("  removed   %s", unquoted(name))
+    for name, spans in changes.backfill.items():
+        log.info("  backfill  %s: %s", unquoted(name), times.describe(spans))
+    for changed, what in (
+        (diff.has_requirement_changes, "Python requirements"),
+        (diff.has_environment_statements_changes, "before_all or after_all"),
+        (
+            diff.is_unfinalized_environment,
+            "the last plan did not finish, and this one completes it",
+        ),
+    ):
+        if changed:
+            log.info("  also      %s", what)

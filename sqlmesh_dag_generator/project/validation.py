@@ -1,0 +1,193 @@
+"""Every problem that can be found before a deploy, each with its fix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sqlmesh_dag_generator.blueprint import model_checks
+from sqlmesh_dag_generator.blueprint.groups import Split
+from sqlmesh_dag_generator.blueprint.inventory import Inventory
+from sqlmesh_dag_generator.blueprint.layout import Blueprint, Neighbours
+from sqlmesh_dag_generator.blueprint.overrides import default_arguments
+from sqlmesh_dag_generator.common.formatting import listed
+from sqlmesh_dag_generator.config import DAGGeneratorConfig
+from sqlmesh_dag_generator.config.section import airflow_id
+from sqlmesh_dag_generator.errors import SQLMeshDagError
+from sqlmesh_dag_generator.graph.files import LOCKING_STORES, absolute, project_files
+from sqlmesh_dag_generator.graph.model import Lineage, Model, reach
+from sqlmesh_dag_generator.project.workspace import Workspace, project_of
+from sqlmesh_dag_generator.runners.factory import check_runner
+
+
+@dataclass
+class Report:
+    #: Each problem with its fix, which is empty where the problem's own words say it.
+    problems: list[tuple[str, str]] = field(default_factory=list)
+    #: Worth knowing, and nothing to mend.
+    notes: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        try:
+            yield
+        except SQLMeshDagError as error:
+            # Reading the project repeats what is wrong with its runner, in more words.
+            if not any(str(error).endswith(known) for known, _ in self.problems):
+                self.problems.append((str(error), ""))
+
+
+def examine(workspace: Workspace) -> Report:
+    report, config = Report(), workspace.config
+    with report.catching():
+        airflow_id(config.airflow.dag_id)
+    report.problems += _stray_external_models(config.sqlmesh.paths)
+    groups = (group.execution for group in config.dag_groups if group.execution)
+    for execution in (config.execution, *groups):
+        with report.catching():
+            check_runner(execution, project_of(config))
+        if execution.pod:
+            report.notes.append("The pod's image was not tried. --status starts a pod.")
+    report.notes = list(dict.fromkeys(report.notes))
+    with report.catching():
+        _examine_project(workspace, report)
+    report.problems = list(dict.fromkeys(report.problems))
+    return report
+
+
+def _examine_project(workspace: Workspace, report: Report) -> None:
+    graph, config, settings = workspace.graph, workspace.config, workspace.config.generation
+    _state_store(workspace, report)
+    if settings.graph_cache == "frozen":
+        with report.catching():
+            if workspace.cache.frozen().models != graph.models:
+                report.problems.append(
+                    ("The compiled graph is older than the project.", "Run --compile.")
+                )
+    # If the selection is wrong, the other checks still have every model to look at.
+    models = graph.models
+    with report.catching():
+        workspace.inventory.selector.check_named()
+    with report.catching():
+        models = workspace.models
+    report.problems += model_checks.broken_rules(models.values(), settings.model_checks)
+    report.problems += model_checks.missing_merges(models.values())
+    report.problems += _without_start(models.values(), graph.lineage)
+    if settings.upstream_coverage != "strict":
+        report.problems += _outrunning_parents(models.values(), graph.lineage)
+
+    inventory = workspace.inventory
+    fix = "Rename one of them, so that each task's id is its model's name."
+    report.problems += [
+        (clash, fix) for clash in model_checks.id_clashes(inventory.ids, models.values())
+    ]
+    if not config.dag_groups:
+        _lay_out(inventory, config, inventory.in_order(models), None, report)
+    else:
+        with report.catching():
+            split = Split(inventory, config)
+            report.notes += split.overlaps()
+            if unclaimed := listed(model.display_name for model in split.unclaimed):
+                report.notes.append(f"In no DAG group: {unclaimed}.")
+            for plan in split.plans:
+                _lay_out(inventory, plan.config, plan.models, split.neighbours(plan), report)
+    report.problems += [(complaint, "") for complaint in inventory.selector.complaints]
+
+
+def _lay_out(
+    inventory: Inventory,
+    config: DAGGeneratorConfig,
+    models: dict[str, Model],
+    neighbours: Neighbours | None,
+    report: Report,
+) -> None:
+    with report.catching():
+        default_arguments(config.airflow.default_args)
+    with report.catching():
+        Blueprint(inventory, config, models, config.airflow.dag_id, False, neighbours)
+    schedule = config.airflow.schedule_interval
+    if isinstance(schedule, str) and schedule not in ("@once", "@continuous"):
+        report.notes += model_checks.too_coarse(models.values(), [(schedule, "UTC")])
+
+
+def _state_store(workspace: Workspace, report: Report) -> None:
+    graph, settings = workspace.graph, workspace.config.sqlmesh
+    injected = settings.state_connection_config
+    if injected is not None and not isinstance(injected, dict):
+        report.notes.append("The state connection is looked up by tasks, so it was not checked.")
+        return
+    state_type = injected.get("type") if injected else graph.state_type
+    if graph.state_in_memory and not injected and settings.connection_config is None:
+        report.problems.append(
+            (
+                "State is in an in-memory DuckDB, which no task can share with the next.",
+                "Give the connection a `database` file.",
+            )
+        )
+    elif "duckdb" in (state_type, graph.warehouse_type):
+        report.notes.append(
+            "A DuckDB file admits one writer, so tasks take turns, and must share a disk."
+        )
+    elif state_type not in LOCKING_STORES:
+        report.problems.append(
+            (
+                f"State is in {state_type}, which has no locks. Within one DAG, a model has one "
+                "task at a time and no child fills it; but a second DAG or a backfill could load "
+                "it twice.",
+                "Give the gateway a Postgres or MySQL state_connection.",
+            )
+        )
+
+
+def _without_start(models: Iterable[Model], lineage: Lineage) -> list[tuple[str, str]]:
+    anchored = reach(
+        (name for name, model in lineage.nodes.items() if model.start), lineage.children
+    )
+    return [
+        (
+            f"{model.display_name} is incremental and has no start, nor has any ancestor. SQLMesh "
+            "then looks only at the latest period, and what an outage misses is never loaded.",
+            f"Add `start '<date>'` to {model.home}, or to model_defaults.",
+        )
+        for model in models
+        if model.is_incremental and model.name not in anchored
+    ]
+
+
+def _outrunning_parents(models: Iterable[Model], lineage: Lineage) -> list[tuple[str, str]]:
+    see_through = {n: m.dependencies for n, m in lineage.nodes.items() if m.is_see_through}
+    return [
+        (
+            f"{model.display_name} ({model.interval_unit.name}) reads {parent.display_name} "
+            f"({parent.interval_unit.name}), which is coarser. It records intervals as done "
+            "before the parent has their rows, and never gets them.",
+            "Give both the same cron, or set upstream_coverage: strict.",
+        )
+        for model in models
+        if model.kind == "INCREMENTAL_BY_TIME_RANGE" and model.interval_unit
+        for parent in (
+            lineage.nodes[name] for name in sorted(reach(model.dependencies, see_through))
+        )
+        if parent.kind == model.kind and parent.interval_unit
+        if parent.interval_unit.minutes > model.interval_unit.minutes
+    ]
+
+
+def _stray_external_models(roots: Iterable[str]) -> list[tuple[str, str]]:
+    strays = []
+    for root in map(absolute, roots):
+        for file in project_files(root):
+            path = Path(file).relative_to(root)
+            in_folder = path.parts[0] == "external_models"
+            meant = in_folder or path.name.lower().startswith("external_models")
+            read = str(path) == "external_models.yaml" or (in_folder and path.suffix == ".yaml")
+            if meant and not read and path.suffix.lower() in (".yaml", ".yml"):
+                strays.append(
+                    (
+                        f"SQLMesh does not read {path}, so the tables in it are undeclared.",
+                        "Move it to external_models.yaml, or to external_models/<name>.yaml.",
+                    )
+                )
+    return strays

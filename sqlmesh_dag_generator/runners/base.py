@@ -1,0 +1,82 @@
+"""Asks the engine one thing through a runner, and waits where a timeout or a kill can reach."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any
+
+from sqlmesh_dag_generator import errors
+from sqlmesh_dag_generator.protocol import GRACE_SECONDS
+from sqlmesh_dag_generator.protocol.messages import Failure, Logged, Message, Open, Send
+from sqlmesh_dag_generator.protocol.requests import Request
+from sqlmesh_dag_generator.protocol.results import R, Result
+
+log = logging.getLogger(__name__)
+
+
+_LOGGERS = ("", "sqlmesh", "sqlmesh_dag_generator")
+
+
+class Runner(ABC):
+    """Serves one request. It knows how messages travel, and not what they mean."""
+
+    @abstractmethod
+    def start(
+        self, opening: Open, request: Request[Any], receive: Send, stopping: threading.Event
+    ) -> None:
+        """From then on it calls `receive`, on other threads, up to a result or a `Failure`."""
+
+    @abstractmethod
+    def cancel(self) -> None: ...
+
+    def close(self) -> None:  # noqa: B027 - a thread leaves nothing behind
+        """Leaves no process and no pod, however far `start` came."""
+
+
+def ask(
+    runner: Runner,
+    opening: Open,
+    request: Request[R],
+    report: Send = lambda message: None,
+    stopping: threading.Event | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> R:
+    end: Future[Any] = Future()
+    stopping = stopping or threading.Event()
+
+    def receive(message: Message) -> None:
+        if isinstance(message, (Result, Failure)):
+            with suppress(InvalidStateError):
+                end.set_result(message)
+        elif isinstance(message, Logged):
+            logging.getLogger(message.logger).log(message.level, "%s", message.text)
+        elif not end.done():
+            report(message)
+
+    levels = {name: logging.getLogger(name).getEffectiveLevel() for name in _LOGGERS}
+    with closing(runner):
+        runner.start(replace(opening, log_levels=levels), request, receive, stopping)
+        try:
+            while not wait([end], timeout=0.25).done and not stopping.is_set():
+                meanwhile()
+        finally:
+            if not end.done():
+                log.warning("Stopping: the running queries are being cancelled.")
+                runner.cancel()
+                wait([end], timeout=GRACE_SECONDS + 0.5)
+        answer = end.result() if end.done() else None
+    if isinstance(answer, Failure):
+        raise error_of(answer)
+    if answer is None:
+        raise errors.Stopped
+    return answer
+
+
+def error_of(failure: Failure) -> errors.SQLMeshDagError:
+    return getattr(errors, failure.fault.value)(failure.text)
