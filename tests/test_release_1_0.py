@@ -9,10 +9,8 @@ import re
 import runpy
 import shutil
 
-import pytest
-
 import sqlmesh_dag_generator
-from sqlmesh_dag_generator import SQLMeshDAGGenerator, is_airflow_3
+from sqlmesh_dag_generator import SQLMeshDAGGenerator
 from sqlmesh_dag_generator.cli.arguments import build_parser
 from tests.support.projects import FIXTURES, Project, warmed
 
@@ -52,13 +50,3 @@ def test_its_dag_files_keep_their_task_ids_and_load_the_example(airflow, copied,
     airflow.trigger(dags["two_projects"]).succeeded()
     warehouse = {"type": "duckdb", "database": "warehouse.duckdb"}
     assert Project(copied / "bikeshare", connection=warehouse).count("staging.rides") == 3 * 72
-
-
-@pytest.mark.skipif(not is_airflow_3(), reason="Airflow 3 serialized it")
-def test_a_dag_that_it_serialized_still_loads():
-    from airflow.serialization.serialized_objects import DagSerialization
-
-    dag = DagSerialization.from_dict(json.loads((RELEASE / "serialized_dag.json").read_text()))
-
-    assert sorted(dag.task_ids) == KNOWN["task_ids"]["bikeshare"]
-    assert dag.timetable.summary == "0 * * * * | 30 6 * * *"

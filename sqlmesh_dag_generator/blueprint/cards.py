@@ -98,8 +98,7 @@ def model_card(model: Model, lineage: Lineage, loaded_in: str | None = None) -> 
         "Read by": names(lineage.children[model.name]),
         "File": model.path,
     }
-    # A graph that an earlier release compiled has only the names.
-    audits = [f"- {text(audit)}" for audit in model.audit_uses or model.audits]
+    audits = [f"- {text(audit)}" for audit in model.audit_uses]
     comments = model.column_descriptions
     columns = [
         f"| {text(name)} | {text(kind)} | {text(comments.get(name, ''))} |"

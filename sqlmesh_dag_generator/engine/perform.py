@@ -21,6 +21,7 @@ from sqlmesh_dag_generator.engine.handlers import (
     status,
     upstream,
 )
+from sqlmesh_dag_generator.engine.internals.context import load_materializations
 from sqlmesh_dag_generator.engine.observe.console import sql_sent_to
 from sqlmesh_dag_generator.engine.observe.recorder import Recorder
 from sqlmesh_dag_generator.engine.observe.scope import observed_by
@@ -68,7 +69,7 @@ def perform(project: Project, request: requests.Request[R], recorder: Recorder, 
     with sql_sent_to(recorder), opened(project, recorder, stop, _needs_threads(request)) as session:
         session.require_catalog()
         # Before any snapshot is read, since a custom kind decides how its model is parsed.
-        session.context._load_materializations()
+        load_materializations(session.context)
         with observed_by(recorder, session.users_console):
             return _HANDLERS[type(request)](session, request)
 

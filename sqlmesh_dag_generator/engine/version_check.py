@@ -1,4 +1,4 @@
-"""Whether this interpreter has a SQLMesh that the engine can work with."""
+"""Imports SQLMesh, and checks that the engine can work with this version of it."""
 
 from __future__ import annotations
 
@@ -7,29 +7,13 @@ import gc
 import importlib
 import importlib.util
 import os
-import pkgutil
 import sys
 from functools import cache
 
 from sqlmesh_dag_generator.common.gc_tuning import gc_paused
+from sqlmesh_dag_generator.engine import internals
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.version import __version__
-
-#: The private parts of SQLMesh's classes that the engine calls, reads or replaces.
-_INTERNALS = {
-    "core.context:Context": "_load_materializations _new_state_sync _projects _requirements "
-    "_excluded_requirements _environment_statements",
-    "core.config.connection:ConnectionConfig": "_connection_factory_with_kwargs _engine_adapter",
-    "core.config.connection:BaseDuckDBConnectionConfig": "_data_file_to_adapter",
-    "core.engine_adapter.base:EngineAdapter": "_execute _connection_pool _pre_ping "
-    "_data_object_cache",
-    "core.plan.builder:PlanBuilder": "_context_diff _backfill_models",
-    "core.scheduler:Scheduler": "_check_ready_intervals",
-    "core.state_sync.db.environment:EnvironmentState": "_create_expiration_filter_expr",
-    "core.state_sync.db.snapshot:SnapshotState": "_get_snapshots_expressions",
-    "utils.connection_pool:ThreadLocalConnectionPool": "_thread_cursors _thread_cursors_lock "
-    "_thread_connections _thread_connections_lock _thread_attributes _discard_transaction",
-}
 
 
 @cache
@@ -37,7 +21,7 @@ def require_sqlmesh() -> None:
     """Imports SQLMesh and the engine."""
     with gc_paused():
         _import_and_check()
-        # Or the collector would walk all of that three times, as it ages: a tenth of a task.
+        # Otherwise the garbage collector walks these objects three times, a tenth of a task.
         gc.freeze()
     # What is frozen outlives the interpreter, and DuckDB can abort a process if it closes so late.
     atexit.register(gc.unfreeze)
@@ -58,11 +42,7 @@ def _import_and_check() -> None:
         ) from None
     try:
         importlib.import_module("sqlmesh_dag_generator.engine.serving")
-        lacking = [
-            f"it lacks {path.partition(':')[2]}.{name}"
-            for path, names in _INTERNALS.items()
-            for name in sorted({*names.split()} - _members(pkgutil.resolve_name(f"sqlmesh.{path}")))
-        ]
+        lacking = [f"it lacks {name}" for name in internals.MISSING]
     except (ImportError, AttributeError) as error:
         lacking = [str(error)]
     if lacking:
@@ -73,16 +53,11 @@ def _import_and_check() -> None:
         )
 
 
-def _members(cls: type) -> set[str]:
-    """With what its constructors set."""
-    constructors = (getattr(vars(base).get("__init__"), "__code__", None) for base in cls.__mro__)
-    return {*dir(cls), *(name for code in constructors if code for name in code.co_names)}
-
-
 _NO_STATISTICS = "SQLMESH__DISABLE_ANONYMIZED_ANALYTICS"
 
 
 def warm_up() -> None:
+    """Imports what every task needs, in a process that is about to fork."""
     if not importlib.util.find_spec("sqlmesh"):
         return
     was_set = os.environ.get(_NO_STATISTICS)

@@ -36,9 +36,9 @@ def sqlmesh_home() -> Path:
     return Path(os.environ.get("SQLMESH_HOME") or "~/.sqlmesh").expanduser()
 
 
-def warn_of_other_gateway(project: Project, chosen: str | None) -> None:
+def warn_of_other_gateway(project: Project, chosen: str) -> None:
     named = {**os.environ, **project.env_vars}.get("SQLMESH_GATEWAY")
-    if named and chosen is not None and named.lower() != chosen.lower():
+    if named and named.lower() != chosen.lower():
         log.warning(
             'SQLMESH_GATEWAY is "%s", which `sqlmesh` in a terminal obeys, but these tasks '
             'use the gateway "%s". To use that one here too, set gateway.',

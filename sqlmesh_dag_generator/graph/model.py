@@ -203,11 +203,10 @@ class ModelGraph:
     has_run_end: bool
     #: The hash of what a plan deploys beside models: requirements and statements.
     extras_hash: str
-    #: None in a graph that an earlier release compiled.
-    gateway: str | None = None
+    gateway: str
     #: The files that reading the project opened and `key` leaves out, from the project's folder.
-    opened_files: list[str] = field(default_factory=list)
-    opened_hash: str | None = None
+    opened_files: list[str]
+    opened_hash: str
     #: For a graph that was read from state: the plan that left it so, and each model's snapshot.
     plan_id: str | None = None
     fingerprints: dict[str, str] = field(default_factory=dict)

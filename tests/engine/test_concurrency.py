@@ -305,7 +305,7 @@ def test_a_plan_killed_half_way_is_completed_by_its_retry(slow, clock):
 def test_a_tasks_state_queries_and_snapshots_do_not_grow_with_the_project(duck, monkeypatch):
     from sqlmesh.core.engine_adapter.base import EngineAdapter
 
-    from sqlmesh_dag_generator.engine.intervals import deployment
+    from sqlmesh_dag_generator.engine.internals import state
     from tests.support.projects import reads
 
     def cost(length):
@@ -314,7 +314,7 @@ def test_a_tasks_state_queries_and_snapshots_do_not_grow_with_the_project(duck, 
         project.run(end="2026-03-02", select_models=[f"m.t{length - 2}"])
         target, calls = project.generator()._workspace.project_for_work(), []
         with monkeypatch.context() as patch:
-            for owner, name in ((EngineAdapter, "_execute"), (deployment, "parse_snapshot")):
+            for owner, name in ((EngineAdapter, "_execute"), (state, "parse_snapshot")):
                 real = getattr(owner, name)
                 patch.setattr(
                     owner,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
-from typing import Any
 
 from sqlmesh.core.plan import Plan
 from sqlmesh.core.snapshot import SnapshotChangeCategory
@@ -12,6 +11,12 @@ from sqlmesh.core.snapshot import SnapshotChangeCategory
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import listed, unquoted
 from sqlmesh_dag_generator.engine.handlers.graph import extras_hash
+from sqlmesh_dag_generator.engine.internals.context import (
+    diff_of,
+    file_of,
+    include_unmodified,
+    limit_backfill,
+)
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.intervals.state_updates import sending_states_after
 from sqlmesh_dag_generator.engine.plans.apply import (
@@ -145,13 +150,14 @@ def _build(session: Session, request: Deploy) -> Plan:
         context = session.load()
         # Those of other projects come from state, and have no file.
         if not any(
-            model._path for model in (*context.models.values(), *context.standalone_audits.values())
+            file_of(model)
+            for model in (*context.models.values(), *context.standalone_audits.values())
         ):
             raise ProjectError(
                 f"Nothing was deployed: {session.project.root} has no models, and a plan would "
                 "remove all that are deployed. Put the models there, or remove the plan task."
             )
-        builder: Any = context.plan_builder(
+        builder = context.plan_builder(
             session.environment,
             run=request.backfill_all or None,
             forward_only=request.forward_only or None,
@@ -159,18 +165,18 @@ def _build(session: Session, request: Deploy) -> Plan:
             include_unmodified=(session.environment != "prod" and not request.only_changed) or None,
             select_models=request.select or None,
         )
-        diff = builder._context_diff
+        diff = diff_of(builder)
         is_whole = diff.is_new_environment and not (request.only_changed or request.select)
         if request.only_changed and not diff.has_snapshot_changes:
             # SQLMesh would refuse to make the environment, and the tasks after this one need it.
-            builder._include_unmodified = True
+            include_unmodified(builder)
         # After a plan that died, state no longer shows which models it changed.
-        if request.backfill_all or is_whole or diff.is_unfinalized_environment:
-            # Given a selection, SQLMesh would leave the tables downstream of it empty.
-            builder._backfill_models = None if request.select else builder._backfill_models
-        else:
+        if not (request.backfill_all or is_whole or diff.is_unfinalized_environment):
             # Modified includes all that a change reaches downstream; SQLMesh adds the parents.
-            builder._backfill_models = {*diff.modified_snapshots, *(s.name for s in diff.added)}
+            limit_backfill(builder, {*diff.modified_snapshots, *(s.name for s in diff.added)})
+        elif request.select:
+            # Given a selection, SQLMesh would leave the tables downstream of it empty.
+            limit_backfill(builder, None)
         for snapshot in builder.build().uncategorized if request.forward_only else ():
             # No table is rebuilt either way, and "breaking" is the answer that is never wrong.
             builder.set_choice(snapshot, SnapshotChangeCategory.BREAKING)

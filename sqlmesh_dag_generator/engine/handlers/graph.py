@@ -6,21 +6,25 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from sqlglot import exp
 from sqlmesh.core import constants
 from sqlmesh.core.context import Context
-from sqlmesh.core.context_diff import _build_requirements
 from sqlmesh.core.engine_adapter.mixins import LogicalMergeMixin
 from sqlmesh.core.notification_target import NotificationEvent
 
 from sqlmesh_dag_generator.common.formatting import counted, unquoted
+from sqlmesh_dag_generator.engine.internals.connections import adapter_class, keep_offline
+from sqlmesh_dag_generator.engine.internals.context import (
+    environment_statements,
+    file_of,
+    ignore_other_projects,
+    requirements,
+)
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.intervals.tables import is_blocking
 from sqlmesh_dag_generator.engine.session.context import Session
-from sqlmesh_dag_generator.engine.session.drivers import keep_offline
 from sqlmesh_dag_generator.engine.session.opened_files import OpenedFiles
 from sqlmesh_dag_generator.errors import ProjectError
 from sqlmesh_dag_generator.graph.files import digest
@@ -31,8 +35,7 @@ from sqlmesh_dag_generator.protocol.results import GraphResult
 
 def read_graph(session: Session, request: ReadGraph, files: OpenedFiles) -> GraphResult:
     context = session.context
-    # With project names, SQLMesh would read the other projects' models from state.
-    context._projects = set()
+    ignore_other_projects(context)
     for gateway, connection in session.gateways().items():
         keep_offline(connection, gateway)
     caches = [
@@ -50,7 +53,7 @@ def read_graph(session: Session, request: ReadGraph, files: OpenedFiles) -> Grap
             f"The SQLMesh project at {session.project.root} has no models. "
             "Add one under models/, or point project_path at another project."
         )
-    statements, models = context._environment_statements, describe_models(nodes, context)
+    statements, models = environment_statements(context), describe_models(nodes, context)
     opened = files.hashes(caches)
     graph = ModelGraph(
         models=models,
@@ -61,23 +64,10 @@ def read_graph(session: Session, request: ReadGraph, files: OpenedFiles) -> Grap
         catalog=context.default_catalog,
         **describe_project(session, statements),
         extras_hash=extras_hash(
-            _requirements(context), statements, context.config.gateway_managed_virtual_layer
+            requirements(context), statements, context.config.gateway_managed_virtual_layer
         ),
     )
     return GraphResult(f"Read {counted(len(models), 'model')}.", graph=graph.to_json())
-
-
-def _requirements(context: Context) -> dict[str, str]:
-    importing: list[Any] = [
-        SimpleNamespace(is_model=True, model=model)
-        for model in context.models.values()
-        if any(executable.is_import for executable in model.python_env.values())
-    ]
-    # Inferring reads the metadata of every installed package, which takes a second.
-    infer = context.config.infer_python_dependencies and bool(importing)
-    return _build_requirements(
-        context._requirements, context._excluded_requirements, importing, infer
-    )
 
 
 def read_deployed_graph(session: Session, request: ReadDeployedGraph) -> GraphResult:
@@ -102,6 +92,7 @@ def read_deployed_graph(session: Session, request: ReadDeployedGraph) -> GraphRe
         models={name: models[name] for name in marks},
         key=request.key,
         loaded_at=began,
+        opened_files=[],
         opened_hash=digest({}),
         # The names are state's own, so no connection can make them wrong.
         catalog=None,
@@ -165,7 +156,7 @@ def _describe(node: Any, context: Context, types: dict[tuple[exp.DataType, str],
         "owner": node.owner,
         "tags": list(node.tags),
         "description": node.description,
-        "path": _relative(node._path, context.configs),
+        "path": _relative(file_of(node), context.configs),
         "project": node.project or None,
         "data_hash": node.data_hash,
         "metadata_hash": node.metadata_hash,
@@ -205,7 +196,7 @@ def _audit_use(audit: Any, arguments: Mapping[str, exp.Expression], dialect: str
 def _can_merge(connection: Any) -> bool:
     if connection.type_ == "redshift":
         return bool(connection.enable_merge)
-    return not issubclass(connection._engine_adapter, LogicalMergeMixin)
+    return not issubclass(adapter_class(connection), LogicalMergeMixin)
 
 
 def _relative(path: Path | None, roots: Iterable[Path]) -> str | None:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
 
-from sqlglot import exp
-
+from sqlmesh_dag_generator.engine.internals.state import never_expire
 from sqlmesh_dag_generator.engine.plans.apply import only_plan
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ConfigError
@@ -26,7 +24,8 @@ def clean_up(session: Session, request: CleanUp) -> Result:
         return Result.skipped(Reason.NOT_DEPLOYED, "Nothing to clean up: no plan was ever applied.")
     _ = session.evaluator
     if not only:
-        _spare(session)
+        # This task's own DAG runs on that environment.
+        never_expire(session.context.state_sync, session.environment)
     # Two janitors that compact at once would record intervals twice.
     with session.locks.hold("the janitor's lock", "janitor"):
         run_janitor(request.ignore_ttl, **only)  # type: ignore[arg-type]
@@ -36,16 +35,6 @@ def clean_up(session: Session, request: CleanUp) -> Result:
         else "all that had expired"
     )
     return Result(f"Cleaned up {what}.")
-
-
-def _spare(session: Session) -> None:
-    """Keeps the virtual environment that this task's own DAG runs on, expired or not."""
-    state: Any = session.context.state_sync
-    environments = state.state_sync.environment_state
-    expired = environments._create_expiration_filter_expr
-    environments._create_expiration_filter_expr = lambda *args, **kwargs: exp.and_(
-        expired(*args, **kwargs), exp.column("name").neq(session.environment)
-    )
 
 
 def expire_environment(session: Session, request: ExpireEnvironment) -> Result:

@@ -13,6 +13,7 @@ from sqlmesh.core.snapshot import Snapshot
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import counted, listed, unquoted
 from sqlmesh_dag_generator.common.times import Span
+from sqlmesh_dag_generator.engine.internals.context import add_model
 from sqlmesh_dag_generator.engine.intervals.calendar import Calendar, is_rebuilt_whole
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
 from sqlmesh_dag_generator.engine.intervals.invalidation import mark_pending
@@ -50,7 +51,7 @@ def restate(session: Session, request: Restate) -> LoadResult:
             # SQLMesh finds the models to restate among the files, which need not be here.
             for snapshot in deployment.read(deployment.entries.keys() - context.models.keys()):
                 if snapshot.is_model:
-                    context._models[snapshot.name] = snapshot.model
+                    add_model(context, snapshot.model)
             plan = context.plan_builder(
                 session.environment,
                 restate_models=request.models,

@@ -8,12 +8,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlmesh.core.scheduler import Scheduler
 from sqlmesh.core.snapshot import Snapshot, SnapshotEvaluator, SnapshotIdBatch
 from sqlmesh.utils.errors import CircuitBreakerError, NodeAuditsErrors
 
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.times import Span
+from sqlmesh_dag_generator.engine.internals.scheduler import FilteringScheduler, show_to_signals
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.intervals.invalidation import Invalidator
 from sqlmesh_dag_generator.engine.intervals.policy import IntervalPolicy
@@ -50,7 +50,7 @@ class Redeployed(Exception):
     """A plan changed the environment under the task, which must look at state again."""
 
 
-class TallyingScheduler(Scheduler):
+class TallyingScheduler(FilteringScheduler):
     """Every batch of every task goes through here. `tallies` is by the model's name."""
 
     def __init__(
@@ -97,6 +97,7 @@ class TallyingScheduler(Scheduler):
 class _OneModel(TallyingScheduler):
     deployment: Deployment
     turns: Turns
+    stoppable: Turns
 
     def batch_intervals(self, *args: Any, **kwargs: Any) -> Any:
         batches = super().batch_intervals(*args, **kwargs)
@@ -106,23 +107,21 @@ class _OneModel(TallyingScheduler):
         return batches
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with self.turns():
+        with self.stoppable(), self.turns():
             return super().evaluate(*args, **kwargs)
 
-    def _check_ready_intervals(
-        self, snapshot: Snapshot, intervals: Any, context: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+    def before_signals(self, snapshot: Snapshot, intervals: list[Span], context: Any) -> list[Span]:
         # Signals see what they would in `sqlmesh run`: every model, and the parents' new data,
         # which the built-in freshness signal waits for and which other tasks loaded.
-        context.snapshots = self.deployment
-        context._parent_intervals = [
+        fresh = [
             span
             for parent in (self.snapshots[parent] for parent in snapshot.parents)
             if not parent.is_external
             and (parent.last_altered_ts or 0) > (snapshot.last_altered_ts or 0)
             for span in parent.intervals[-1:]
         ]
-        return super()._check_ready_intervals(snapshot, intervals, context, *args, **kwargs)
+        show_to_signals(context, self.deployment, fresh)
+        return intervals
 
 
 def run_batches(
@@ -138,6 +137,7 @@ def run_batches(
     scheduler = _OneModel(session, family, session.evaluator, session.state)
     scheduler.deployment, scheduler.reloads = deployment, Invalidator(session, allowance)
     scheduler.tallies[snapshot.name], scheduler.turns = tally, turns
+    scheduler.stoppable = session.stop.inherited()
     # A console follows one piece of work at a time.
     scheduler.console = session.new_console()
     try:

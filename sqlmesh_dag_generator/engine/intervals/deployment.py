@@ -10,11 +10,10 @@ from functools import cached_property
 from typing import Any
 
 from sqlmesh.core.snapshot import DeployabilityIndex, Snapshot, SnapshotFingerprint, SnapshotId
-from sqlmesh.core.state_sync.db.snapshot import parse_snapshot
-from sqlmesh.core.state_sync.db.utils import fetchall
 
 from sqlmesh_dag_generator.common.formatting import unquoted
 from sqlmesh_dag_generator.common.gc_tuning import gc_paused
+from sqlmesh_dag_generator.engine.internals.state import fetch_snapshots
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import NotDeployed, RunError
 from sqlmesh_dag_generator.graph.model import SEE_THROUGH, inverted, reach
@@ -195,7 +194,6 @@ class Deployment(Mapping[str, Snapshot]):
         return {name: self.parents(name) for name in self.entries}
 
     def _fetch(self, names: set[str]) -> dict[str, Snapshot]:
-        """Past SQLMesh's `get_snapshots`, which forks, and optimizes each query to cache it."""
         ids = [
             SnapshotId(
                 name=name,
@@ -203,11 +201,7 @@ class Deployment(Mapping[str, Snapshot]):
             )
             for name in names
         ]
-        store = self._session.state.snapshot_state
-        found = {}
-        for query in store._get_snapshots_expressions(ids):
-            for payload, name, _, _, *changing in fetchall(store.engine_adapter, query):
-                found[name] = parse_snapshot(payload, *changing)
+        found = {each.name: each for each in fetch_snapshots(self._session.state, ids)}
         if gone := sorted(names - found.keys()):
             raise RunError(f"State lacks the deployed snapshot of {gone[0]}. Apply a plan again.")
         return found

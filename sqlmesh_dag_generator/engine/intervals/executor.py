@@ -17,12 +17,12 @@ from typing import Any, Generic, TypeVar
 from sqlmesh_dag_generator.common.formatting import over_time, unquoted
 from sqlmesh_dag_generator.common.gc_tuning import gc_slowed
 from sqlmesh_dag_generator.engine.failures import explained
+from sqlmesh_dag_generator.engine.internals.connections import pool_of, spare_living_threads
+from sqlmesh_dag_generator.engine.internals.scheduler import cache_existing_tables
 from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment
 from sqlmesh_dag_generator.engine.intervals.loader import Loader
-from sqlmesh_dag_generator.engine.intervals.tables import look_up_at_once
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.engine.session.stop import Stop
-from sqlmesh_dag_generator.engine.session.threads import spare_living_threads
 from sqlmesh_dag_generator.errors import RunError, Stopped
 from sqlmesh_dag_generator.graph.model import inverted, reach
 from sqlmesh_dag_generator.protocol import GRACE_SECONDS
@@ -123,11 +123,9 @@ class ParallelExecutor(Generic[T]):
         session, deployment = self._session, self._shared.current
         names = [name for name in self._after if name in self._wanted and name in deployment]
         snapshots = deployment.read(names)
-        # Or SQLMesh would start a thread, and connect, to look up each model's table.
-        session.evaluator.ddl_concurrent_tasks = 1
         for adapter in self._adapters():
             spare_living_threads(adapter)
-        look_up_at_once(session, deployment, snapshots)
+        cache_existing_tables(session.evaluator, snapshots, deployment.deployability)
 
     def _adapters(self) -> list[Any]:
         return [*self._session.evaluator.adapters.values(), self._session.state.engine_adapter]
@@ -160,7 +158,7 @@ class ParallelExecutor(Generic[T]):
             if isinstance(error, Stopped) or job.stop.requested:
                 # Being stopped, it could not roll back.
                 for adapter in self._adapters():
-                    adapter._connection_pool.close()
+                    pool_of(adapter).close()
 
     @contextmanager
     def _turn(self, job: _Job) -> Iterator[None]:

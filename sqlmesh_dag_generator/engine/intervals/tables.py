@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from sqlglot import exp
@@ -41,25 +40,6 @@ def is_empty(session: Session, table: str, gateway: str | None) -> bool:
     adapter = session.evaluator.get_adapter(gateway)
     with observer_scope(None):
         return not (adapter.table_exists(table) and adapter.fetchone(_any_row(table)))
-
-
-def look_up_at_once(session: Session, deployment: Deployment, snapshots: list[Snapshot]) -> None:
-    """Finds the tables that exist, as `sqlmesh run` does, and saves each model that query."""
-    evaluator, index = session.evaluator, deployment.deployability
-    look_up, existing = evaluator.get_snapshots_to_create, set[Any]()
-    # If a gateway does not answer, its own models will say so.
-    with suppress(Exception):
-        missing = {snapshot.snapshot_id for snapshot in look_up(snapshots, index)}
-        existing = {snapshot.snapshot_id for snapshot in snapshots} - missing
-    # That a table is missing holds only under its model's lock.
-    for adapter in evaluator.adapters.values():
-        adapter._data_object_cache.clear()
-
-    def to_create(targets: list[Snapshot], given: Any) -> list[Snapshot]:
-        known = existing if given is index else set()
-        return look_up([target for target in targets if target.snapshot_id not in known], given)
-
-    vars(evaluator)["get_snapshots_to_create"] = to_create
 
 
 def is_blocking(audit: Any, arguments: Mapping[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""The observer contract, for the SQLMesh releases that lack it. `bridge_points` attaches it."""
+"""The observer contract, for the SQLMesh releases that lack it."""
 
 from __future__ import annotations
 

@@ -18,6 +18,7 @@ from sqlmesh.utils.errors import (
 
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import counted, unquoted
+from sqlmesh_dag_generator.engine.internals.context import file_of
 from sqlmesh_dag_generator.engine.observe.recorder import Recorder
 from sqlmesh_dag_generator.protocol.messages import Printed
 
@@ -55,7 +56,7 @@ class TaskConsole(NoopConsole):
         super().log_test_results(result, target_dialect)
 
     def show_linter_violations(self, violations: Any, model: Any, is_error: bool = False) -> None:
-        found = [f"{model._path}: {violation}" for violation in violations]
+        found = [f"{file_of(model)}: {violation}" for violation in violations]
         (self.findings if is_error else self.lint_warnings).extend(found)
         for line in found if not is_error else ():
             log.warning("%s", line)

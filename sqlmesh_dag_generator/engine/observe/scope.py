@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from typing import Any, Literal, Optional
 
 from sqlmesh_dag_generator.common.observer_scope import users_observer
-from sqlmesh_dag_generator.engine.observe import bridge, bridge_points, query_ids
+from sqlmesh_dag_generator.engine.internals.observer import install_bridge, install_query_ids
+from sqlmesh_dag_generator.engine.observe import bridge
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ _NATIVE = "sqlmesh.core.execution_observation"
 if importlib.util.find_spec(_NATIVE):
     _contract: Any = importlib.import_module(_NATIVE)
 else:
-    bridge_points.install()
+    install_bridge()
     _contract = bridge
 _scope = _contract.observer_scope
 
@@ -43,7 +44,7 @@ def update_execution(**facts: Any) -> None:
     _contract.update_execution(**facts)
 
 
-query_ids.install(update_execution)
+install_query_ids(update_execution)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from sqlmesh.utils.errors import ConflictingPlanError, LinterError, PlanError, S
 
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import counted, listed, unquoted
+from sqlmesh_dag_generator.engine.internals.context import using_scheduler
 from sqlmesh_dag_generator.engine.intervals.batches import Tally, TallyingScheduler
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.intervals.invalidation import Invalidator, mark_pending
@@ -58,12 +59,9 @@ def explained(session: Session) -> Iterator[None]:
 class _PlanScheduler(TallyingScheduler):
     allowance: PlanPolicy
 
-    def _check_ready_intervals(
-        self, snapshot: Snapshot, intervals: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+    def before_signals(self, snapshot: Snapshot, intervals: Spans, context: Any) -> Spans:
         # As for a signal that is not ready, SQLMesh makes the table and holds its children back.
-        allowed = self.allowance.of(snapshot.name, intervals)
-        return allowed and super()._check_ready_intervals(snapshot, allowed, *args, **kwargs)
+        return self.allowance.of(snapshot.name, intervals)
 
     def evaluate(self, snapshot: Snapshot, start: Any, end: Any, *args: Any, **kwargs: Any) -> Any:
         results = super().evaluate(snapshot, start, end, *args, **kwargs)
@@ -90,9 +88,9 @@ def apply(session: Session, plan: Plan, allowance: PlanPolicy) -> dict[str, Span
             scheduler.allowance, scheduler.tallies, scheduler.reloads = allowance, tallies, reloads
             return scheduler
 
-        vars(context)["create_scheduler"] = create_scheduler
         try:
-            context.apply(plan)
+            with using_scheduler(context, plan, create_scheduler):
+                context.apply(plan)
         except ConflictingPlanError as error:
             raise RunError(f"Another plan came first. {error}") from None
         except SQLMeshError as error:

@@ -13,7 +13,7 @@ from sqlmesh.core.config.loader import load_config_from_paths, load_configs
 from sqlmesh.utils.errors import ConfigError
 
 from sqlmesh_dag_generator.common.formatting import did_you_mean
-from sqlmesh_dag_generator.engine.session.drivers import pass_to_driver
+from sqlmesh_dag_generator.engine.internals.connections import pass_to_driver
 from sqlmesh_dag_generator.errors import ProjectConfigError, ProjectError
 from sqlmesh_dag_generator.protocol.messages import Connection, Project
 

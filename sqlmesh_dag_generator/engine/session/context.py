@@ -9,16 +9,21 @@ from functools import cached_property
 from typing import Any
 
 from sqlmesh.core import constants
-from sqlmesh.core.config.connection import BaseDuckDBConnectionConfig, ConnectionConfig
+from sqlmesh.core.config.connection import ConnectionConfig
 from sqlmesh.core.console import get_console, set_console
 from sqlmesh.core.context import Context
-from sqlmesh.core.selector import NativeSelector
 from sqlmesh.core.snapshot import SnapshotEvaluator
 from sqlmesh.utils import CorrelationId, JobType
 from sqlmesh.utils.errors import SQLMeshError
 
 from sqlmesh_dag_generator.common.gc_tuning import gc_paused
 from sqlmesh_dag_generator.common.masking import Secrets
+from sqlmesh_dag_generator.engine.internals.connections import (
+    close_duckdb_adapters,
+    connect_by_thread,
+    ping_before_use,
+)
+from sqlmesh_dag_generator.engine.internals.context import WholeNameSelector, open_state
 from sqlmesh_dag_generator.engine.observe.console import TaskConsole, console_for
 from sqlmesh_dag_generator.engine.observe.recorder import Recorder
 from sqlmesh_dag_generator.engine.session.config import read_configs
@@ -26,7 +31,6 @@ from sqlmesh_dag_generator.engine.session.locks import Locks, duckdb_files
 from sqlmesh_dag_generator.engine.session.opened_files import ModelCache
 from sqlmesh_dag_generator.engine.session.project_env import inside
 from sqlmesh_dag_generator.engine.session.stop import Stop
-from sqlmesh_dag_generator.engine.session.threads import connect_by_thread
 from sqlmesh_dag_generator.errors import ProjectError, RunError
 from sqlmesh_dag_generator.graph.files import (
     LOCKING_STORES,
@@ -59,17 +63,6 @@ _ADDRESS = (
     *("host", "port", "account", "server_hostname", "instance_connection_string"),
     *("cluster_identifier", "region", "region_name", "database"),
 )
-
-
-class _WholeNames(NativeSelector):
-    """SQLMesh cannot parse a name with a space, `+` or `(` in it, so whole names pass unparsed."""
-
-    def expand_model_selections(
-        self, model_selections: Iterable[str], models: Any = None
-    ) -> set[str]:
-        if all(name in (models or self._models) for name in model_selections):
-            return set(model_selections)
-        return super().expand_model_selections(model_selections, models)
 
 
 class Session:
@@ -120,7 +113,7 @@ class Session:
             self.console = self.new_console()
             set_console(self.console)
             self.context = Context(
-                config=configs, gateway=self.project.gateway, load=False, selector=_WholeNames
+                config=configs, gateway=self.project.gateway, load=False, selector=WholeNameSelector
             )
             warn_of_other_gateway(self.project, self.context.selected_gateway)
             namespace = self.context.config.get_state_schema(self.project.gateway) or ""
@@ -174,10 +167,11 @@ class Session:
         if not all(path.exists() for path in files):
             return None
         self.lock_duckdb_files()
-        state: Any = self.context._new_state_sync()
+        state = open_state(self.context)
         self._exit.callback(state.close)
         # While a long query runs this connection is idle, and the server may end it.
-        state.engine_adapter._pre_ping |= self.state_connection.type_ in LOCKING_STORES
+        if store.type_ in LOCKING_STORES:
+            ping_before_use(state.engine_adapter)
         self._reach(state.engine_adapter, self.state_connection, "state store")
         if state.get_versions(validate=False).schema_version == 0:
             return None
@@ -259,14 +253,9 @@ class Session:
 
     def _close_connections(self) -> None:
         self.context.close()
-        # SQLMesh keeps DuckDB adapters by path, even a relative one, for the life of the process.
-        adapters = BaseDuckDBConnectionConfig._data_file_to_adapter
-        for adapter in [
-            *adapters.values(),
-            *vars(self.context).get("engine_adapters", {}).values(),
-        ]:
+        close_duckdb_adapters()
+        for adapter in vars(self.context).get("engine_adapters", {}).values():
             adapter.close()
-        adapters.clear()
 
 
 def _address(connection: ConnectionConfig) -> dict[str, Any]:

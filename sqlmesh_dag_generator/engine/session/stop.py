@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from sqlmesh_dag_generator.engine.session.cancelling import cancel
+from sqlmesh_dag_generator.engine.internals.connections import cancel, watch_pool
 from sqlmesh_dag_generator.errors import Stopped
 
 log = logging.getLogger(__name__)
@@ -53,39 +53,37 @@ class Stop:
             with part._cancelling:
                 part._cursors.clear()
 
+    def inherited(self) -> Callable[[], AbstractContextManager[None]]:
+        """Returns what puts this thread's stops in force on one of SQLMesh's worker threads."""
+        part = self._part.get()
+
+        @contextmanager
+        def enter() -> Iterator[None]:
+            token = self._part.set(part)
+            try:
+                yield
+            finally:
+                self._part.reset(token)
+
+        return enter
+
     def _in_force(self) -> tuple[Stop, ...]:
         return (self, part) if (part := self._part.get()) else (self,)
 
     def guard(self, adapter: Any, before_commit: Callable[[], None]) -> None:
-        """Watches an adapter's connection pool, which the adapter's clones share."""
-        pool = adapter._connection_pool
-        kind = type(pool)
+        """Notes each cursor of the adapter for cancelling, and refuses new ones after a stop."""
 
-        def note(cursor: Any) -> None:
+        def before_use(pool: Any) -> None:
+            if (part := self._part.get()) and part.requested and pool.is_transaction_active:
+                # It can no longer roll back, and other work may come to use this connection.
+                pool.close()
+            self.raise_if_requested()
+
+        def on_use(pool: Any, cursor: Any) -> None:
             for stop in self._in_force():
                 stop._cursors[id(pool), threading.get_ident()] = adapter.dialect, pool, cursor
 
-        def get_cursor() -> Any:
-            if (part := self._part.get()) and part.requested and pool.is_transaction_active:
-                # It can no longer roll back, and other work may come to use this connection.
-                kind.close(pool)
-            self.raise_if_requested()
-            note(cursor := kind.get_cursor(pool))
-            return cursor
-
-        def get() -> Any:
-            self.raise_if_requested()
-            note(None)
-            return kind.get(pool)
-
-        def commit() -> None:
-            before_commit()
-            kind.commit(pool)
-
-        pool.get_cursor, pool.commit = get_cursor, commit
-        if adapter.dialect == "bigquery":
-            # Its statements go to the connection's client, past any cursor.
-            pool.get = get
+        watch_pool(adapter, before_use, on_use, before_commit)
 
     def cancel_queries(self) -> None:
         """Returns at once: a warehouse that does not answer must not hold up the task's end."""

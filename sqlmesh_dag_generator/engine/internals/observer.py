@@ -1,4 +1,7 @@
-"""Where the bridge wraps SQLMesh. With no observer, each wrapper only calls what it wraps."""
+"""Where the observer bridge wraps SQLMesh. With no observer, a wrapper only calls what it wraps.
+
+A name that is missing here costs only detail in the logs, so it gives a warning and no error.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +9,22 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
 from sqlglot.helper import ensure_list
 from sqlmesh.core import scheduler
+from sqlmesh.core.engine_adapter import DIALECT_TO_ENGINE_ADAPTER
 from sqlmesh.core.engine_adapter.base import EngineAdapter
 from sqlmesh.core.plan.evaluator import BuiltInPlanEvaluator
 from sqlmesh.core.snapshot import DeployabilityIndex, evaluator
 
+from sqlmesh_dag_generator.engine.internals import missing_from
 from sqlmesh_dag_generator.engine.observe import bridge
-from sqlmesh_dag_generator.engine.observe.row_counts import count_rows
 
 log = logging.getLogger(__name__)
+
 
 #: A wrapper gets a function that calls the original, and the call's arguments by name.
 #: It may replace some of them by passing keywords to that function.
@@ -213,7 +219,7 @@ def _entrance(original: Call) -> Call:
     return entered
 
 
-def install() -> None:
+def install_bridge() -> None:
     lacking = []
     for owner, name, wrapper, needed in _POINTS:
         original = getattr(owner, name, None)
@@ -226,9 +232,64 @@ def install() -> None:
             setattr(owner, name, _entrance(getattr(owner, name)))
         else:
             lacking.append(f"{owner.__name__}.{name}")
+    _warn_of(lacking)
+
+
+def _warn_of(lacking: list[str]) -> None:
     if lacking:
         log.warning(
             "This SQLMesh lacks %s as we know it, so logs and events have less detail. "
             "Models still run, and report their true outcome.",
             ", ".join(lacking),
         )
+
+
+#: How to ask an adapter for the id of this thread's latest query.
+_LATEST: dict[str, Callable[[Any], Any]] = {
+    "bigquery": lambda adapter: adapter._query_job.job_id,
+    "snowflake": lambda adapter: adapter.cursor.sfqid,
+    "trino": lambda adapter: adapter.cursor.query_id,
+}
+
+
+_OPTIONAL = [
+    (EngineAdapter, "_execute _query_execution_tracker _record_execution_stats"),
+    (DIALECT_TO_ENGINE_ADAPTER["bigquery"], "_query_job"),
+]
+
+
+def install_query_ids(report: Callable[..., None]) -> None:
+    """Reports the warehouse's id of each query, where the driver has one."""
+    _warn_of([name for owner, names in _OPTIONAL for name in missing_from(owner, names)])
+    for dialect in _LATEST if hasattr(EngineAdapter, "_execute") else ():
+        adapter: Any = DIALECT_TO_ENGINE_ADAPTER[dialect]
+        adapter._execute = _reporting(adapter._execute, _LATEST[dialect], report)
+
+
+def _reporting(execute: Any, ask: Callable[[Any], Any], report: Callable[..., None]) -> Any:
+    def latest(adapter: Any) -> Any:
+        with suppress(Exception):
+            return ask(adapter)
+
+    @functools.wraps(execute)
+    def reporting(adapter: Any, *args: Any, **kwargs: Any) -> Any:
+        before = latest(adapter)
+        try:
+            return execute(adapter, *args, **kwargs)
+        finally:
+            # A query that never reached the warehouse leaves the id of the one before it.
+            if (found := latest(adapter)) and found != before:
+                report(query_id=found)
+
+    return reporting
+
+
+def count_rows(adapter: Any) -> None:
+    """DuckDB returns the number of written rows as a result, which SQLMesh never reads."""
+    if adapter.dialect != "duckdb" or adapter.SUPPORTS_QUERY_EXECUTION_TRACKING:
+        return
+    # A count is not worth failing for.
+    with suppress(Exception):
+        if adapter._query_execution_tracker.is_tracking():
+            [(rows,)] = adapter.cursor.fetchall()
+            adapter._record_execution_stats("", int(rows))

@@ -1,0 +1,110 @@
+"""The private parts of SQLMesh's `Context`, and of the plans that it builds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from sqlmesh.core import context_diff
+from sqlmesh.core.context import Context
+from sqlmesh.core.node import _Node
+from sqlmesh.core.plan import Plan, PlanBuilder
+from sqlmesh.core.selector import NativeSelector
+
+from sqlmesh_dag_generator.engine.internals import relies_on
+from sqlmesh_dag_generator.errors import ConfigError
+
+relies_on(Context, "_load_materializations _new_state_sync _projects _environment_statements")
+relies_on(Context, "_requirements _excluded_requirements _models _scheduler create_scheduler")
+relies_on(PlanBuilder, "_context_diff _backfill_models _include_unmodified")
+relies_on(context_diff, "_build_requirements")
+relies_on(NativeSelector, "_models")
+relies_on(_Node, "_path")
+
+
+class WholeNameSelector(NativeSelector):
+    """SQLMesh cannot parse a name with a space, `+` or `(` in it, so whole names pass unparsed."""
+
+    def expand_model_selections(
+        self, model_selections: Iterable[str], models: Any = None
+    ) -> set[str]:
+        if all(name in (models or self._models) for name in model_selections):
+            return set(model_selections)
+        return super().expand_model_selections(model_selections, models)
+
+
+def load_materializations(context: Context) -> None:
+    context._load_materializations()
+
+
+def open_state(context: Context) -> Any:
+    """Opens state without migrating it, which `Context.state_sync` would do."""
+    return context._new_state_sync()
+
+
+def ignore_other_projects(context: Context) -> None:
+    """With project names, SQLMesh would read the other projects' models from state."""
+    context._projects = set()
+
+
+def environment_statements(context: Context) -> list[Any]:
+    return context._environment_statements
+
+
+def add_model(context: Context, model: Any) -> None:
+    context._models[model.fqn] = model
+
+
+def file_of(node: Any) -> Path | None:
+    """Returns None for a model that was read from state."""
+    return node._path
+
+
+def requirements(context: Context) -> dict[str, str]:
+    """Returns the Python requirements that a plan would deploy."""
+    importing: list[Any] = [
+        SimpleNamespace(is_model=True, model=model)
+        for model in context.models.values()
+        if any(executable.is_import for executable in model.python_env.values())
+    ]
+    # Inferring reads the metadata of every installed package, which takes a second.
+    infer = context.config.infer_python_dependencies and bool(importing)
+    return context_diff._build_requirements(
+        context._requirements, context._excluded_requirements, importing, infer
+    )
+
+
+def diff_of(builder: PlanBuilder) -> context_diff.ContextDiff:
+    return builder._context_diff
+
+
+def include_unmodified(builder: PlanBuilder) -> None:
+    builder._include_unmodified = True
+
+
+def limit_backfill(builder: PlanBuilder, names: set[str] | None) -> None:
+    """Limits the backfill to these models and their parents. None lifts the limit."""
+    builder._backfill_models = names
+
+
+@contextmanager
+def using_scheduler(context: Context, plan: Plan, create: Callable[..., Any]) -> Iterator[None]:
+    """Makes a plan load through our scheduler, and fails if SQLMesh would not use it."""
+    created = []
+
+    def create_scheduler(*args: Any, **kwargs: Any) -> Any:
+        created.append(create(*args, **kwargs))
+        return created[-1]
+
+    vars(context)["create_scheduler"] = create_scheduler
+    evaluator = context._scheduler.create_plan_evaluator(context)
+    why = "SQLMesh does not load this plan through the scheduler of this package"
+    fix = "Use SQLMesh's built-in scheduler, and a SQLMesh version that the manual lists."
+    if getattr(evaluator, "create_scheduler", None) is not create_scheduler:
+        raise ConfigError(f"Nothing was deployed: {why}. {fix}")
+    yield
+    if plan.missing_intervals and not created:
+        raise ConfigError(f"{why}, so it may have loaded models ahead of their ingests. {fix}")

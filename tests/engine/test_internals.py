@@ -1,0 +1,58 @@
+"""What the engine uses of SQLMesh's internals is checked, and fails loudly if it goes away."""
+
+import ast
+import re
+from datetime import timedelta
+
+import pytest
+
+from tests.engine.test_concurrency import DEPLOYED, SLOW, sleepers
+from tests.support.projects import ROOT, ticks
+
+INTERNALS = sorted((ROOT / "sqlmesh_dag_generator/engine/internals").glob("[a-z]*.py"))
+
+
+@pytest.mark.parametrize("file", INTERNALS, ids=lambda file: file.stem)
+def test_each_private_name_is_declared_for_checking_in_the_file_that_uses_it(file):
+    nodes = list(ast.walk(ast.parse(file.read_text())))
+    used = {n.attr for n in nodes if isinstance(n, ast.Attribute) and re.match("_[a-z]", n.attr)}
+    texts = (n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str))
+    # The first is PyMySQL's, and the second our own.
+    assert used - {word for text in texts for word in text.split()} <= {
+        "_secure",
+        "_observed_batches",
+    }
+
+
+def test_a_plan_that_would_not_use_our_scheduler_deploys_nothing(airflow, duck, clock, monkeypatch):
+    from sqlmesh.core.config.scheduler import BuiltInSchedulerConfig
+
+    def with_its_own(self, context, real=BuiltInSchedulerConfig.create_plan_evaluator):
+        evaluator = real(self, context)
+        evaluator.create_scheduler = type(context).create_scheduler.__get__(context)
+        return evaluator
+
+    monkeypatch.setattr(BuiltInSchedulerConfig, "create_plan_evaluator", with_its_own)
+    clock("2026-03-02 00:10")
+    project = duck({"m.a": ticks()})
+    run = airflow.tick(project.dag(), "2026-03-02")
+    assert "does not load this plan through the scheduler" in run.error("plan_apply")
+    assert project.tables() == {}
+
+
+@pytest.mark.slow
+def test_a_timeout_cancels_parallel_batches_without_the_observer(airflow, pg, monkeypatch):
+    monkeypatch.setattr("sqlmesh_dag_generator.engine.observe.bridge.active", lambda: None)
+    kind = "kind INCREMENTAL_BY_TIME_RANGE (time_column ts, batch_size 1)"
+    project = pg({"m.slow": (kind, SLOW[1])})
+    project.sql("CREATE SCHEMA raw; CREATE TABLE raw.pace AS SELECT 0.0::FLOAT AS seconds")
+    project.plan(**DEPLOYED).sql("UPDATE raw.pace SET seconds = 15")
+    dag = project.dag(
+        auto_replan_on_change=False,
+        interval_window="sqlmesh",
+        execution={"mode": "together"},
+        task_overrides=[{"execution_timeout": timedelta(seconds=2)}],
+    )
+    run = airflow.tick(dag, "2026-03-05")
+    assert "took longer than its execution_timeout" in run.error("slow")
+    assert (sleepers(project), project.count("m.slow")) == (0, 24)
