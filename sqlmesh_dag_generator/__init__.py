@@ -23,13 +23,14 @@ _MODULES = {
     "engine.observe.scope": "Observer observer_scope update_execution",
     "airflow.hooks.sqlmesh": "SQLMeshHook",
     "airflow.operators.model": "SQLMeshModelOperator",
-    "airflow.operators.run": "SQLMeshRunOperator",
+    "airflow.operators.loading": "SQLMeshBackfillOperator SQLMeshRestateOperator "
+    "SQLMeshRunOperator",
     "airflow.operators.environment": "SQLMeshInvalidateOperator",
     "airflow.operators.status": "SQLMeshStatusOperator",
     "airflow.sensors.model": "SQLMeshModelSensor",
     "airflow.operators.deploy": "SQLMeshLintOperator SQLMeshPlanOperator SQLMeshUnitTestOperator",
-    "airflow.operators.maintenance": "SQLMeshAuditOperator SQLMeshBackfillOperator "
-    "SQLMeshHealthCheckOperator SQLMeshJanitorOperator SQLMeshRestateOperator",
+    "airflow.operators.maintenance": "SQLMeshAuditOperator SQLMeshHealthCheckOperator "
+    "SQLMeshJanitorOperator",
     "airflow_compat": "BaseHook BashOperator Dataset EmptyOperator ExternalTaskSensor "
     "PythonOperator TriggerDagRunOperator Variable dag_schedule_kwargs is_airflow_3 "
     "make_dataset supports_datasets",
@@ -99,15 +100,17 @@ if TYPE_CHECKING:
         SQLMeshUnitTestOperator,
     )
     from sqlmesh_dag_generator.airflow.operators.environment import SQLMeshInvalidateOperator
+    from sqlmesh_dag_generator.airflow.operators.loading import (
+        SQLMeshBackfillOperator,
+        SQLMeshRestateOperator,
+        SQLMeshRunOperator,
+    )
     from sqlmesh_dag_generator.airflow.operators.maintenance import (
         SQLMeshAuditOperator,
-        SQLMeshBackfillOperator,
         SQLMeshHealthCheckOperator,
         SQLMeshJanitorOperator,
-        SQLMeshRestateOperator,
     )
     from sqlmesh_dag_generator.airflow.operators.model import SQLMeshModelOperator
-    from sqlmesh_dag_generator.airflow.operators.run import SQLMeshRunOperator
     from sqlmesh_dag_generator.airflow.operators.status import SQLMeshStatusOperator
     from sqlmesh_dag_generator.airflow.sensors.model import SQLMeshModelSensor
     from sqlmesh_dag_generator.airflow_compat import (

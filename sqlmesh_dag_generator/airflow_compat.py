@@ -38,6 +38,7 @@ _HOMES: dict[str, list[tuple[tuple[int, int], str]]] = {
     "BaseOperator": [((3, 0), "airflow.sdk"), ((2, 0), "airflow.models.baseoperator")],
     "BaseSensorOperator": [((3, 0), "airflow.sdk"), ((2, 0), "airflow.sensors.base")],
     "BashOperator": [((3, 0), f"{_STANDARD}.operators.bash"), ((2, 0), "airflow.operators.bash")],
+    "Context": [((3, 0), "airflow.sdk"), ((2, 0), "airflow.utils.context")],
     "DAG": [((3, 0), "airflow.sdk"), ((2, 0), "airflow.models.dag")],
     "Dataset": [((3, 0), "airflow.sdk:Asset"), ((2, 4), "airflow.datasets")],
     "EmptyOperator": [
@@ -85,15 +86,27 @@ _HOMES: dict[str, list[tuple[tuple[int, int], str]]] = {
 }
 
 if TYPE_CHECKING:
-    # Which class each is depends on the installed Airflow.
-    BaseHook: Any
-    BashOperator: Any
-    Dataset: Any
-    EmptyOperator: Any
-    ExternalTaskSensor: Any
-    PythonOperator: Any
-    TriggerDagRunOperator: Any
-    Variable: Any
+    # Type checkers see the newest Airflow. At run time, `__getattr__` finds the installed one's.
+    from airflow.providers.standard.operators.bash import BashOperator as BashOperator
+    from airflow.providers.standard.operators.empty import EmptyOperator as EmptyOperator
+    from airflow.providers.standard.operators.python import PythonOperator as PythonOperator
+    from airflow.providers.standard.operators.trigger_dagrun import (
+        TriggerDagRunOperator as TriggerDagRunOperator,
+    )
+    from airflow.providers.standard.sensors.external_task import (
+        ExternalTaskSensor as ExternalTaskSensor,
+    )
+    from airflow.sdk import DAG as DAG
+    from airflow.sdk import Asset
+    from airflow.sdk import BaseHook as BaseHook
+    from airflow.sdk import BaseOperator as BaseOperator
+    from airflow.sdk import BaseSensorOperator as BaseSensorOperator
+    from airflow.sdk import Context as Context
+    from airflow.sdk import Param as Param
+    from airflow.sdk import TaskGroup as TaskGroup
+    from airflow.sdk import Variable as Variable
+
+    Dataset = Asset
 
 
 @cache
@@ -146,7 +159,7 @@ def defers_by_default() -> bool:
     return conf.getboolean("operators", "default_deferrable", fallback=False)
 
 
-def make_dataset(uri: str) -> Any:
+def make_dataset(uri: str) -> Dataset:
     """A Dataset on Airflow 2, an Asset on 3."""
     return _find("Dataset")(uri)
 
@@ -172,7 +185,7 @@ def operator_arguments() -> dict[str, str]:
     }
 
 
-def retry_delay(task: Any, context: Any) -> timedelta:
+def retry_delay(task: Any, context: Context) -> timedelta:
     """How long the scheduler will wait after this try, with its backoff and its jitter."""
     factor = task.retry_exponential_backoff
     # Before 3.2 it is a flag. Later ones store True as 2.
@@ -190,12 +203,12 @@ def retry_delay(task: Any, context: Any) -> timedelta:
     return min(delay, task.max_retry_delay or delay)
 
 
-def describe_event(context: Any, asset: Any, extra: dict[str, Any]) -> None:
+def describe_event(context: Context, asset: Dataset, extra: dict[str, Any]) -> None:
     if _version() >= (2, 10):
         context["outlet_events"][asset].extra = extra
 
 
-def current_task_group(dag: Any) -> Any:
+def current_task_group(dag: DAG) -> TaskGroup:
     groups = _find("_TaskGroupContext")
     return groups.get_current(dag) if is_airflow_3() else groups.get_current_task_group(dag)
 
@@ -207,7 +220,7 @@ def is_mapped(group: Any) -> bool:
     )
 
 
-def is_task_test(context: Any) -> bool:
+def is_task_test(context: Context) -> bool:
     """Whether `airflow tasks test` is running the task, apart from any run."""
     return bool(context.get("test_mode") or os.environ.get("AIRFLOW_TEST_MODE"))
 
@@ -217,12 +230,12 @@ def task_being_parsed() -> str | None:
     return os.environ.get("_AIRFLOW_PARSING_CONTEXT_TASK_ID")
 
 
-def _run_type(context: Any) -> str:
+def _run_type(context: Context) -> str:
     run_type = context["dag_run"].run_type
     return getattr(run_type, "value", run_type)
 
 
-def is_backfill(context: Any) -> bool:
+def is_backfill(context: Context) -> bool:
     return _run_type(context) == "backfill"
 
 
@@ -239,7 +252,11 @@ def allow_rescheduling(task: Any) -> None:
         task.deps = _find("BaseSensorOperator").deps
 
 
-def first_rescheduled_at(context: Any) -> datetime | None:
+def may_be_rescheduled(task: BaseOperator) -> bool:
+    return bool(getattr(task, "reschedule", False))
+
+
+def first_rescheduled_at(context: Context) -> datetime | None:
     """When this try first ran, if it has been rescheduled since."""
     instance = context["ti"]
     if is_airflow_3():
@@ -254,23 +271,23 @@ def first_rescheduled_at(context: Any) -> datetime | None:
         return query.order_by(table.id).limit(1).scalar()
 
 
-def can_push_xcom(context: Any) -> bool:
+def can_push_xcom(context: Context) -> bool:
     """Under `airflow dags test`, Airflow 3 fails a task whose id is not ASCII if it pushes any."""
     return not is_airflow_3() or context["ti"].task_id.isascii() or not runs_alone(context)
 
 
-def runs_alone(context: Any) -> bool:
+def runs_alone(context: Context) -> bool:
     """As under `airflow dags test`, where no other task can go on while this one is deferred."""
     if not is_airflow_3():
-        return context["ti"].job_id is None
+        return getattr(context["ti"], "job_id", None) is None
     from airflow.sdk.execution_time import task_runner
 
     return "InProcess" in type(task_runner.SUPERVISOR_COMMS).__name__
 
 
-def run_times(context: Any) -> tuple[datetime | None, datetime]:
+def run_times(context: Context) -> tuple[datetime | None, datetime]:
     """A scheduled or backfilled run's data interval. Any other run has only an end."""
-    run = context["dag_run"]
+    run: Any = context["dag_run"]
     start, end = run.data_interval_start, run.data_interval_end
     if _run_type(context) in ("scheduled", "backfill") and end:
         return start, end
@@ -299,7 +316,7 @@ def cadence(timetable: Any) -> list[tuple[str, str]] | timedelta | None:
     return field("crons") or (field("delta") if isinstance(field("delta"), timedelta) else None)
 
 
-def task_states(context: Any, task_ids: Collection[str]) -> dict[str, set[str | None]]:
+def task_states(context: Context, task_ids: Collection[str]) -> dict[str, set[str | None]]:
     """The states of these tasks in this run. A mapped task can have several."""
     run = context["dag_run"]
     return states_in(run.dag_id, run.run_id, task_ids, context["dag"].task_dict)
@@ -345,7 +362,7 @@ def set_xcom_in(dag_id: str, run_id: str, task_id: str, key: str, value: Any) ->
     _xcom().set(key=key, value=value, dag_id=dag_id, run_id=run_id, task_id=task_id)
 
 
-def set_xcom_in_database(context: Any, key: str, value: Any) -> None:
+def set_xcom_in_database(context: Context, key: str, value: Any) -> None:
     """Past a custom backend, which the API server may not reach. For Airflow 3."""
     owner = {k: getattr(context["ti"], k) for k in ("dag_id", "run_id", "task_id", "map_index")}
     importlib.import_module("airflow.sdk.bases.xcom").BaseXCom.set(key=key, value=value, **owner)
@@ -363,13 +380,14 @@ async def off_the_loop(function: Callable[..., Any], *arguments: Any) -> Any:
     return await importlib.import_module("asyncio").to_thread(function, *arguments)
 
 
-def skip_tasks(context: Any, task_ids: Collection[str]) -> None:
+def skip_tasks(context: Context, task_ids: Collection[str]) -> None:
     """Marks tasks of this run as skipped. On Airflow 3 that ends the calling task, in success."""
     if is_airflow_3():
         raise _find("DownstreamTasksSkipped")(tasks=sorted(task_ids))
     from airflow.utils.session import create_session
 
+    run: Any = context["dag_run"]
     with create_session() as session:
-        for instance in context["dag_run"].get_task_instances(session=session):
+        for instance in run.get_task_instances(session=session):
             if instance.task_id in task_ids and instance.state is None:
                 instance.set_state("skipped", session=session)

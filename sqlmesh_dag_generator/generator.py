@@ -195,7 +195,7 @@ class SQLMeshDAGGenerator:
         **kwargs: Any,
     ) -> Any:
         kwargs.update(select=select, exclude=exclude, environment=environment)
-        operator = _airflow("operators.run").SQLMeshRunOperator
+        operator = _airflow("operators.loading").SQLMeshRunOperator
         return self._task(operator, dag, task_id, execution_timeout, kwargs)
 
     def create_unit_test_task(
@@ -307,7 +307,7 @@ class SQLMeshDAGGenerator:
     ) -> Any:
         kwargs.update(models=default_models, start=default_start, end=default_end)
         return self._task(
-            _airflow("operators.maintenance").SQLMeshRestateOperator,
+            _airflow("operators.loading").SQLMeshRestateOperator,
             dag,
             task_id,
             execution_timeout,
@@ -326,7 +326,7 @@ class SQLMeshDAGGenerator:
     ) -> Any:
         kwargs.update(models=default_models, start=default_start, end=default_end)
         return self._task(
-            _airflow("operators.maintenance").SQLMeshBackfillOperator,
+            _airflow("operators.loading").SQLMeshBackfillOperator,
             dag,
             task_id,
             execution_timeout,

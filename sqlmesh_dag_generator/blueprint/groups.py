@@ -62,13 +62,13 @@ class Split:
         configs = [_config_for(config, group) for group in config.dag_groups]
         chosen = [_choose(inventory, g, c) for g, c in zip(config.dag_groups, configs)]
         #: Each model with work to do, and the groups that select it.
-        self.claims: dict[str, list[str]] = {}
+        self.selected_by: dict[str, list[str]] = {}
         for group, names in zip(config.dag_groups, chosen):
             for name in names & everything.keys():
                 if everything[name].has_intervals:
-                    self.claims.setdefault(name, []).append(group.dag_id)
+                    self.selected_by.setdefault(name, []).append(group.dag_id)
         self.unclaimed = [
-            m for n, m in everything.items() if m.has_intervals and n not in self.claims
+            m for n, m in everything.items() if m.has_intervals and n not in self.selected_by
         ]
 
         self.plans = []
@@ -81,18 +81,18 @@ class Split:
                 )
             models = inventory.in_order(own)
             read = {parent for model in models.values() for parent in model.dependencies}
-            above = inventory.nearest(read, self.claims)
+            above = inventory.nearest(read, self.selected_by)
             foreign = {name for parent in read for name in above[parent]} - own
-            upstreams = {name: self.claims[name][0] for name in sorted(foreign)}
+            upstreams = {name: self.selected_by[name][0] for name in sorted(foreign)}
             self.plans.append(GroupPlan(group, own_config, models, upstreams))
         self._refuse_cycles()
 
     def owner(self, name: str) -> str | None:
-        return self.claims[name][0] if name in self.claims else None
+        return self.selected_by[name][0] if name in self.selected_by else None
 
     def overlaps(self) -> list[str]:
         shared: dict[tuple[str, ...], list[str]] = {}
-        for name, dag_ids in sorted(self.claims.items()):
+        for name, dag_ids in sorted(self.selected_by.items()):
             if len(dag_ids) > 1:
                 shared.setdefault(tuple(dag_ids), []).append(unquoted(name))
         return [
@@ -113,10 +113,11 @@ class Split:
                 for name in other.external_upstreams
                 if name in plan.models
             ),
-            owners={n: ids[0] for n, ids in self.claims.items() if ids[0] != group.dag_id},
+            owners={n: ids[0] for n, ids in self.selected_by.items() if ids[0] != group.dag_id},
             sensed=frozenset(
                 plan.external_upstreams if group.wait_for_upstream == "sensor" else ()
             ),
+            waits=group.wait_for_upstream != "none",
             sensor_arguments={
                 "timeout": 60 * group.sensor_timeout_minutes,
                 "poke_interval": group.sensor_poke_interval_seconds,

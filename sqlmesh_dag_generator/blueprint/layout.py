@@ -13,7 +13,7 @@ from sqlmesh_dag_generator.blueprint.overrides import arguments_by_model, withou
 from sqlmesh_dag_generator.blueprint.triggers import asset_uri, triggers_by_model, whole_dag_trigger
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.graph.model import Model, inverted
+from sqlmesh_dag_generator.graph.model import Model, inverted, reach
 
 #: Runs after a skipped parent, but not when the whole pipeline was branched away.
 AFTER_SKIPS = "none_failed_min_one_success"
@@ -67,6 +67,8 @@ class Neighbours:
     #: Other DAGs' models that it waits for with a sensor, and the sensors' arguments.
     sensed: frozenset[str] = frozenset()
     sensor_arguments: dict[str, Any] = field(default_factory=dict)
+    #: Whether it waits for a parent that another DAG owns, instead of filling it.
+    waits: bool = True
 
 
 def _audit_key(name: str) -> str:
@@ -119,6 +121,18 @@ class Blueprint:
 
     def keys(self, *roles: Role) -> list[str]:
         return [key for key, task in self.tasks.items() if task.role in roles]
+
+    @property
+    def waits(self) -> bool:
+        return self._neighbours.waits
+
+    def readers_of_unselected(self) -> set[str]:
+        """Returns the models with a task that lie downstream of a model outside the selection."""
+        lineage = self.inventory.lineage
+        read = {parent for model in self.models.values() for parent in model.dependencies}
+        outside = {name for name in read - self.models.keys() if not lineage.nodes[name].is_source}
+        loaded = (self.tasks[key].model for key in self.keys(Role.MODEL))
+        return reach(outside, lineage.children) & {model.name for model in loaded if model}
 
     def loaded_in(self, model: Model) -> str | None:
         """The id of the other DAG that has its task, if any is known to."""

@@ -17,6 +17,7 @@ from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import counted, did_you_mean
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.freshness import report as status
 from sqlmesh_dag_generator.manifest import comparing as diff
 from sqlmesh_dag_generator.manifest import writing as manifest
 from sqlmesh_dag_generator.manifest.reading import read_manifest
@@ -24,8 +25,6 @@ from sqlmesh_dag_generator.project import dag_file, validation
 from sqlmesh_dag_generator.project.workspace import Workspace
 from sqlmesh_dag_generator.protocol.messages import Open
 from sqlmesh_dag_generator.protocol.requests import Policy, ReadStatus, Window
-from sqlmesh_dag_generator.protocol.results import Standing
-from sqlmesh_dag_generator.reporting import status
 from sqlmesh_dag_generator.reporting.reader import read_events, timelines
 from sqlmesh_dag_generator.runners.base import ask
 from sqlmesh_dag_generator.runners.factory import runner_for
@@ -140,7 +139,7 @@ def _status(arguments: Namespace) -> int:
         with spinner("Reading SQLMesh's state"):
             runner = runner_for(workspace.config.execution)
             found = ask(runner, Open(workspace.project_for_work()), request)
-    entries = status.entries_of(models, found)
+    entries = status.entries_of(models, found, request.window.end)
     if arguments.format == "json":
         print_json(entries)
     else:
@@ -148,7 +147,7 @@ def _status(arguments: Namespace) -> int:
         remark(status.LEGEND)
     if not found.finalized:
         remark(status.UNFINISHED)
-    return int(any(model.status is not Standing.UP_TO_DATE for model in found.models.values()))
+    return int(bool(status.behind(entries)))
 
 
 def _events(arguments: Namespace) -> int:

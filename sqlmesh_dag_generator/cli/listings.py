@@ -55,7 +55,7 @@ def _mermaid(entries: Sequence[Mapping[str, Any]]) -> str:
 def print_groups(split: Split, form: str | None) -> None:
     unclaimed = [model.display_name for model in split.unclaimed]
     if form == "json":
-        shared = {unquoted(name): ids for name, ids in split.claims.items() if len(ids) > 1}
+        shared = {unquoted(name): ids for name, ids in split.selected_by.items() if len(ids) > 1}
         print_json(
             {
                 "groups": [p.describe() for p in split.plans],

@@ -71,6 +71,10 @@ def how_it_ended(status: int) -> str:
     return f"was ended by {signal.Signals(number).name}{hint}"
 
 
+def other_dags(dag_ids: Sequence[str]) -> str:
+    return f"the DAG{'s' * (len(dag_ids) > 1)} {listed(dag_ids)}"
+
+
 def over_time(model: str, seconds: float) -> str:
     return (
         f"{model} was cancelled: it took longer than its execution_timeout of {duration(seconds)}."
@@ -80,6 +84,10 @@ def over_time(model: str, seconds: float) -> str:
 def lacks(model: str, start: datetime, end: datetime, intervals: int) -> str:
     span = times.describe([(times.to_millis(start), times.to_millis(end))])
     return f"{model} lacks {span} ({counted(intervals, 'interval')})"
+
+
+def gap_left_alone(model: str, start: datetime, end: datetime, intervals: int) -> str:
+    return f"{lacks(model, start, end, intervals)}. It is left alone."
 
 
 def audit_finds(audit: str, model: str, rows: int) -> str:

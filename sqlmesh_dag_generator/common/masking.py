@@ -2,18 +2,37 @@
 
 from __future__ import annotations
 
+import base64
+import html
+import json
 import logging
+import os
 import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import quote, quote_plus, unquote
 
-_SECRET_KEY = re.compile(
-    "passw|passphrase|secret(?!s)|token(?!_uri|_file)|private_key(?!_path)", re.I
+#: The names that Airflow takes for sensitive, and a few more. Its list is repeated here, since the
+#: engine and the command line run without Airflow. A test holds the two together.
+_SENSITIVE = (
+    r"access[_-]?key|api[_-]?key|auth[_-]?header|authorization|bearer"
+    r"|(?<!instance_)connection[_-]?string"
+    r"|(?<![a-z])dsn(?![a-z])|keyfile[_-]?dict|passphrase|passw|[_-]pwd|^pwd(?-i:(?<!PWD))"
+    r"|private[_-]?key(?![_-]?(?:path|file))|(?<!no_)prox(?:y|ies)|secret(?!s)"
+    r"|service[_-]?(?:account|key)|token(?![_-]?(?:uri|file))|webhook[_-]?url"
 )
-_SECRET_IN_TEXT = re.compile(r"(?:password|token)=([^\s&;']+)|://[^/\s:]+:([^@\s]+)@", re.I)
+_SECRET_KEY = re.compile(_SENSITIVE, re.I)
+#: In a connection string or a URL's query, in a URL's authority, and in an HTTP header.
+_SECRET_IN_TEXT = re.compile(
+    r"(?:passw(?:or)?d|pwd|token|secret|(?:api|access|account)[_-]?key)\s*=\s*"
+    r"""(?:\{((?:[^}]|\}\})+)\}|'([^']+)'|"([^"]+)"|([^\s&;']+))"""
+    r"|://[^/\s:]+:([^@\s]+)@"
+    r"|\b(?:bearer|authorization:\s*\w+)\s+([\w.~+/=-]{8,})",
+    re.I,
+)
 #: As in Airflow: hiding a very short value would make nonsense of the text around it.
 _MIN_LENGTH = 5
 
@@ -28,10 +47,37 @@ def secrets_in(value: Any, key: str = "") -> Iterator[str]:
     elif isinstance(value, (list, tuple)):
         for inner in value:
             yield from secrets_in(inner, key)
-    elif isinstance(value, str) and _SECRET_KEY.search(key):
-        yield value
     elif isinstance(value, str):
-        yield from (match[1] or match[2] for match in _SECRET_IN_TEXT.finditer(value))
+        if _is_sensitive(key):
+            yield value
+            # "Basic …" is often quoted without its first word.
+            yield from value.split()[1:] if key.lower().endswith("authorization") else ()
+        yield from (match[match.lastindex or 0] for match in _SECRET_IN_TEXT.finditer(value))
+
+
+def spellings(secret: str) -> set[str]:
+    """Returns the secret as it is, and as programs commonly escape or encode it."""
+    as_bytes = secret.encode(errors="replace")
+    return {
+        secret,
+        # The second is its repr within a text that has both kinds of quote.
+        *(repr(secret)[1:-1], repr(f'"{secret}')[2:-1], repr(as_bytes)[2:-1]),
+        *(json.dumps(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1]),
+        *(quote(as_bytes, safe=""), quote(as_bytes), quote_plus(as_bytes), unquote(secret)),
+        *(secret.replace("'", "''"), secret.replace("'", "'\"'\"'"), html.escape(secret)),
+        base64.b64encode(as_bytes).decode(),
+    }
+
+
+def secret_spellings(settings: Any) -> set[str]:
+    found = (secret for secret in secrets_in(settings) if len(secret) >= _MIN_LENGTH)
+    return {each for secret in found for each in spellings(secret) if len(each) >= _MIN_LENGTH}
+
+
+def _is_sensitive(key: str) -> bool:
+    # Airflow's own setting adds names to its list.
+    more = os.environ.get("AIRFLOW__CORE__SENSITIVE_VAR_CONN_NAMES", "").lower().split(",")
+    return bool(_SECRET_KEY.search(key)) or any(n.strip() in key.lower() for n in more if n.strip())
 
 
 class Secrets:
@@ -39,8 +85,7 @@ class Secrets:
         self._known: list[str] = []
 
     def add(self, settings: Any) -> None:
-        found = {secret for secret in secrets_in(settings) if len(secret) >= _MIN_LENGTH}
-        self._known = sorted({*self._known, *found}, key=len, reverse=True)
+        self._known = sorted({*self._known, *secret_spellings(settings)}, key=len, reverse=True)
 
     def hide(self, text: str) -> str:
         for secret in self._known:

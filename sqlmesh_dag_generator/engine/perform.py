@@ -1,15 +1,19 @@
-"""The engine's door: opens a session, does what a request asks, and words what goes wrong."""
+"""Answers one request: opens a session, calls its handler, and sends the result or the failure."""
 
 from __future__ import annotations
 
+import contextvars
+import threading
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any, cast
 
 from sqlmesh.core import constants
 
 from sqlmesh_dag_generator.common.masking import Secrets
-from sqlmesh_dag_generator.engine.failures import explained
+from sqlmesh_dag_generator.engine.failures import explained, failure_of
 from sqlmesh_dag_generator.engine.handlers import (
     checks,
     deploy,
@@ -18,7 +22,6 @@ from sqlmesh_dag_generator.engine.handlers import (
     load,
     maintenance,
     restate,
-    status,
     upstream,
 )
 from sqlmesh_dag_generator.engine.internals.context import load_materializations
@@ -28,23 +31,20 @@ from sqlmesh_dag_generator.engine.observe.scope import observed_by
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.engine.session.opened_files import watching
 from sqlmesh_dag_generator.engine.session.stop import Stop
-from sqlmesh_dag_generator.protocol import requests
-from sqlmesh_dag_generator.protocol.messages import Open, Project
+from sqlmesh_dag_generator.protocol import GRACE_SECONDS, requests
+from sqlmesh_dag_generator.protocol.messages import Failure, Fault, Message, Open, Project, Send
+from sqlmesh_dag_generator.protocol.requests import Request
 from sqlmesh_dag_generator.protocol.results import R, Result
 
 _HANDLERS: dict[type, Callable[[Session, Any], Any]] = {
     requests.StartRun: lifecycle.start_run,
     requests.FinishRun: lifecycle.finish_run,
-    requests.RunModel: load.run_model,
-    requests.LoadModels: load.load_models,
-    requests.RunAll: load.run_all,
-    requests.Recover: load.recover,
-    requests.Backfill: load.backfill,
+    requests.Load: load.load,
     requests.FindGaps: lifecycle.find_gaps,
     requests.CheckCoverage: upstream.check_coverage,
-    requests.ReadStatus: status.read_status,
+    requests.ReadStatus: upstream.read_status,
     requests.Deploy: deploy.deploy,
-    requests.Restate: restate.restate,
+    requests.InvalidateRange: restate.invalidate_range,
     requests.RunTests: checks.run_tests,
     requests.Lint: checks.lint,
     requests.RunAudits: checks.run_audits,
@@ -52,7 +52,7 @@ _HANDLERS: dict[type, Callable[[Session, Any], Any]] = {
     requests.CleanUp: maintenance.clean_up,
     requests.ExpireEnvironment: maintenance.expire_environment,
     requests.CheckSources: upstream.check_sources,
-    requests.ReopenWindow: restate.reopen_window,
+    requests.InvalidateWindow: restate.invalidate_window,
     requests.ReadDeployedGraph: graph.read_deployed_graph,
 }
 
@@ -93,8 +93,35 @@ def opened(
 
 
 def _needs_threads(request: requests.Request[Any]) -> bool:
-    if isinstance(request, requests.LoadModels) and request.timeout_seconds:
-        # A model that is given up keeps its thread, and so its connection.
-        return True
-    several = (requests.LoadModels, requests.RunAll, requests.Recover, requests.Backfill)
-    return isinstance(request, several) and (request.policy.concurrency or 1) > 1
+    if not isinstance(request, requests.Load):
+        return False
+    # A model that is given up keeps its thread, and so its connection.
+    is_parallel = (request.policy.concurrency or 1) > 1 or bool(request.policy.timeouts)
+    return len(request.models) > 1 and is_parallel
+
+
+def serve(opening: Open, request: Request[Any], send: Send, stop: Stop) -> None:
+    """Works on a thread that can be given up, since no signal reaches one inside a query."""
+    end: Future[Message] = Future()
+
+    def work() -> None:
+        try:
+            end.set_result(perform(opening.project, request, Recorder(opening, send), stop))
+        except BaseException as error:
+            end.set_result(
+                Failure(Fault.STOPPED, stop.why)
+                if stop.requested
+                else failure_of(error, opening.project, request)
+            )
+
+    threading.Thread(
+        target=contextvars.copy_context().run, args=[work], name="sqlmesh", daemon=True
+    ).start()
+    while not (end.done() or stop.requested):
+        wait([end], timeout=0.1)
+    deadline = time.monotonic() + GRACE_SECONDS
+    # Again and again, for a query that was on its way when the last cancel arrived.
+    while not end.done() and time.monotonic() < deadline:
+        stop.cancel_queries()
+        wait([end], timeout=0.2)
+    send(end.result() if end.done() else Failure(Fault.STOPPED, stop.why))

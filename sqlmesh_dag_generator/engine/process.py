@@ -94,7 +94,7 @@ def _answer(channel: _Channel, stop: Stop) -> None:
         require_sqlmesh()
     except ConfigError as error:
         return channel.send(Failure(Fault.CONFIG, str(error)))
-    from sqlmesh_dag_generator.engine.serving import serve
+    from sqlmesh_dag_generator.engine.perform import serve
 
     messages = wire.read(channel.incoming)
     opening, request = next(messages, None), next(messages, None)

@@ -41,7 +41,7 @@ def _import_and_check() -> None:
             "Install it again; `pip check` shows which versions conflict."
         ) from None
     try:
-        importlib.import_module("sqlmesh_dag_generator.engine.serving")
+        importlib.import_module("sqlmesh_dag_generator.engine.perform")
         lacking = [f"it lacks {name}" for name in internals.MISSING]
     except (ImportError, AttributeError) as error:
         lacking = [str(error)]
@@ -64,7 +64,7 @@ def warm_up() -> None:
     # Otherwise SQLMesh's import starts the thread that sends its usage statistics.
     os.environ[_NO_STATISTICS] = "true"
     try:
-        importlib.import_module("sqlmesh_dag_generator.engine.serving")
+        importlib.import_module("sqlmesh_dag_generator.engine.perform")
     finally:
         if was_set is None:
             del os.environ[_NO_STATISTICS]

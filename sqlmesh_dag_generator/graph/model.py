@@ -27,8 +27,14 @@ class IntervalUnit(str, Enum):
     def minutes(self) -> int:
         return _MINUTES[self]
 
+    @property
+    def cron(self) -> str:
+        """Its boundaries, which are in UTC."""
+        return f"*/{self.minutes} * * * *" if self.minutes < 60 else _CRONS[self.value]
+
 
 _MINUTES = dict(zip(IntervalUnit, (5, 15, 30, 60, 1440, 30 * 1440, 365 * 1440)))
+_CRONS = {"hour": "@hourly", "day": "@daily", "month": "@monthly", "year": "@yearly"}
 _UNITS = {unit.value: unit for unit in IntervalUnit}
 
 #: SQLMesh's model kinds, and AUDIT for a standalone audit.

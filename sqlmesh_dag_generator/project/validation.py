@@ -26,7 +26,7 @@ from sqlmesh_dag_generator.runners.factory import check_runner
 class Report:
     #: Each problem with its fix, which is empty where the problem's own words say it.
     problems: list[tuple[str, str]] = field(default_factory=list)
-    #: Worth knowing, and nothing to mend.
+    #: Worth knowing, but nothing to fix.
     notes: list[str] = field(default_factory=list)
 
     @contextmanager
@@ -131,13 +131,9 @@ def _state_store(workspace: Workspace, report: Report) -> None:
             "A DuckDB file admits one writer, so tasks take turns, and must share a disk."
         )
     elif state_type not in LOCKING_STORES:
-        report.problems.append(
-            (
-                f"State is in {state_type}, which has no locks. Within one DAG, a model has one "
-                "task at a time and no child fills it; but a second DAG or a backfill could load "
-                "it twice.",
-                "Give the gateway a Postgres or MySQL state_connection.",
-            )
+        report.notes.append(
+            f"State is in {state_type}, which has no locks, so tasks lock through a table there. "
+            "A Postgres or MySQL state_connection is quicker."
         )
 
 

@@ -1,6 +1,7 @@
 """What can be asked of the engine. Models are named by quoted FQN, and times are epoch ms."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import field
 from typing import Any, Generic, Optional
 
 from sqlmesh_dag_generator.protocol import results
@@ -14,7 +15,7 @@ Definitions = Mapping[str, tuple[Optional[str], Optional[str]]]
 
 @record
 class Bound:
-    """How long a gap before a window may be. The allowance has the rule."""
+    """How long a gap before a window may be, and still be filled."""
 
     #: In a model's own intervals. None for the default.
     intervals: Optional[int] = None
@@ -42,12 +43,47 @@ class Policy:
     fill_parents: bool = True
     strict: bool = False
     plan_wait_seconds: int = 300
-    #: The models that have a task of their own in this DAG.
-    scheduled: frozenset[str] = frozenset()
-    #: The models and sources behind a task of the user's that has not yet let them through.
-    gated: frozenset[str] = frozenset()
     #: How many models are loaded at once. None for the connection's `concurrent_tasks`.
     concurrency: Optional[int] = None
+    #: The DAG that asks, whose own claims do not count against it.
+    dag_id: str = ""
+    #: The same for all tasks of one run, which share an execution time.
+    run: str = ""
+    #: The models that have a task of their own in this DAG.
+    scheduled: frozenset[str] = frozenset()
+    #: The models that the ownership rules leave to their own tasks.
+    off_limits: frozenset[str] = frozenset()
+    #: With this, the task does not wait for a model that another DAG has claimed. It loads the
+    #: model if the claim has the same placement.
+    placement: Optional[str] = None
+    #: The `execution_timeout` of each model's own task, in seconds.
+    timeouts: Mapping[str, float] = field(default_factory=dict)
+    #: The channels on which each model's owner announces loads, as far as the DAG file shows.
+    channels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+
+@record
+class Claim:
+    """What other DAGs need to know of a model's task."""
+
+    #: A hash of its pool, queue and the like. None if no other task may load the model.
+    placement: Optional[str] = None
+    timeout: Optional[float] = None
+    channels: Sequence[str] = ()
+
+
+@record
+class Claims:
+    """The models that one task claims for its DAG. They replace that task's earlier claims."""
+
+    task_id: str
+    models: Mapping[str, Claim]
+    #: The models and sources behind a task of the user's, which no plan may load ahead of it.
+    gated: frozenset[str]
+    #: All tasks of the DAG that claim models. The claims of any other task of it have ended.
+    claiming_tasks: frozenset[str]
+    #: The length of the DAG's tick.
+    tick: int = 0
 
 
 @record
@@ -63,30 +99,7 @@ class IntervalRequest(Request[R]):
 
 
 @record
-class RunModel(IntervalRequest[results.ModelResult]):
-    """Loads the one model in `models`."""
-
-
-@record
-class LoadModels(IntervalRequest[results.Result]):
-    """Loads each model as its own task would, and sends an `Outcome` as each ends."""
-
-    #: For each model, those of `models` that must have succeeded before it.
-    after: Mapping[str, Sequence[str]]
-    timeout_seconds: Mapping[str, float]
-    #: A model that is later than this holds back those after it, as one that fails does.
-    late_minutes: Mapping[str, float]
-    #: So does one of these while it waits for a signal or a parent.
-    patient: frozenset[str]
-
-
-@record
-class ReopenWindow(IntervalRequest[results.LoadResult]):
-    """Makes the window due again, for the one model in `models` and all that lie downstream."""
-
-
-@record
-class RunOpening(IntervalRequest[R]):
+class StartRun(IntervalRequest[results.StartResult]):
     definitions: Definitions
     #: The project names in the files. Deployed models of other projects are no drift.
     projects: frozenset[str]
@@ -95,34 +108,68 @@ class RunOpening(IntervalRequest[R]):
     knows_variables: bool = True
     #: False if `definitions` are those of an earlier reading of state.
     has_files: bool = True
-    #: The models' tasks are about to make their windows due again.
+    #: A retry keeps the run's execution time.
+    is_retry: bool = False
+    #: The models' tasks are about to invalidate their windows.
     reloads: bool = False
     #: The models that a run with no `select` or `exclude` would have.
     all_models: Sequence[str] = ()
+    claims: Optional[Claims] = None
 
 
 @record
-class StartRun(RunOpening[results.StartResult]):
-    pass
+class Load(IntervalRequest[results.LoadResult]):
+    """Loads what is due of each model, upstream first, and sends an `Outcome` as each one ends.
+
+    Every task that writes a model outside a plan does so with this request.
+    """
+
+    #: Limits the load to the gaps before the window that recovery fills.
+    older_gaps_only: bool = False
+    #: Limits the load to this time of each model, whether it is recorded or not.
+    exactly: Optional[Mapping[str, results.Spans]] = None
+    #: For each model, those that must come before it. None for the lineage.
+    after: Optional[Mapping[str, Sequence[str]]] = None
+    #: Whether a model that fails keeps those after it from being tried.
+    stops_downstream: bool = True
+    #: A model that is later than this counts as failed.
+    late_minutes: Mapping[str, float] = field(default_factory=dict)
+    #: So does one of these while it waits for a signal or a parent.
+    patient: frozenset[str] = frozenset()
+    #: The ingests above each model. Models behind the same ones share an execution time, which
+    #: for none is the run's. A model that is not listed gets the current time.
+    clocks: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: By model and channel: the receipt under which the task takes the loads to announce.
+    receipts: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    #: Receipts whose tasks failed, so that their loads are still to be announced.
+    void_receipts: frozenset[str] = frozenset()
+    #: Sends each model's log records again, for the log of its own task.
+    logs_by_model: bool = False
+    #: The task stands for a whole run, so it runs `before_all` and `after_all`.
+    is_whole_run: bool = False
+    #: For such a task: also does all else that starts and finishes a run.
+    start: Optional[StartRun] = None
+    #: Loads nothing while any model lacks a parent that another DAG owns.
+    waits_for_other_dags: bool = False
+    #: For a task that is used by hand, and so has no start task.
+    claims: Optional[Claims] = None
 
 
 @record
-class RunAll(RunOpening[results.LoadResult]):
-    """Starts a run, loads its models and finishes it."""
+class InvalidateWindow(IntervalRequest[results.InvalidateResult]):
+    """Marks what came due in a run as pending, for the one model in `models` and downstream."""
+
+
+@record
+class InvalidateRange(IntervalRequest[results.InvalidateResult]):
+    """Marks a window that a person chose as pending, for `models` and all downstream."""
+
+    #: Those of `models` that were asked for by name, and so must be restated.
+    named: frozenset[str] = frozenset()
 
 
 @record
 class FindGaps(IntervalRequest[results.GapsResult]):
-    pass
-
-
-@record
-class Recover(IntervalRequest[results.LoadResult]):
-    pass
-
-
-@record
-class Backfill(IntervalRequest[results.LoadResult]):
     pass
 
 
@@ -167,7 +214,10 @@ class ReadStatus(IntervalRequest[results.StatusResult]):
 
 @record
 class FinishRun(Request[results.FinishResult]):
-    had_work: bool
+    #: As in `Policy`.
+    run: str
+    #: The models that were due at the start. None if that is no longer known.
+    due: Optional[Sequence[str]]
     failed_tasks: Sequence[str]
 
 
@@ -179,8 +229,11 @@ class Deploy(Request[results.PlanResult]):
     forward_only: bool = False
     allow_destructive: Sequence[str] = ()
     log_details: bool = True
-    #: As in `Policy`.
+    #: The models and sources behind a task of the user's that has not let them through.
     gated: frozenset[str] = frozenset()
+    #: As in `Policy`.
+    dag_id: str = ""
+    channels: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: The plan is part of a run of models, so nobody chose to deploy just these files.
     in_run: bool = False
     force: bool = False
@@ -193,15 +246,6 @@ class Deploy(Request[results.PlanResult]):
     select: Sequence[str] = ()
     #: A virtual environment gets no view of a model that is the same as in prod.
     only_changed: bool = False
-
-
-@record
-class Restate(Request[results.LoadResult]):
-    models: Sequence[str]
-    start: int
-    end: Optional[int]
-    #: Those of `models` that were asked for by name, and so must run.
-    named: frozenset[str] = frozenset()
 
 
 @record

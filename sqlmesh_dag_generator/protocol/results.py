@@ -5,10 +5,12 @@ from datetime import datetime
 from enum import Enum
 from typing import Any, Optional, TypeVar
 
-from sqlmesh_dag_generator.protocol.messages import Failure, Message
+from sqlmesh_dag_generator.protocol.messages import Failure, Message, ModelState
 from sqlmesh_dag_generator.protocol.record import record
 
 Spans = list[tuple[int, int]]
+#: The loads that a task is to announce for one model, by channel.
+NewData = dict[str, Spans]
 R = TypeVar("R", bound="Result")
 
 #: Marks a field that is for the task itself, and no part of what the task returns.
@@ -79,8 +81,16 @@ class ModelResult(Result):
     #: What is due and still missing, and for how long the oldest of it has been due.
     missing: Spans = field(default_factory=list, metadata=PRIVATE)
     overdue_seconds: float = field(default=0, metadata=PRIVATE)
-    #: The signal or the parent that holds back some of what the task was to load, in words.
-    waits: Optional[str] = field(default=None, metadata=PRIVATE)
+    #: The signal or the parent that held back some of what the task was to load.
+    held_by: Optional[Reason] = field(default=None, metadata=PRIVATE)
+    why_held: Optional[str] = field(default=None, metadata=PRIVATE)
+    #: Whether waiting can help, and which other DAGs it would wait for.
+    can_wait: bool = field(default=False, metadata=PRIVATE)
+    awaited_dags: list[str] = field(default_factory=list, metadata=PRIVATE)
+    new_data: NewData = field(default_factory=dict, metadata=PRIVATE)
+
+    def must_wait(self, is_patient: bool) -> bool:
+        return self.can_wait and (is_patient or bool(self.awaited_dags))
 
     def is_later_than(self, minutes: Optional[float]) -> bool:
         if minutes is None:
@@ -90,16 +100,17 @@ class ModelResult(Result):
 
     def lets_children_go(self, late_minutes: Optional[float], is_patient: bool) -> bool:
         """Whether a task with these settings ends in success on this result."""
-        return not (self.is_later_than(late_minutes) or (is_patient and self.waits))
+        return not (self.is_later_than(late_minutes) or self.must_wait(is_patient))
 
 
 @record
 class Outcome(Message):
-    """How one of several models ended. With neither, it was left alone since a parent failed."""
+    """How one of several models ended. With neither, it was not tried, because of `stopped_by`."""
 
     model: str
     result: Optional[ModelResult] = None
     failure: Optional[Failure] = None
+    stopped_by: Optional[str] = None
 
 
 @record
@@ -112,27 +123,13 @@ class GapSpan:
 
 
 @record
-class StartResult(Result):
-    boundary: Optional[datetime] = None
-    due: dict[str, Spans] = field(default_factory=dict)
-    idle: list[str] = field(default_factory=list)
-    gaps: dict[str, list[GapSpan]] = field(default_factory=dict)
-    recoverable: list[str] = field(default_factory=list)
-    drift: dict[str, str] = field(default_factory=dict)
-
-
-@record
-class FinishResult(Result):
-    failed_tasks: list[str] = field(default_factory=list)
-
-
-@record
 class GapReport:
     model: str
     gap: GapSpan
     #: What the run does about it. None if it is left alone.
     outlook: Optional[str]
     excess: bool
+    recoverable: bool
 
 
 @record
@@ -142,12 +139,40 @@ class GapsResult(Result):
 
 
 @record
+class StartResult(GapsResult):
+    boundary: Optional[datetime] = None
+    due: dict[str, Spans] = field(default_factory=dict)
+    idle: list[str] = field(default_factory=list)
+    recoverable: list[str] = field(default_factory=list)
+    drift: dict[str, str] = field(default_factory=dict)
+    #: The receipts under which earlier tasks took loads to announce, each with its models.
+    receipts: dict[str, list[str]] = field(default_factory=dict, metadata=PRIVATE)
+
+
+@record
+class FinishResult(Result):
+    failed_tasks: list[str] = field(default_factory=list)
+
+
+@record
 class LoadResult(Result):
     """Of work on several models."""
 
     models: Optional[dict[str, Spans]] = None
     #: The models that are left to their own tasks.
     left: Optional[list[str]] = None
+    #: For a whole run: what it is to announce, by model.
+    new_data: dict[str, NewData] = field(default_factory=dict, metadata=PRIVATE)
+    #: If it loaded nothing because it must wait: for which DAGs.
+    awaited_dags: list[str] = field(default_factory=list, metadata=PRIVATE)
+
+
+@record
+class InvalidateResult(Result):
+    #: The time that was recorded and is now pending, by model.
+    marked: dict[str, Spans] = field(default_factory=dict)
+    #: That time, with the gaps within it that a restatement fills too.
+    to_load: dict[str, Spans] = field(default_factory=dict)
 
 
 @record
@@ -161,28 +186,16 @@ class SourcesResult(Result):
     stale: dict[str, str] = field(default_factory=dict, metadata=PRIVATE)
 
 
-class Standing(str, Enum):
-    UP_TO_DATE = "up_to_date"
-    BEHIND = "behind"
-    NOT_DEPLOYED = "not_deployed"
-
-
-@record
-class ModelStatus:
-    drift: Optional[str]
-    status: Standing
-    start: Optional[datetime] = None
-    loaded_through: Optional[datetime] = None
-    gaps: Spans = field(default_factory=list)
-    missing_intervals: int = 0
-    overdue_since: Optional[datetime] = None
-    why: Optional[str] = None
-
-
 @record
 class StatusResult(Result):
     finalized: bool = True
-    models: dict[str, ModelStatus] = field(default_factory=dict)
+    #: These have the deployed models that were asked for, and the models that those read.
+    states: dict[str, ModelState] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)
+    inputs: dict[str, list[str]] = field(default_factory=dict)
+    signals: dict[str, list[str]] = field(default_factory=dict)
+    #: How a model in the files differs from the deployed one.
+    drift: dict[str, str] = field(default_factory=dict)
 
 
 @record

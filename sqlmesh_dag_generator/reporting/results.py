@@ -1,14 +1,18 @@
-"""Results as JSON values, which is how XCom and the command line have them."""
+"""Results as JSON values, for XCom and the command line, and their problems as log lines."""
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass
 from datetime import datetime
 from enum import Enum
 from typing import Any
 
 from sqlmesh_dag_generator.common import times
-from sqlmesh_dag_generator.protocol.results import PRIVATE, PlanResult, Result
+from sqlmesh_dag_generator.protocol.results import PRIVATE, Outcome, PlanResult, Result
+
+log = logging.getLogger(__name__)
 
 
 def values_of(result: Result) -> dict[str, Any]:
@@ -16,6 +20,14 @@ def values_of(result: Result) -> dict[str, Any]:
     values = {key: value for key, value in plain(result).items() if value is not None}
     changes = result.changes if isinstance(result, PlanResult) else None
     return {**values, **(plain(changes) or {})}
+
+
+def log_problems(outcomes: Iterable[Outcome], name_of: Callable[[str], str]) -> None:
+    for outcome in outcomes:
+        if outcome.failure:
+            log.error("%s", outcome.failure.text)
+        elif outcome.result and outcome.result.why_held:
+            log.warning("%s must wait: %s.", name_of(outcome.model), outcome.result.why_held)
 
 
 def plain(value: Any) -> Any:

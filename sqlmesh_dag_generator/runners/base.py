@@ -15,7 +15,7 @@ from sqlmesh_dag_generator import errors
 from sqlmesh_dag_generator.protocol import GRACE_SECONDS
 from sqlmesh_dag_generator.protocol.messages import Failure, Logged, Message, Open, Send
 from sqlmesh_dag_generator.protocol.requests import Request
-from sqlmesh_dag_generator.protocol.results import R, Result
+from sqlmesh_dag_generator.protocol.results import ModelResult, Outcome, R, Result
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +76,13 @@ def ask(
     if answer is None:
         raise errors.Stopped
     return answer
+
+
+def result_of(outcome: Outcome) -> ModelResult:
+    if outcome.failure:
+        raise error_of(outcome.failure)
+    assert outcome.result
+    return outcome.result
 
 
 def error_of(failure: Failure) -> errors.SQLMeshDagError:

@@ -21,7 +21,7 @@ class ThreadRunner(Runner):
         self, opening: Open, request: Request[Any], receive: Send, stopping: threading.Event
     ) -> None:
         require_sqlmesh()
-        from sqlmesh_dag_generator.engine.serving import serve
+        from sqlmesh_dag_generator.engine.perform import serve
 
         arguments = [serve, opening, request, receive, self._stop]
         threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True).start()

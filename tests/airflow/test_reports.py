@@ -38,7 +38,7 @@ def test_any_report_arrives_also_from_a_loader_that_was_deferred_meanwhile(texts
         Outbox(loader_with(xcom)).send(bundle)
 
     inbox = Inbox(xcom.get)
-    inbox.look_again()
+    inbox.refresh()
     assert {model: inbox.report_on(model).summary for model in models} == texts
     assert inbox.report_on("".join(models) + "another") is None
 
@@ -51,7 +51,7 @@ def test_a_task_finds_a_large_report_among_thousands_in_a_few_requests():
     outbox.send({"m.large": Report(summary=noise)})
 
     inbox = Inbox(lambda key: asked.append(key) or xcom.get(key))
-    inbox.look_again()
+    inbox.refresh()
     assert inbox.report_on("m.large").summary == noise
     assert len(asked) == 4
 

@@ -10,7 +10,7 @@ from sqlmesh_dag_generator.blueprint.schedule import complaint, covers, recommen
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.ticks import Ticks
 from sqlmesh_dag_generator.project.workspace import project_of
-from sqlmesh_dag_generator.protocol.requests import Policy, Window
+from sqlmesh_dag_generator.protocol.requests import Window
 from tests.support.graphs import model
 from tests.support.projects import moment, ticks
 
@@ -116,7 +116,7 @@ def test_over_a_year_each_model_is_loaded_on_the_first_tick_after_it_is_due(sche
     from airflow.timetables.interval import CronDataIntervalTimetable
 
     from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
-    from sqlmesh_dag_generator.engine.intervals.policy import IntervalPolicy
+    from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
     from sqlmesh_dag_generator.engine.perform import opened
 
     begin = pendulum.datetime(2026, 1, 1, 23)
@@ -141,9 +141,9 @@ def test_over_a_year_each_model_is_loaded_on_the_first_tick_after_it_is_due(sche
     ):
         start, end = map(times.to_millis, run.data_interval)
         all_ticks.append(end / 1000)
-        allowance = IntervalPolicy(session, deployment, Window(end, start), Policy())
+        planner = LoadPlanner(session, deployment, Window(end, start))
         for snapshot in snapshots:
-            if wanted := allowance.wanted(snapshot):
+            if wanted := planner.wanted(snapshot):
                 loaded[snapshot.node.name].append(end / 1000)
                 snapshot.intervals = times.merge([*snapshot.intervals, *wanted])
 

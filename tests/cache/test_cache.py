@@ -214,7 +214,7 @@ assert not os.access(sys.argv[1], os.W_OK)
 workspace = SQLMeshDAGGenerator(sys.argv[1])._workspace
 models, project = list(workspace.models), workspace.project_for_work()
 perform(project, r.Restate(models[:1], 1, None))
-request = r.RunModel(models[1:], r.Window(times.now()), r.Policy())
+request = r.Load(models[1:], r.Window(times.now()), r.Policy())
 print(perform(project, request)["status"])
 """
 

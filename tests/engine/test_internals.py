@@ -17,10 +17,11 @@ def test_each_private_name_is_declared_for_checking_in_the_file_that_uses_it(fil
     nodes = list(ast.walk(ast.parse(file.read_text())))
     used = {n.attr for n in nodes if isinstance(n, ast.Attribute) and re.match("_[a-z]", n.attr)}
     texts = (n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str))
-    # The first is PyMySQL's, and the second our own.
+    # The first is PyMySQL's, and the others are our own.
     assert used - {word for text in texts for word in text.split()} <= {
         "_secure",
         "_observed_batches",
+        "_state",
     }
 
 

@@ -268,7 +268,7 @@ from tests.support.workers import perform
 from sqlmesh_dag_generator.protocol import requests as r
 from sqlmesh_dag_generator.protocol.messages import Project
 for end in 1772496000000, 1772582400000:
-    request = r.RunModel(['"wh"."m"."a"'], r.Window(end), r.Policy())
+    request = r.Load(['"wh"."m"."a"'], r.Window(end), r.Policy())
     print(perform(Project((sys.argv[1],)), request)["status"])
 """
 

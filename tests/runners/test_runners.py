@@ -306,7 +306,7 @@ from sqlmesh_dag_generator.config import ExecutionConfig
 from sqlmesh_dag_generator.protocol import messages, requests
 from sqlmesh_dag_generator.runners import base, factory
 runner = factory.runner_for(ExecutionConfig(**json.loads(sys.argv[2])), owner="one-task")
-request = requests.RunModel(['"wh"."m"."a"'], requests.Window(1772496000000), requests.Policy())
+request = requests.Load(['"wh"."m"."a"'], requests.Window(1772496000000), requests.Policy())
 base.ask(runner, messages.Open(messages.Project((sys.argv[1],))), request)
 """
 

@@ -3,7 +3,6 @@
 from sqlmesh_dag_generator.airflow.run.reports import Outbox
 from sqlmesh_dag_generator.engine import perform
 from sqlmesh_dag_generator.protocol.messages import EngineEvent
-from sqlmesh_dag_generator.protocol.requests import LoadModels
 
 
 class Killer:
@@ -18,7 +17,7 @@ class Killer:
 
         def mortal(project, request, recorder, stop):
             self._is_dead = False
-            if isinstance(request, LoadModels) and self.at is not None:
+            if getattr(request, "logs_by_model", False) and self.at is not None:
                 recorder.send = self._until_death(recorder.send, stop)
             return real_perform(project, request, recorder, stop)
 

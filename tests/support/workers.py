@@ -4,21 +4,29 @@ import multiprocessing
 
 from sqlmesh_dag_generator import SQLMeshDAGGenerator
 from sqlmesh_dag_generator.protocol.messages import Open
-from sqlmesh_dag_generator.protocol.requests import Policy, RunModel, Window
+from sqlmesh_dag_generator.protocol.requests import Load, Policy, Window
+from sqlmesh_dag_generator.protocol.results import Outcome
 from sqlmesh_dag_generator.reporting.invocation import watch
 from sqlmesh_dag_generator.reporting.results import values_of
 from sqlmesh_dag_generator.reporting.story import Story
-from sqlmesh_dag_generator.runners.base import ask
+from sqlmesh_dag_generator.runners.base import ask, result_of
 from sqlmesh_dag_generator.runners.thread import ThreadRunner
 
 # SQLMesh is imported once, in a process that has no threads and no connections to hand down.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["sqlmesh_dag_generator.engine.serving", __name__])
+_processes.set_forkserver_preload(["sqlmesh_dag_generator.engine.perform", __name__])
 
 
 def perform(project, request):
     """What a task would return."""
-    return values_of(ask(ThreadRunner(), Open(project), request))
+    return values_of(_answer(Open(project), request, lambda message: None))
+
+
+def _answer(opening, request, take):
+    messages = []
+    result = ask(ThreadRunner(), opening, request, lambda each: messages.append(each) or take(each))
+    outcomes = [message for message in messages if isinstance(message, Outcome)]
+    return result_of(*outcomes) if outcomes else result
 
 
 def _perform(path, request, settings, results, barrier):
@@ -30,7 +38,7 @@ def _perform(path, request, settings, results, barrier):
             invocation.running("run") as closing,
         ):
             opening = invocation.opening(generator._workspace.project_for_work(), {})
-            result = ask(ThreadRunner(), opening, request, invocation.take)
+            result = _answer(opening, request, invocation.take)
             closing["summary"] = result.summary
         results.put(values_of(result))
     except Exception as error:
@@ -69,6 +77,4 @@ def load(project, model, until, **policy):
 
     catalog = project.connection["database"].removesuffix(".duckdb")
     parts = [catalog] * (project.connection["type"] != "mysql") + model.split(".")
-    return RunModel(
-        [".".join(f'"{part}"' for part in parts)], Window(millis(until)), Policy(**policy)
-    )
+    return Load([".".join(f'"{part}"' for part in parts)], Window(millis(until)), Policy(**policy))

@@ -9,14 +9,15 @@ from typing import Any
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.dag.settings import supported, task_defaults
 from sqlmesh_dag_generator.airflow.operators import deploy, lifecycle, maintenance
-from sqlmesh_dag_generator.airflow.operators.model import SQLMeshModelOperator
-from sqlmesh_dag_generator.airflow.operators.placeholder import SQLMeshPlaceholderOperator
-from sqlmesh_dag_generator.airflow.operators.reporting_model import SQLMeshReportingModelOperator
+from sqlmesh_dag_generator.airflow.operators.model import (
+    SQLMeshModelOperator,
+    SQLMeshPlaceholderOperator,
+)
 from sqlmesh_dag_generator.airflow.run import narrowing
 from sqlmesh_dag_generator.airflow.run.conf import add_form
-from sqlmesh_dag_generator.airflow.run.handover import own_setting
-from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
+from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline, SQLMeshTask, our_tasks
 from sqlmesh_dag_generator.airflow.sensors.source import SQLMeshSourceSensor
+from sqlmesh_dag_generator.airflow_compat import DAG
 from sqlmesh_dag_generator.blueprint.cards import helper_card, model_card, short_kind
 from sqlmesh_dag_generator.blueprint.layout import AFTER_SKIPS, Blueprint, Role, Task
 from sqlmesh_dag_generator.blueprint.model_checks import warnings_about
@@ -42,7 +43,7 @@ _HELPERS = {
     Role.JANITOR: maintenance.SQLMeshJanitorOperator,
 }
 
-_WITHOUT_COMMAND = {Role.LOADED: "loaded", Role.PLACEHOLDER: "end", Role.TRIGGER: "trigger"}
+_CARDS = {Role.LOADED: "loaded", Role.PLACEHOLDER: "end"}
 
 #: By the first word of the kind.
 _COLOURS = {
@@ -60,7 +61,7 @@ _COLOURS = {
 _OWNERS_CHARACTERS = 1900
 
 
-def _owners_that_fit(blueprint: Blueprint, dag: Any) -> set[str]:
+def _owners_that_fit(blueprint: Blueprint, dag: DAG) -> set[str]:
     """Those with the most tasks first. The others are still on their models' cards."""
     counts = Counter(t.model.owner for t in blueprint.tasks.values() if t.model and t.model.owner)
     owners = {task.owner for task in dag.tasks}
@@ -79,11 +80,11 @@ def _owners_that_fit(blueprint: Blueprint, dag: Any) -> set[str]:
 
 
 class Builder:
-    def __init__(self, dag: Any, blueprint: Blueprint, workspace: Workspace) -> None:
+    def __init__(self, dag: DAG, blueprint: Blueprint, workspace: Workspace) -> None:
         self._dag = dag
         self._blueprint = blueprint
         self._settings = settings = blueprint.config.generation
-        self._pipeline = Pipeline(workspace, blueprint.config)
+        self._pipeline = Pipeline(workspace, blueprint.config, fills_claimed=not blueprint.waits)
         self._outer_group = compat.current_task_group(dag)
         self._group_ids = group_ids(blueprint.tasks, settings)
         #: What Airflow gives a task that is made here, unless it is told otherwise.
@@ -91,7 +92,7 @@ class Builder:
         self._owners = _owners_that_fit(blueprint, dag)
         self._groups: dict[str, Any] = {}
         #: The task that loads each model.
-        self._loading: dict[str, Any] = {}
+        self._loading: dict[str, SQLMeshTask] = {}
         self._defaults = task_defaults(blueprint.config.airflow)
         self._labels = settings.task_display_names and compat.supports_display_names()
         # Only the UI shows cards, and it never gets the parse that a task does for itself.
@@ -129,16 +130,19 @@ class Builder:
                 pipeline.recovery_task = operator.task_id
             elif task.role is Role.LOAD:
                 pipeline.load_task = operator.task_id
+        for name in blueprint.readers_of_unselected():
+            # It may have to wait for another DAG.
+            compat.allow_rescheduling(self._loading[name])
         if pipeline.load_task:
             loader, loaded = (operators[key] for key in blueprint.keys(Role.LOAD, Role.LOADED))
-            tie_to_loader(loader, loaded, list(self._loading.values()))
+            loader.tie(loaded)
         # Last, because each new task copies the DAG's params.
         add_form(self._dag, narrowing.FORM)
         for key in blueprint.keys(Role.PLAN_APPLY):
             add_form(self._dag, operators[key].form())
         if self._settings.max_parallel_tasks:
             self._dag.max_active_tasks = self._settings.max_parallel_tasks
-        join_projects(self._dag, pipeline, AFTER_SKIPS)
+        join_projects(self._dag, pipeline)
         return operators
 
     def _refuse_clashes(self) -> None:
@@ -174,7 +178,7 @@ class Builder:
         if task.model and task.role is not Role.TRIGGER:
             lineage, elsewhere = self._blueprint.inventory.lineage, self._blueprint.loaded_in
             return model_card(task.model, lineage, elsewhere(task.model))
-        return helper_card(_WITHOUT_COMMAND.get(task.role) or operator.command)
+        return helper_card(_CARDS.get(task.role) or operator.command)
 
     def _working_operator(self, task: Task, arguments: dict[str, Any]) -> Any:
         name = task.model.name if task.model else ""
@@ -183,6 +187,10 @@ class Builder:
             if "max_active_tis_per_dag" not in self._inherited:
                 arguments.setdefault("max_active_tis_per_dag", 1)
             if self._pipeline.load_task:
+                from sqlmesh_dag_generator.airflow.operators.together import (
+                    SQLMeshReportingModelOperator,
+                )
+
                 return SQLMeshReportingModelOperator(model=name, **arguments)
             return SQLMeshModelOperator(model=name, **arguments)
         if task.role is Role.SOURCE:
@@ -193,7 +201,7 @@ class Builder:
             return audit
         # These pull in parts of Airflow that most DAGs can do without.
         if task.role is Role.LOAD:
-            from sqlmesh_dag_generator.airflow.operators.loader import SQLMeshLoadOperator
+            from sqlmesh_dag_generator.airflow.operators.together import SQLMeshLoadOperator
 
             return SQLMeshLoadOperator(**arguments)
         if task.role is Role.SENSOR:
@@ -205,7 +213,7 @@ class Builder:
 
             models = [name] if name else list(self._pipeline.model_tasks)
             for model in models:
-                self._loading[model].has_triggers = True
+                self._loading[model].announcement_of(model).targets.add(arguments["trigger_dag_id"])
             return SQLMeshTriggerOperator(models=models, **arguments)
         return _HELPERS[task.role](**arguments)
 
@@ -230,6 +238,8 @@ class Builder:
             return {"execution_timeout": self._settings.plan_timeout, "do_xcom_push": True}
         if task.role is Role.START:
             return {"do_xcom_push": True}
+        if task.role is Role.RECOVERY:
+            return shared_arguments(self._settings)
         if task.role is Role.LOAD:
             return self._loader_rules()
         if task.role is Role.LOADED:
@@ -268,14 +278,15 @@ class Builder:
                 prefix_group_id=False,
                 parent_group=self._outer_group,
                 dag=self._dag,
-                default_args=self._outer_group.default_args,
+                default_args=self._outer_group.default_args,  # type: ignore[arg-type]
             )
         return self._groups[group_id]
 
 
-def join_projects(dag: Any, newest: Pipeline, rule_after_skips: str) -> None:
-    nodes: dict[Pipeline, dict[str, Any]] = {}
-    for task in dag.task_dict.values():
+def join_projects(dag: DAG, newest: Pipeline) -> None:
+    """Joins the tasks of several projects in one DAG, where one reads a model of another."""
+    nodes: dict[Pipeline, dict[str, SQLMeshTask]] = {}
+    for task in our_tasks(dag):
         is_node = isinstance(
             task, (SQLMeshModelOperator, SQLMeshPlaceholderOperator, SQLMeshSourceSensor)
         )
@@ -283,12 +294,12 @@ def join_projects(dag: Any, newest: Pipeline, rule_after_skips: str) -> None:
             nodes.setdefault(task.pipeline, {}).setdefault(task.model, task)
     for other in nodes:
         if other is not newest and newest in nodes:
-            _join(nodes, newest, other, rule_after_skips)
-            _join(nodes, other, newest, rule_after_skips)
+            _join(nodes, newest, other)
+            _join(nodes, other, newest)
 
 
 def _join(
-    nodes: dict[Pipeline, dict[str, Any]], writing: Pipeline, reading: Pipeline, rule: str
+    nodes: dict[Pipeline, dict[str, SQLMeshTask]], writing: Pipeline, reading: Pipeline
 ) -> None:
     own, theirs = writing.workspace.inventory.lineage, reading.workspace.inventory.lineage
     for name, writer in nodes[writing].items():
@@ -302,16 +313,4 @@ def _join(
             if task := nodes[reading].get(reader):
                 task.set_upstream(writer)
                 if writing.config.generation.mark_skipped:
-                    task.trigger_rule = type(task.trigger_rule)(rule)
-
-
-def tie_to_loader(loader: Any, loaded: Any, models: list[Any]) -> None:
-    """They wait for it in the triggerer, or else by an edge, so that none holds a worker."""
-    reporting = {task.task_id: task for task in models if not own_setting(task, loader)}
-    # A skipped parent is done at once, and no longer holds its children back.
-    may_skip = loader.pipeline.config.generation.mark_skipped
-    for task in reporting.values():
-        if loader.deferrable:
-            task.wait_in_triggerer()
-        elif may_skip or reporting.keys().isdisjoint(task.upstream_task_ids):
-            task.wait_for(loaded)
+                    task.trigger_rule = type(task.trigger_rule)(AFTER_SKIPS)

@@ -9,14 +9,17 @@ from typing import Any
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.dag.builder import Builder
 from sqlmesh_dag_generator.airflow.dag.settings import new_dag, task_defaults
-from sqlmesh_dag_generator.airflow.operators.announcing import AnnouncingOperator
+from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator
 from sqlmesh_dag_generator.airflow.operators.lifecycle import SQLMeshStartOperator
+from sqlmesh_dag_generator.airflow.operators.loading import LoadingOperator
 from sqlmesh_dag_generator.airflow.run.conf import add_form
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
+from sqlmesh_dag_generator.airflow_compat import DAG
 from sqlmesh_dag_generator.blueprint import ids
 from sqlmesh_dag_generator.blueprint.cards import DAG_HEADING, dag_card, helper_card
 from sqlmesh_dag_generator.blueprint.groups import Split, schedule_of
 from sqlmesh_dag_generator.blueprint.layout import Blueprint, Neighbours
+from sqlmesh_dag_generator.blueprint.overrides import shared_arguments
 from sqlmesh_dag_generator.blueprint.triggers import asset_uri, triggers_by_model, whole_dag_trigger
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.errors import ConfigError, SQLMeshDagError
@@ -28,10 +31,14 @@ from sqlmesh_dag_generator.runners.factory import require_sendable
 log = logging.getLogger(__name__)
 
 
-def add_task(dag: Any, workspace: Workspace, operator: Any, arguments: dict[str, Any]) -> Any:
+def add_task(
+    dag: DAG, workspace: Workspace, operator: type[SQLMeshOperator], arguments: dict[str, Any]
+) -> SQLMeshOperator:
     # An argument that is None would override the DAG's default_args.
     given = {key: value for key, value in arguments.items() if value is not None}
     defaults = task_defaults(workspace.config.airflow)
+    if issubclass(operator, LoadingOperator):
+        defaults.update(shared_arguments(workspace.config.generation))
     task = operator(
         dag=dag, pipeline=Pipeline(workspace, workspace.config), **{**defaults, **given}
     )
@@ -40,14 +47,16 @@ def add_task(dag: Any, workspace: Workspace, operator: Any, arguments: dict[str,
         task.doc_md = helper_card(task.command)
     if task.command in ("backfill", "restate"):
         workspace.forms.setdefault(task.command, task.dag_id)
-    # What is loaded into an environment apart is no news for those who read prod.
-    if isinstance(task, AnnouncingOperator) and not getattr(task, "is_apart", False):
+    if task.command == "run_all":
+        workspace.dags[task.dag_id] = dag
+    # Do not emit asset events for dev environments.
+    if isinstance(task, LoadingOperator) and not getattr(task, "is_dev", False):
         announce_after(task, workspace)
     return task
 
 
 def add_tasks(
-    dag: Any,
+    dag: DAG,
     workspace: Workspace,
     config: DAGGeneratorConfig,
     models: dict[str, Model],
@@ -64,7 +73,7 @@ def add_tasks(
     return Builder(dag, blueprint, workspace).build()
 
 
-def _has_models(dag: Any) -> bool:
+def _has_models(dag: DAG) -> bool:
     return any(isinstance(task, SQLMeshStartOperator) for task in dag.tasks)
 
 
@@ -109,21 +118,25 @@ def group_dags(workspace: Workspace, config: DAGGeneratorConfig, strict: bool) -
 _Trigger = tuple[list[str], str, dict[str, Any]]
 
 
-def announce_after(task: Any, workspace: Workspace) -> None:
+def announce_after(task: LoadingOperator, workspace: Workspace) -> None:
+    """Gives a task that loads several models their assets and their triggers."""
     try:
         uris, triggers = _announcements(workspace)
     except SQLMeshDagError as error:
         # The task may well be wanted while the project's files do not load.
         log.warning("%s will emit no asset event and start no DAG. %s", task.task_id, error)
         return
-    task.emit(uris)
+    for name, uri in uris.items():
+        task.announcement_of(name, uri)
     for models, ending, arguments in triggers:
-        if (target := arguments["trigger_dag_id"]) == task.dag_id:
+        target = arguments["trigger_dag_id"]
+        for name in models:
+            task.announcement_of(name).targets.add(target)
+        if target == task.dag_id:
             continue
         from sqlmesh_dag_generator.airflow.operators.trigger_dag import SQLMeshTriggerOperator
 
         after = f"{task.task_id.rpartition('.')[2]}__{ending}"
-        task.has_triggers = True
         task >> SQLMeshTriggerOperator(
             task_id=ids.prefixed(ids.trigger_id(target, after), None),
             dag=task.dag,

@@ -10,7 +10,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator.common.masking import secrets_in
+from sqlmesh_dag_generator.airflow_compat import BaseHook
+from sqlmesh_dag_generator.common.masking import secret_spellings
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.connections.mapping import Resolved
 from sqlmesh_dag_generator.errors import ConfigError
@@ -22,8 +23,6 @@ from sqlmesh_dag_generator.provider_info import FORM
 from sqlmesh_dag_generator.reporting.invocation import Invocation
 from sqlmesh_dag_generator.runners.base import Runner, ask
 
-BaseHook: Any = compat.BaseHook
-
 
 def workspace_for(config: DAGGeneratorConfig | None, **settings: Any) -> Workspace:
     given = {key: value for key, value in settings.items() if value is not None}
@@ -31,7 +30,14 @@ def workspace_for(config: DAGGeneratorConfig | None, **settings: Any) -> Workspa
 
 
 class SQLMeshHook(BaseHook):
-    """Opens a SQLMesh project with credentials from Airflow."""
+    """Opens a SQLMesh project with credentials from Airflow.
+
+    :param project_path: The folder of the SQLMesh project.
+    :param gateway: The SQLMesh gateway to use. The default is the project's own.
+    :param connection: An Airflow connection id, a dict or a function that gives the warehouse.
+    :param state_connection: The same for SQLMesh's state.
+    :param config: A whole `DAGGeneratorConfig`, for any other setting.
+    """
 
     conn_name_attr = "connection"
     default_conn_name = "sqlmesh_default"
@@ -103,6 +109,6 @@ class SQLMeshHook(BaseHook):
 
     def _project(self) -> Project:
         project = self._workspace.project_for_work(self._environment, self._variables)
-        for secret in secrets_in(project.credentials):
+        for secret in secret_spellings(project.credentials):
             compat.mask_secret(secret)
         return project

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, ClassVar
+from typing import Any
 
 from jinja2 import TemplateError
 
@@ -18,16 +18,17 @@ from sqlmesh_dag_generator.airflow.dag.settings import with_callbacks
 from sqlmesh_dag_generator.airflow.hooks.sqlmesh import SQLMeshHook, workspace_for
 from sqlmesh_dag_generator.airflow.metrics import report_metrics
 from sqlmesh_dag_generator.airflow.run.conf import Field
-from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
-from sqlmesh_dag_generator.airflow.run.status_xcom import Notes
+from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline, SQLMeshTask
+from sqlmesh_dag_generator.airflow.run.status_xcom import StatusNotes
 from sqlmesh_dag_generator.airflow.run.xcom import storable
+from sqlmesh_dag_generator.airflow_compat import BaseOperator, Context
 from sqlmesh_dag_generator.config import DAGGeneratorConfig, ExecutionConfig
 from sqlmesh_dag_generator.config.section import as_list, is_callback, is_template
 from sqlmesh_dag_generator.errors import ConfigError, PermanentError, SQLMeshDagError
 from sqlmesh_dag_generator.graph.files import digest
 from sqlmesh_dag_generator.protocol.messages import Message, Send
-from sqlmesh_dag_generator.protocol.requests import Request
-from sqlmesh_dag_generator.protocol.results import R, Result
+from sqlmesh_dag_generator.protocol.requests import Load, Request
+from sqlmesh_dag_generator.protocol.results import LoadResult, Outcome, R, Result
 from sqlmesh_dag_generator.reporting.events import View
 from sqlmesh_dag_generator.reporting.incidents import Incidents
 from sqlmesh_dag_generator.reporting.invocation import Invocation, watch
@@ -37,19 +38,18 @@ from sqlmesh_dag_generator.runners.factory import runner_for
 
 log = logging.getLogger(__name__)
 
-BaseOperator: Any = compat.BaseOperator
-
 
 @dataclass
 class TaskAttempt:
     """One try of one task."""
 
-    context: Any
+    task: SQLMeshOperator
+    context: Context
     hook: SQLMeshHook
     invocation: Invocation
     story: Story
     incidents: Incidents
-    notes: Notes
+    notes: StatusNotes
     execution: ExecutionConfig
 
     def perform(
@@ -76,12 +76,29 @@ class TaskAttempt:
         runner = runner_for(self.execution, owner=task[:32])
         return self.hook.run(request, runner, self.invocation, take, while_waiting)
 
+    def load(self, request: Load) -> tuple[LoadResult, list[Outcome]]:
+        """Returns the outcomes in the order of the request's models."""
+        ended: dict[str, Outcome] = {}
 
-class SQLMeshOperator(BaseOperator):
-    """By hand, give an operator `project_path` and the like, or a whole `config`."""
+        def take(message: Message) -> None:
+            if isinstance(message, Outcome):
+                ended[message.model] = message
 
-    #: What events call this kind of task.
-    command: ClassVar[str]
+        result = self.perform(request, take)
+        return result, [ended[name] for name in request.models if name in ended]
+
+
+class SQLMeshOperator(SQLMeshTask, BaseOperator):
+    """The base of the operators that work on a SQLMesh project.
+
+    :param project_path: The folder of the SQLMesh project.
+    :param gateway: The SQLMesh gateway to use. The default is the project's own.
+    :param connection: An Airflow connection id, a dict or a function that gives the warehouse.
+    :param state_connection: The same for SQLMesh's state.
+    :param config: A whole `DAGGeneratorConfig`. The four arguments above override it.
+    :param on_warning_callback: Called with the context, whose `sqlmesh_warnings` lists them.
+    """
+
     template_fields: Sequence[str] = ("sqlmesh_environment",)
     ui_color = "#eceff1"
     _hook: SQLMeshHook | None = None
@@ -133,7 +150,7 @@ class SQLMeshOperator(BaseOperator):
 
     @classmethod
     def get_serialized_fields(cls) -> frozenset[str]:
-        return super().get_serialized_fields() | compat.RESCHEDULING_FIELDS
+        return super().get_serialized_fields() | compat.RESCHEDULING_FIELDS  # type: ignore[no-untyped-call]
 
     @abstractmethod
     def work(self, attempt: TaskAttempt) -> Result: ...
@@ -149,13 +166,13 @@ class SQLMeshOperator(BaseOperator):
     def views(self) -> Sequence[View]:
         return [report_metrics]
 
-    def execute(self, context: Any) -> Any:
+    def execute(self, context: Context) -> Any:
         return storable(self.values(self.observed_work(context)), context)
 
     def values(self, result: Result) -> dict[str, Any]:
         return values_of(result)
 
-    def observed_work(self, context: Any) -> Any:
+    def observed_work(self, context: Context) -> Any:
         """Returns what `work` does."""
         incidents, subject = Incidents(self.pipeline.workspace.name_of), None
         try:
@@ -166,17 +183,17 @@ class SQLMeshOperator(BaseOperator):
             add_fields(error, subject, incidents.failure)
             raise
         finally:
-            self.tell_of(incidents.warnings, context)
+            self.report_warnings(incidents.warnings, context)
 
-    def tell_of(self, warnings: list[dict[str, Any]], context: Any) -> None:
+    def report_warnings(self, warnings: list[dict[str, Any]], context: Context) -> None:
         call_with_warnings(self, context, warnings)
 
     def _watched_work(
-        self, context: Any, story: Story, heading: Sequence[str], incidents: Incidents
+        self, context: Context, story: Story, heading: Sequence[str], incidents: Incidents
     ) -> Any:
         self._hook = SQLMeshHook(workspace=self.pipeline.workspace)
         self._hook.rendered(self._environment(), self._variables(context))
-        config, notes = self.pipeline.config, Notes(self, context)
+        config, notes = self.pipeline.config, StatusNotes(self, context)
         views: list[View] = [*self.views(), incidents]
         with (
             watch(config.observer, _integration(context), story, views) as invocation,
@@ -184,7 +201,7 @@ class SQLMeshOperator(BaseOperator):
             invocation.running(self.command, heading) as closing,
         ):
             attempt = TaskAttempt(
-                context, self._hook, invocation, story, incidents, notes, config.execution
+                self, context, self._hook, invocation, story, incidents, notes, config.execution
             )
             try:
                 result = self.work(attempt)
@@ -203,7 +220,7 @@ class SQLMeshOperator(BaseOperator):
             )
         return name
 
-    def _variables(self, context: Any) -> dict[str, str]:
+    def _variables(self, context: Context) -> dict[str, str]:
         """Rendered here and not as a template field, whose values Airflow would store."""
         rendered = {}
         for name, template in self.pipeline.config.airflow.task_env_vars.items():
@@ -218,7 +235,7 @@ class SQLMeshOperator(BaseOperator):
             self._hook.cancel()
 
     @contextmanager
-    def _announcing_retry(self, context: Any, invocation: Invocation) -> Iterator[None]:
+    def _announcing_retry(self, context: Context, invocation: Invocation) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -235,7 +252,7 @@ class SQLMeshOperator(BaseOperator):
 
 @contextmanager
 def _without_traceback() -> Iterator[None]:
-    """Our errors say it all, and frames of ours would only push them off the screen."""
+    """Our messages are complete, and a traceback would only push them off the screen."""
     try:
         yield
     except PermanentError as error:
@@ -244,7 +261,7 @@ def _without_traceback() -> Iterator[None]:
         raise error.with_traceback(None) from None
 
 
-def _integration(context: Any) -> dict[str, Any]:
+def _integration(context: Context) -> dict[str, Any]:
     instance, run = context["ti"], context["dag_run"]
     interval = {key: getattr(run, key) for key in ("data_interval_start", "data_interval_end")}
     return {
@@ -257,19 +274,21 @@ def _integration(context: Any) -> dict[str, Any]:
     }
 
 
-def callback_for(task: Any, warning: Mapping[str, Any]) -> Any:
-    """That of the model's own task, whichever task came upon it."""
+def callback_for(task: SQLMeshOperator, warning: Mapping[str, Any]) -> Any:
+    """Returns the callback of the model's own task, whichever task gave the warning."""
     return task.pipeline.warning_callbacks.get(warning["model"]) or task.on_warning_callback
 
 
-def call_with_warnings(task: Any, context: Any, warnings: list[dict[str, Any]]) -> None:
+def call_with_warnings(
+    task: SQLMeshOperator, context: Context, warnings: list[dict[str, Any]]
+) -> None:
     """Each callback once. One that fails changes nothing for the task."""
     calls: dict[int, tuple[Any, list[dict[str, Any]]]] = {}
     for warning in hidden(warnings):
         for callback in filter(None, as_list(callback_for(task, warning))):
             calls.setdefault(id(callback), (callback, []))[1].append(warning)
     for callback, own in calls.values():
-        context["sqlmesh_warnings"] = own
+        context["sqlmesh_warnings"] = own  # type: ignore[typeddict-unknown-key]
         try:
             callback(context)
         except Exception:
@@ -288,7 +307,7 @@ def add_fields(error: Exception, model: str | None, failure: Mapping[str, Any]) 
 
 
 def hidden(records: list[Any]) -> list[dict[str, Any]]:
-    """Without what Airflow would hide in a log."""
+    """Masks what Airflow would mask in a log."""
     return [
         {key: compat.redact(v) if key in ("message", "statement") else v for key, v in each.items()}
         for each in records

@@ -8,15 +8,23 @@ from typing import Any
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
 from sqlmesh_dag_generator.airflow.operators.environment import InEnvironment
 from sqlmesh_dag_generator.airflow.run.conf import Conf, Field, require_rendered, switch
-from sqlmesh_dag_generator.airflow.run.gates import gated_models
-from sqlmesh_dag_generator.airflow.run.narrowing import is_narrowed, require_matches
+from sqlmesh_dag_generator.airflow.run.narrowing import is_narrowed
+from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.protocol.requests import Deploy, Lint, RunTests
 from sqlmesh_dag_generator.protocol.results import Reason, Result
 
 
 class SQLMeshPlanOperator(InEnvironment):
-    """Plans the project, or the changes of a selection, and applies the plan. It never prompts."""
+    """Plans the project, or the changes of a selection, and applies the plan. It never prompts.
+
+    It also takes `project_path` and the other arguments of `SQLMeshOperator`.
+
+    :param plan_only: Logs the plan, and deploys nothing.
+    :param skip_backfill: Deploys nothing if the plan needs a backfill.
+    :param select: Deploys only the changes of these models. It is a template field.
+    :param environment: A virtual environment to deploy to instead. It is a template field.
+    """
 
     command = "plan"
     template_fields: Sequence[str] = (*InEnvironment.template_fields, "select")
@@ -61,30 +69,35 @@ class SQLMeshPlanOperator(InEnvironment):
         destructive = conf.names("allow_destructive_models", None)
         # One that was read from state says nothing about the files, and may not exist yet.
         graph = None if settings.follows_state else workspace.graph
+        # No model's task follows in a dev environment, to load what the plan leaves. And a graph
+        # that is read from state does not exist before the first deploy.
+        has_tasks = not self.is_dev and (graph or workspace.dags)
+        tasks = TaskGraph(self, attempt.context) if has_tasks else None
         return attempt.perform(
             Deploy(
-                plan_only=self._restraint(conf, "plan_only"),
-                skip_backfill=self._restraint(conf, "skip_backfill"),
+                plan_only=self._holds_back(conf, "plan_only"),
+                skip_backfill=self._holds_back(conf, "skip_backfill"),
                 backfill_all=settings.backfill_scope == "all",
                 forward_only=conf.flag("forward_only", False),
                 allow_destructive=sorted(workspace.inventory.selector.find(destructive))
                 if destructive
                 else (),
                 log_details=settings.log_plan_details,
-                # No model's task follows in an environment apart, to load what a gate holds back.
-                gated=frozenset() if self.is_apart else gated_models(self, attempt.context),
+                gated=tasks.gated() if tasks else frozenset(),
+                dag_id=self.dag_id,
+                channels=tasks.channels() if tasks else {},
                 in_run=bool(self.pipeline.plan_task),
                 force=settings.force_deploy or conf.flag("force_deploy", False),
                 definitions=workspace.definitions if graph and self._graph_is_current() else None,
                 extras_hash=graph.extras_hash if graph else None,
                 opened_files=graph.opened_files if graph else (),
                 select=self._selected() if self._has_selection else (),
-                only_changed=self.is_apart,
+                only_changed=self.is_dev,
             )
         )
 
     def _not_in_a_narrowed_run(self, attempt: TaskAttempt, conf: Conf) -> Result:
-        require_matches(attempt.context)
+        self.pipeline.require_matches(attempt.context)
         if asked := [key for key in ("force_deploy", "forward_only") if conf.flag(key, False)]:
             raise ConfigError(
                 f"A run with select or exclude does not deploy, so {asked[0]} would do nothing. "
@@ -98,8 +111,8 @@ class SQLMeshPlanOperator(InEnvironment):
         require_rendered(self.select)
         return sorted(self.pipeline.workspace.inventory.selector.select(self.select))
 
-    def _restraint(self, conf: Conf, key: str) -> bool:
-        """Conf lifts it only if every plan task has it. If not, false is the form's default."""
+    def _holds_back(self, conf: Conf, key: str) -> bool:
+        """Unless every plan task has this set, a conf of false is only the form's default."""
         plans = [task for task in self.dag.tasks if isinstance(task, SQLMeshPlanOperator)]
         own = getattr(self, key)
         return conf.flag(key, own) or (own and not all(getattr(plan, key) for plan in plans))
@@ -113,7 +126,12 @@ class SQLMeshPlanOperator(InEnvironment):
 
 
 class SQLMeshUnitTestOperator(SQLMeshOperator):
-    """Runs the project's unit tests, and fails with each failing test's diff."""
+    """Runs the project's unit tests, and fails with each failing test's diff.
+
+    It also takes `project_path` and the other arguments of `SQLMeshOperator`.
+
+    :param match_patterns: Runs only the tests whose names match one of these.
+    """
 
     command = "test"
 
@@ -128,7 +146,13 @@ class SQLMeshUnitTestOperator(SQLMeshOperator):
 
 
 class SQLMeshLintOperator(SQLMeshOperator):
-    """Runs the project's linter, and fails with each broken rule and its file."""
+    """Runs the project's linter, and fails with each broken rule and its file.
+
+    It also takes `project_path` and the other arguments of `SQLMeshOperator`.
+
+    :param models: The models to lint, as names or selectors. It is a template field.
+    :param raise_on_error: Whether a broken rule fails the task.
+    """
 
     command = "lint"
     template_fields: Sequence[str] = (*SQLMeshOperator.template_fields, "models")

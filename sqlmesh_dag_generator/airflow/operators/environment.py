@@ -27,7 +27,7 @@ class InEnvironment(SQLMeshOperator):
         self.environment = self._written_environment = environment
 
     @property
-    def is_apart(self) -> bool:
+    def is_dev(self) -> bool:
         """Whether it was given a virtual environment."""
         return not is_prod(self._written_environment or "")
 
@@ -46,7 +46,12 @@ class InEnvironment(SQLMeshOperator):
 
 
 class SQLMeshInvalidateOperator(InEnvironment):
-    """Expires a virtual environment, which the next janitor then removes."""
+    """Expires a virtual environment, which the next janitor then removes.
+
+    It also takes `project_path` and the other arguments of `SQLMeshOperator`.
+
+    :param environment: The environment to expire, which is never prod. It is a template field.
+    """
 
     command = "invalidate"
 

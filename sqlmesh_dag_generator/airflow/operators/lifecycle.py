@@ -6,19 +6,23 @@ import json
 import logging
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
-from sqlmesh_dag_generator.airflow.operators.model import SQLMeshModelOperator
-from sqlmesh_dag_generator.airflow.run.earlier import Earlier
-from sqlmesh_dag_generator.airflow.run.narrowing import require_matches
-from sqlmesh_dag_generator.airflow.run.pipeline import is_repeat
-from sqlmesh_dag_generator.airflow.run.xcom import storable
-from sqlmesh_dag_generator.common.formatting import counted, lacks, listed
+from sqlmesh_dag_generator.airflow.run.assets import failed_receipts
+from sqlmesh_dag_generator.airflow.run.pipeline import SQLMeshTask, is_repeat, our_tasks
+from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph
+from sqlmesh_dag_generator.airflow.run.xcom import push_packed, storable, stored_by
+from sqlmesh_dag_generator.airflow_compat import Context
+from sqlmesh_dag_generator.common.formatting import counted, gap_left_alone, lacks, listed, unquoted
 from sqlmesh_dag_generator.errors import PermanentError
 from sqlmesh_dag_generator.graph.model import reach
-from sqlmesh_dag_generator.protocol.requests import FindGaps, FinishRun, Recover, StartRun
+from sqlmesh_dag_generator.protocol.messages import Warned, WarningKind
+from sqlmesh_dag_generator.protocol.requests import FindGaps, FinishRun, Load
 from sqlmesh_dag_generator.protocol.results import (
     GapReport,
     GapSpan,
@@ -28,9 +32,30 @@ from sqlmesh_dag_generator.protocol.results import (
     Result,
     Status,
 )
-from sqlmesh_dag_generator.reporting.results import values_of
+from sqlmesh_dag_generator.reporting.results import log_problems, plain, values_of
 
 log = logging.getLogger(__name__)
+
+
+_GAP_REPORTS = "gap_reports"
+
+
+def _gap_reports(task: SQLMeshOperator, attempt: TaskAttempt) -> list[GapReport]:
+    """Returns what the start task found. A task that is retried or cleared reads state again."""
+    pipeline, context = task.pipeline, attempt.context
+    found = pipeline.start_result(context)
+    if found and not found["gaps"]:
+        return []
+    if found and (stored := stored_by(pipeline.start_task, context, _GAP_REPORTS)):
+        return TypeAdapter(list[GapReport]).validate_python(stored["reports"])
+    models, recovery = (
+        pipeline.models(context),
+        task.dag.task_dict.get(pipeline.recovery_task or ""),
+    )
+    policy = TaskGraph(recovery if isinstance(recovery, SQLMeshTask) else task, context).policy(
+        models
+    )
+    return attempt.perform(FindGaps(models, pipeline.window(context), policy)).reports
 
 
 class SQLMeshStartOperator(SQLMeshOperator):
@@ -40,16 +65,33 @@ class SQLMeshStartOperator(SQLMeshOperator):
 
     def work(self, attempt: TaskAttempt) -> Result:
         pipeline, context = self.pipeline, attempt.context
-        require_matches(context)
-        return attempt.perform(pipeline.opening(StartRun, pipeline.models(context), self, context))
+        pipeline.require_matches(context)
+        models, graph = pipeline.models(context), TaskGraph(self, context)
+        owners = {task.task_id: task for task in our_tasks(self.dag)}
+        claims = graph.claims({name: owners[key] for name, key in pipeline.model_tasks.items()})
+        # The report of gaps tells what recovery will do, so it is asked as that task.
+        recovery = owners.get(pipeline.recovery_task or "")
+        policy = (TaskGraph(recovery, context) if recovery else graph).policy(models)
+        request = pipeline.start_request(models, policy, context)
+        return attempt.perform(replace(request, claims=claims))
 
-    def execute(self, context: Any) -> Any:
-        pipeline, found = self.pipeline, values_of(self.observed_work(context))
-        if pipeline.restates and is_repeat(self, context):
+    @property
+    def makes_claims(self) -> bool:
+        return True
+
+    def execute(self, context: Context) -> Any:
+        pipeline, result = self.pipeline, self.observed_work(context)
+        found = values_of(result)
+        if result.reports:
+            push_packed({"reports": plain(result.reports)}, context, _GAP_REPORTS)
+        if void := failed_receipts(result.receipts):
+            unannounced = {name for receipt in void for name in result.receipts[receipt]}
+            found.update(void_receipts=void, idle=[n for n in result.idle if n not in unannounced])
+        if pipeline.restates and is_repeat(context):
             found["reloads"] = True
         left_out = pipeline.model_tasks.keys() - pipeline.models(context)
         if pipeline.config.generation.mark_skipped and (
-            idle := tasks_to_skip(self, context, [*found["idle"], *left_out])
+            idle := _tasks_to_skip(self, [*found["idle"], *left_out])
         ):
             found["skipped"] = sorted(idle)
             # Pushed by hand, because on Airflow 3 skipping others is the last thing a task does.
@@ -65,15 +107,7 @@ class SQLMeshGuardOperator(SQLMeshOperator):
 
     def work(self, attempt: TaskAttempt) -> Result:
         pipeline, recovery = self.pipeline, self.pipeline.config.airflow.recovery
-        found = pipeline.start_result(attempt.context)
-        models = list(found["gaps"] if found else pipeline.models(attempt.context))
-        reports: list[GapReport] = []
-        if models:
-            window, policy = (
-                pipeline.window(attempt.context),
-                pipeline.policy_of(self, attempt.context),
-            )
-            reports = attempt.perform(FindGaps(models, window, policy)).reports
+        reports = _gap_reports(self, attempt)
         nodes = pipeline.workspace.inventory.lineage.nodes
         gaps: dict[str, list[GapSpan]] = {}
         excess = []
@@ -85,6 +119,8 @@ class SQLMeshGuardOperator(SQLMeshOperator):
                 log.warning("%s. %s.", line, report.outlook)
             else:
                 log.warning("%s, and it is left alone. %s", line, self._how_to_fill(name, gap))
+                text = gap_left_alone(name, **vars(gap))
+                attempt.incidents.take(Warned(WarningKind.GAP, report.model, text))
             if report.excess:
                 excess.append(line)
         if excess and recovery.fail_on_excess_gap:
@@ -113,22 +149,45 @@ class SQLMeshGuardOperator(SQLMeshOperator):
 
 
 class SQLMeshRecoveryOperator(SQLMeshOperator):
-    """Fills the gaps before the run's window that are within the recovery bound."""
+    """Fills the gaps before the run's window that are within the recovery bound.
+
+    A model that fails here is left to its own task, which tries the same gap and turns red.
+    If this task failed instead, one broken model would stop all others.
+    """
 
     command = "recover"
 
     def work(self, attempt: TaskAttempt) -> Result:
-        pipeline = self.pipeline
-        # A run that an earlier release began has no such list.
-        models = pipeline.start_result(attempt.context).get(
-            "recoverable", pipeline.models(attempt.context)
-        )
-        if not models:
-            return LoadResult.skipped(
-                Reason.NO_GAPS, "There is no gap within the recovery bound.", left=[]
+        reports = _gap_reports(self, attempt)
+        if not (behind := list(dict.fromkeys(each.model for each in reports if each.recoverable))):
+            summary = "There is no gap within the recovery bound."
+            return LoadResult.skipped(Reason.NO_GAPS, summary, left=[])
+        graph = TaskGraph(self, attempt.context)
+        policy, loaded, done = graph.policy(behind), None, set()
+        if mine := [name for name in behind if name not in policy.off_limits]:
+            request = Load(
+                mine,
+                self.pipeline.window(attempt.context),
+                policy,
+                older_gaps_only=True,
+                stops_downstream=False,
+                clocks=graph.clocks(mine),
             )
-        window, policy = pipeline.window(attempt.context), pipeline.policy_of(self, attempt.context)
-        return attempt.perform(Recover(models, window, policy))
+            result, outcomes = attempt.load(request)
+            log_problems(outcomes, self.pipeline.workspace.name_of)
+            loaded = result.models
+            done = {each.model for each in outcomes if each.result and not each.result.held_by}
+        summary = (
+            f"Filled the gaps of {counted(len(loaded), 'model')}."
+            if loaded
+            else "No gap was filled."
+        )
+        if left := [name for name in behind if name not in done]:
+            summary += f" Left to their own tasks: {listed(map(unquoted, left))}."
+        if loaded:
+            return LoadResult(summary, models=loaded, left=left)
+        reason = Reason.LEFT_TO_MODEL_TASKS if left else Reason.NO_GAPS
+        return LoadResult.skipped(reason, summary, left=left)
 
 
 class SQLMeshFinishOperator(SQLMeshOperator):
@@ -137,30 +196,30 @@ class SQLMeshFinishOperator(SQLMeshOperator):
     command = "finish"
 
     def work(self, attempt: TaskAttempt) -> Result:
-        found = self.pipeline.at_start(attempt.context)
+        context = attempt.context
+        found = self.pipeline.at_start(context)
         # The models' own tasks make up for a loader that failed.
         deciding = self.get_flat_relative_ids(upstream=True) - {self.pipeline.load_task}
-        above = compat.task_states(attempt.context, deciding)
+        above = compat.task_states(context, deciding)
         failed = sorted(task_id for task_id, states in above.items() if "failed" in states)
-        had_work = bool(found.get("due") or found.get("reloads"))
-        return attempt.perform(FinishRun(had_work, failed))
+        due = None
+        if found:
+            due = self.pipeline.models(context) if found.get("reloads") else list(found["due"])
+        return attempt.perform(FinishRun(self.pipeline.run_key(self, context), due, failed))
 
 
-def tasks_to_skip(start: Any, context: Any, idle_models: Iterable[str]) -> set[str]:
-    pipeline, tasks = start.pipeline, start.dag.task_dict
-    # What the plan has just loaded is new data, which the model's own task must announce.
-    backfilled = Earlier(pipeline, context).by_plan
-    idle = {pipeline.model_tasks[name] for name in idle_models if name not in backfilled}
-
+def _tasks_to_skip(start: SQLMeshTask, idle_models: Iterable[str]) -> set[str]:
+    """Returns the idle models' tasks that `mark_skipped` may end without running them."""
+    pipeline, tasks, ours = start.pipeline, start.dag.task_dict, our_tasks(start.dag)
+    idle = {pipeline.model_tasks[name] for name in idle_models}
     upstream = {task_id: task.upstream_task_ids for task_id, task in tasks.items()}
     downstream = {task_id: task.downstream_task_ids for task_id, task in tasks.items()}
-    due = {key for key, task in tasks.items() if isinstance(task, SQLMeshModelOperator)} - idle
+    due = {task.task_id for task in ours if task.command == "run"} - idle
     # Every model waits for these directly, whatever is skipped.
     opening = reach([start.task_id], upstream) | {
-        key
-        for key, task in tasks.items()
-        if getattr(task, "command", None) in ("guard", "recover", "load")
-        and task.pipeline is pipeline
+        task.task_id
+        for task in ours
+        if task.command in ("guard", "recover", "load") and task.pipeline is pipeline
     }
     at_work = (
         {key for key, task in tasks.items() if not task.inherits_from_empty_operator}

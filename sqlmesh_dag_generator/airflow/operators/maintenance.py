@@ -1,12 +1,10 @@
-"""The tasks that an operations team runs: backfill, restate, audit, janitor and health check."""
+"""The tasks that an operations team runs: audit, janitor and health check."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlmesh_dag_generator.airflow.operators.announcing import AnnouncingOperator
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
 from sqlmesh_dag_generator.airflow.operators.environment import InEnvironment
 from sqlmesh_dag_generator.airflow.run.conf import Conf, Field
@@ -14,17 +12,15 @@ from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import listed
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.protocol.requests import (
-    Backfill,
     CheckHealth,
     CleanUp,
-    Restate,
     RunAudits,
     Window,
 )
 from sqlmesh_dag_generator.protocol.results import Reason, Result
 
 
-class _OnRequest(SQLMeshOperator):
+class OnRequest(SQLMeshOperator):
     """Works on the models and the window in the run's conf, or else on its own."""
 
     template_fields: Sequence[str] = (*SQLMeshOperator.template_fields, "models", "start", "end")
@@ -93,53 +89,20 @@ class _OnRequest(SQLMeshOperator):
         return Window(end or now, start, chosen_at=now)
 
 
-class SQLMeshBackfillOperator(_OnRequest, AnnouncingOperator):
-    """Loads what is missing in a window. What is loaded already stays as it is."""
+class SQLMeshAuditOperator(OnRequest, InEnvironment):
+    """Runs audits on loaded data: all of it, unless a window is given.
 
-    command = "backfill"
+    It also takes `project_path` and the other arguments of `SQLMeshOperator`.
 
-    def work(self, attempt: TaskAttempt) -> Result:
-        conf = Conf(attempt.context)
-        request = Backfill(self.chosen_models(conf), self.chosen_window(conf), self.pipeline.policy)
-        return self.announced(attempt.perform(request), attempt.context)
-
-
-class SQLMeshRestateOperator(_OnRequest, AnnouncingOperator):
-    """Loads a window again, for the given models and all that lie downstream."""
-
-    command = "restate"
-    needs = ("models", "start")
-    caution = " Their data in the window is replaced, and so is that of all models downstream."
-    ui_color = "#ffe0b2"
-
-    def work(self, attempt: TaskAttempt) -> Result:
-        conf = Conf(attempt.context)
-        start, end = conf.window(self.start, self.end)
-        if not start or not conf.names("models", self.models):
-            raise ConfigError(
-                "Restating replaces data, so it needs both models and a start. Trigger the DAG "
-                'with a conf such as {"models": ["dwh.orders"], "start": "2026-01-31"}.'
-            )
-        models, find = self.chosen_models(conf), self.pipeline.workspace.inventory.selector.find
-        # `dwh.orders+` names dwh.orders, where `tag:daily` names no model in particular.
-        bare = (
-            re.sub(r"^(@|\d*\+)|\+\d*$", "", name) for name in conf.names("models", self.models)
-        )
-        named = {name for found in map(find, bare) if len(found) == 1 for name in found}
-        request = Restate(models, start, end, frozenset(named).intersection(models))
-        return self.announced(attempt.perform(request), attempt.context)
-
-    def find(self, names: list[str]) -> set[str]:
-        """SQLMesh does not know an undeclared source, so the models that read it stand for it."""
-        lineage, found = self.pipeline.workspace.inventory.lineage, super().find(names)
-        return found.union(*(lineage.children[name] for name in found - lineage.declared.keys()))
-
-
-class SQLMeshAuditOperator(_OnRequest, InEnvironment):
-    """Runs audits on loaded data: all of it, unless a window is given."""
+    :param models: The models to audit, as names or selectors. A run's conf overrides it.
+    :param start: The first day or time to audit. A run's conf overrides it.
+    :param end: The last day to audit, included. A run's conf overrides it.
+    :param blocking: Whether a blocking audit that finds rows fails the task.
+    :param environment: A virtual environment to audit instead. It is a template field.
+    """
 
     command = "audit"
-    template_fields: Sequence[str] = (*_OnRequest.template_fields, "environment")
+    template_fields: Sequence[str] = (*OnRequest.template_fields, "environment")
     ui_color = "#fff9c4"
     #: For one of `audit_tasks`, its model. Not in `models`, which Airflow runs as a template.
     follows: str | None = None
@@ -159,14 +122,20 @@ class SQLMeshAuditOperator(_OnRequest, InEnvironment):
             models, window = [self.follows], pipeline.tick(attempt.context)
         else:
             return Result.skipped(Reason.NOT_SELECTED, "Nothing audited: this run leaves it out.")
-        only_changed = self.is_apart and not conf.names("models", self.models)
+        only_changed = self.is_dev and not conf.names("models", self.models)
         return attempt.perform(
             RunAudits(models, window, pipeline.policy, self.blocking, only_changed)
         )
 
 
 class SQLMeshJanitorOperator(SQLMeshOperator):
-    """Removes expired environments and tables. After a DAG's models, it does so once a day."""
+    """Removes expired environments and tables. After a DAG's models, it does so once a day.
+
+    It also takes `project_path` and the other arguments of `SQLMeshOperator`.
+
+    :param environment: The one environment to clean up. The default is all that have expired.
+    :param ignore_ttl: Also removes unused tables that have not expired yet.
+    """
 
     command = "janitor"
     template_fields: Sequence[str] = (*SQLMeshOperator.template_fields, "environment")
@@ -203,7 +172,10 @@ class SQLMeshJanitorOperator(SQLMeshOperator):
 
 
 class SQLMeshHealthCheckOperator(SQLMeshOperator):
-    """Checks that warehouse and state answer, state fits SQLMesh, and a plan was applied."""
+    """Checks that warehouse and state answer, state fits SQLMesh, and a plan was applied.
+
+    It also takes `project_path` and the other arguments of `SQLMeshOperator`.
+    """
 
     command = "health_check"
 

@@ -12,33 +12,66 @@ from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.lineage import Findings, operator_lineage
 from sqlmesh_dag_generator.airflow.metrics import report_lateness
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
-from sqlmesh_dag_generator.airflow.run.earlier import Earlier
-from sqlmesh_dag_generator.airflow.run.pipeline import has_waited, is_repeat, reschedule
+from sqlmesh_dag_generator.airflow.run.assets import Announcements, announce, receipts
+from sqlmesh_dag_generator.airflow.run.earlier import EarlierLoads
+from sqlmesh_dag_generator.airflow.run.pipeline import (
+    SQLMeshTask,
+    first_try,
+    has_waited,
+    is_repeat,
+    reschedule,
+)
+from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph
+from sqlmesh_dag_generator.airflow_compat import Context, EmptyOperator
 from sqlmesh_dag_generator.common import times
-from sqlmesh_dag_generator.common.formatting import duration, listed, nothing_done
+from sqlmesh_dag_generator.common.formatting import duration, listed, nothing_done, other_dags
 from sqlmesh_dag_generator.errors import ConfigError, PermanentError, RunError
 from sqlmesh_dag_generator.graph.model import Model
 from sqlmesh_dag_generator.protocol.messages import resource_id
-from sqlmesh_dag_generator.protocol.requests import ReopenWindow, RunModel
+from sqlmesh_dag_generator.protocol.requests import InvalidateWindow, Load
 from sqlmesh_dag_generator.protocol.results import ModelResult, Reason
 from sqlmesh_dag_generator.reporting.events import View
 from sqlmesh_dag_generator.reporting.results import values_of
+from sqlmesh_dag_generator.runners.base import result_of
 
 log = logging.getLogger(__name__)
 
-#: The XCom key under which a model's task tells triggers of its new intervals.
-NEW_DATA = "new_data"
+#: How long a task waits for a parent that another DAG owns, unless `wait_minutes` is set.
+OTHER_DAG_MINUTES = 60
 _HOW_TO_RELOAD = (
     "Clearing or backfilling a task does not reload data. To do that, set on_clear: restate, or "
     "use a restate task (create_restate_task)."
 )
 
 
+def gave_up_on_dags(who: str, minutes: float, dag_ids: Sequence[str], why: str | None) -> str:
+    return (
+        f"{who} gave up waiting after {minutes:g} min for {other_dags(dag_ids)}: {why}. "
+        "Fix or unpause that DAG, and then clear this task; a later run loads that time too. To "
+        "wait longer, set wait_minutes. To load the parent here, select it in this DAG too."
+    )
+
+
+class SQLMeshPlaceholderOperator(SQLMeshTask, EmptyOperator):
+    """Stands for a source, an unselected parent, a seed or an embedded model, on no worker."""
+
+    command = "placeholder"
+
+
 class SQLMeshModelOperator(SQLMeshOperator):
-    """Loads what is due of one deployed model, or says why there is nothing to load."""
+    """Loads what is due of one deployed model, or says why there is nothing to load.
+
+    It also takes `project_path` and the other arguments of `SQLMeshOperator`.
+
+    :param model: The model's name, such as `dwh.orders`.
+    :param fail_if_late_minutes: Fails the task if it ends with data overdue by more than this.
+    :param wait_minutes: How long to wait for a signal or a parent before the task fails.
+    :param on_clear: `restate` makes a clear load the run's window again, and `keep` does not.
+    :param asset_uri: The asset that gets an event for each load of the model.
+    """
 
     command = "run"
-    outlets: list[Any]
+    model: str
     _findings: Findings | None = None
     _warehouses: Mapping[str, Any] | None = None
 
@@ -57,15 +90,23 @@ class SQLMeshModelOperator(SQLMeshOperator):
         self.fail_if_late_minutes = fail_if_late_minutes
         settings = self.pipeline.config.generation
         self.wait_minutes = settings.wait_minutes if wait_minutes is None else wait_minutes
-        if self.wait_minutes:
+        if self.wait_minutes or self.makes_claims:
             compat.allow_rescheduling(self)
         self.on_clear = str(on_clear or settings.on_clear).lower()
         if self.on_clear not in ("keep", "restate"):
             raise ConfigError(f"{self.task_id}: on_clear should be keep or restate.")
-        self.has_triggers = False
-        self._asset = asset_uri and compat.make_dataset(asset_uri)
-        if self._asset:
-            self.outlets = [*self.outlets, self._asset]
+        if asset_uri:
+            self.announcement_of(model, asset_uri)
+
+    @property
+    def makes_claims(self) -> bool:
+        return not self.pipeline.start_task
+
+    @property
+    def own_announcements(self) -> Announcements:
+        """By the model's quoted name, however the name was typed."""
+        own = self.announcements.get(self.model)
+        return {self._model.name: own} if own else {}
 
     @cached_property
     def _model(self) -> Model:
@@ -90,10 +131,10 @@ class SQLMeshModelOperator(SQLMeshOperator):
         self._findings = Findings(resource_id(self._model.display_name))
         return [*super().views(), self._findings]
 
-    def execute(self, context: Any) -> Any:
+    def execute(self, context: Context) -> Any:
         return self._returned(context)
 
-    def _returned(self, context: Any) -> Any:
+    def _returned(self, context: Context) -> Any:
         result = self.observed_work(context)
         if self.waits_on(result):
             reschedule(context)
@@ -113,34 +154,61 @@ class SQLMeshModelOperator(SQLMeshOperator):
             model.display_name, model.kind, result.reason and result.reason.value
         )
         report_lateness(model.display_name, result.overdue_seconds)
-        earlier = Earlier(self.pipeline, attempt.context)
-        for line in earlier.lines(result):
+        for line in EarlierLoads(self.pipeline, attempt.context).lines(result):
             log.info("%s", line)
         self._refuse_lateness(result)
         if self.waits_on(result):
             return self._keep_waiting(attempt.context, result)
-        if self._asset or self.has_triggers:
-            self._announce(attempt.context, earlier.new_data(result))
+        announce(self, attempt.context, self.own_announcements, {model.name: result.new_data})
         return result
 
     def _load(self, attempt: TaskAttempt) -> ModelResult:
         pipeline, context, name = self.pipeline, attempt.context, self._model.name
         if not pipeline.narrowing(context).keeps(name):
             return self.not_selected()
-        repeats = is_repeat(self, context)
+        repeats = is_repeat(context)
         restates = repeats and self.on_clear == "restate"
         if restates and not compat.first_rescheduled_at(context):
-            self._reopen_window(attempt)
+            self._invalidate_window(attempt)
         elif not restates and name in pipeline.idle(context):
             return self.not_due()
-        request = RunModel([name], pipeline.window(context), pipeline.policy_of(self, context))
-        result = self.completed(self._perform(attempt, request))
+        _, [outcome] = attempt.load(self._request(context))
+        result = self.completed(result_of(outcome))
         if repeats and not restates and result.reason is Reason.UP_TO_DATE:
             return replace(result, summary=f"{result.summary} {_HOW_TO_RELOAD}")
         return result
 
-    def _reopen_window(self, attempt: TaskAttempt) -> None:
-        request = ReopenWindow(
+    def _request(self, context: Context) -> Load:
+        pipeline, model, graph = self.pipeline, self._model, TaskGraph(self, context)
+        policy, name = graph.policy([model.name]), model.name
+        timeouts = {key: seconds for key, seconds in policy.timeouts.items() if key != name}
+        if self.time_limit and not self.execution_timeout:
+            timeouts[name] = self.time_limit.total_seconds()
+        found = pipeline.at_start(context) if self.announcements else {}
+        return Load(
+            [name],
+            pipeline.window(context),
+            replace(policy, timeouts=timeouts),
+            late_minutes={} if self.late_minutes is None else {name: self.late_minutes},
+            patient=frozenset([name] * (self.wait_minutes is not None)),
+            clocks={} if self._may_have_newer_source(context) else graph.clocks([name]),
+            receipts=receipts(self.own_announcements, context, self.task_id, first_try(context)),
+            void_receipts=frozenset(found.get("void_receipts", ())),
+            claims=graph.claims({name: self}) if self.makes_claims else None,
+        )
+
+    def _may_have_newer_source(self, context: Context) -> bool:
+        """After a clear or a wait, a source may have rows from after the run's execution time."""
+        nodes, parents = self.pipeline.workspace.inventory.lineage.nodes, self._model.dependencies
+        if parents and not any(nodes[name].is_source for name in parents):
+            return False
+        return first_try(context) > 1 or self.has_been_rescheduled(context)
+
+    def has_been_rescheduled(self, context: Context) -> bool:
+        return compat.may_be_rescheduled(self) and bool(compat.first_rescheduled_at(context))
+
+    def _invalidate_window(self, attempt: TaskAttempt) -> None:
+        request = InvalidateWindow(
             [self._model.name], self.pipeline.tick(attempt.context), self.pipeline.policy
         )
         try:
@@ -150,18 +218,20 @@ class SQLMeshModelOperator(SQLMeshOperator):
             raise PermanentError(f"{error}\nNothing was reloaded. Clear the task again.") from None
 
     def waits_on(self, result: ModelResult) -> bool:
-        return self.wait_minutes is not None and bool(result.waits)
+        return result.must_wait(self.wait_minutes is not None)
 
-    def _keep_waiting(self, context: Any, result: ModelResult) -> ModelResult:
-        if has_waited(context, self.wait_minutes or 0):
+    def _keep_waiting(self, context: Context, result: ModelResult) -> ModelResult:
+        minutes = OTHER_DAG_MINUTES if self.wait_minutes is None else self.wait_minutes
+        name, dag_ids = self._model.display_name, result.awaited_dags
+        if has_waited(context, minutes):
             raise PermanentError(
-                f"{self._model.display_name} gave up waiting after {self.wait_minutes:g} min "
-                f"(wait_minutes): {result.waits}. A later run loads that time too."
+                gave_up_on_dags(name, minutes, dag_ids, result.why_held)
+                if dag_ids
+                else f"{name} gave up waiting after {minutes:g} min (wait_minutes): "
+                f"{result.why_held}. A later run loads that time too."
             )
-        return replace(result, summary=f"{result.summary} Waiting, without holding a worker.")
-
-    def _perform(self, attempt: TaskAttempt, request: RunModel) -> ModelResult:
-        return attempt.perform(request)
+        waiting = f"Waiting for {other_dags(dag_ids)}" if dag_ids else "Waiting"
+        return replace(result, summary=f"{result.summary} {waiting}, without holding a worker.")
 
     def not_due(self) -> ModelResult:
         model = self._model
@@ -176,7 +246,7 @@ class SQLMeshModelOperator(SQLMeshOperator):
         return ModelResult.skipped(Reason.NOT_SELECTED, summary, model=model.name, cron=model.cron)
 
     def completed(self, result: ModelResult) -> ModelResult:
-        """With what only the project's files know."""
+        """Adds what only the project's files know."""
         is_unknown = result.reason is Reason.NOT_DEPLOYED
         return replace(result, cron=self._model.cron) if is_unknown else result
 
@@ -196,18 +266,7 @@ class SQLMeshModelOperator(SQLMeshOperator):
             f"{times.describe(result.missing)}. {result.summary}"
         )
 
-    def _announce(self, context: Any, new: list[Any]) -> None:
-        if new and self.has_triggers:
-            context["ti"].xcom_push(key=NEW_DATA, value=new)
-        if new and self._asset:
-            compat.describe_event(
-                context, self._asset, {"model": self._model.name, "intervals": new}
-            )
-        elif self._asset:
-            # Airflow emits for whatever outlets the task has when it succeeds.
-            self.outlets = [outlet for outlet in self.outlets if outlet is not self._asset]
-
-    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+    def get_openlineage_facets_on_complete(self, task_instance: object) -> Any:
         if not (self._findings and self._findings.worked and self._warehouses):
             return None
         lineage = self.pipeline.workspace.inventory.lineage

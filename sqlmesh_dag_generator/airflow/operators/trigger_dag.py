@@ -7,18 +7,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator.airflow.operators.model import NEW_DATA
-from sqlmesh_dag_generator.airflow.run.earlier import Earlier
-from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
-from sqlmesh_dag_generator.airflow.run.xcom import stored_by
-
-TriggerDagRunOperator: Any = compat.TriggerDagRunOperator
+from sqlmesh_dag_generator.airflow.run.assets import has_new_data
+from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline, SQLMeshTask
+from sqlmesh_dag_generator.airflow_compat import Context, TriggerDagRunOperator
 
 
-class SQLMeshTriggerOperator(TriggerDagRunOperator):
+class SQLMeshTriggerOperator(SQLMeshTask, TriggerDagRunOperator):
     """`conf` is rendered as Jinja. `literal_conf` holds models' own words, and is not."""
 
-    conf: Any
+    command = "trigger"
 
     def __init__(
         self,
@@ -36,7 +33,7 @@ class SQLMeshTriggerOperator(TriggerDagRunOperator):
         self.models = models
         self.literal_conf = literal_conf
 
-    def execute(self, context: Any) -> Any:
+    def execute(self, context: Context) -> Any:
         if not self._has_new_data(context):
             raise compat.AirflowSkipException(
                 f"No new data, so {self.trigger_dag_id} is not started."
@@ -58,15 +55,12 @@ class SQLMeshTriggerOperator(TriggerDagRunOperator):
                 f"An earlier try has started {self.trigger_dag_id}."
             ) from None
 
-    def _has_new_data(self, context: Any) -> bool:
+    def _has_new_data(self, context: Context) -> bool:
         if self.loaded_by:
-            loaded = stored_by(self.loaded_by, context, NEW_DATA).get("models", ())
-            return not {*loaded}.isdisjoint(self.models)
-        pipeline = self.pipeline
-        earlier = Earlier(pipeline, context)
-        idle = {*earlier.at_start.get("idle", ())} - {*earlier.by_plan}
-        # The idle come last: asking is a request each, and only a cleared one has new data.
+            return has_new_data(self.loaded_by, self.models, context)
+        idle = {*self.pipeline.at_start(context).get("idle", ())}
+        # Each question is a request, so the idle come last. Only a cleared one has new data.
         return any(
-            context["ti"].xcom_pull(task_ids=pipeline.model_tasks[name], key=NEW_DATA)
+            has_new_data(self.pipeline.model_tasks[name], [name], context)
             for name in sorted(self.models, key=idle.__contains__)
         )

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.airflow_compat import DAG, Context
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.errors import ConfigError, SelectionError
 
@@ -31,7 +32,7 @@ def switch(default: bool, help: str) -> Field:
     return Field("boolean", help, default)
 
 
-def add_form(dag: Any, fields: Mapping[str, Field]) -> None:
+def add_form(dag: DAG, fields: Mapping[str, Field]) -> None:
     """Airflow's trigger form shows only the DAG's params, not a task's."""
     for key, field in fields.items():
         if key not in dag.params:
@@ -40,7 +41,7 @@ def add_form(dag: Any, fields: Mapping[str, Field]) -> None:
             _share(dag.params.get_param(key), key, field)
 
 
-def is_ours(dag: Any, key: str) -> bool:
+def is_ours(dag: DAG, key: str) -> bool:
     return key in dag.params and _OURS.items() <= dag.params.get_param(key).schema.items()
 
 
@@ -77,7 +78,7 @@ def require_rendered(select: Any) -> None:
 
 
 class Conf:
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Context) -> None:
         self._values = context["dag_run"].conf or {}
         self._params, self._dag = context["params"], context["dag"]
 

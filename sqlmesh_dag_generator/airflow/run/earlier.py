@@ -1,4 +1,4 @@
-"""What other tasks of a run have loaded into a model, before the model's own task."""
+"""Tells a model's log what other tasks of the run had loaded before the model's own task."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from typing import Any
 
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
 from sqlmesh_dag_generator.airflow.run.xcom import stored_by
+from sqlmesh_dag_generator.airflow_compat import Context
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.protocol.results import ModelResult, Status
 
 
-class Earlier:
+class EarlierLoads:
     """Each XCom is pulled once, and only if it is needed."""
 
-    def __init__(self, pipeline: Pipeline, context: Any) -> None:
+    def __init__(self, pipeline: Pipeline, context: Context) -> None:
         self._pipeline, self._context = pipeline, context
 
     @cached_property
@@ -24,7 +25,7 @@ class Earlier:
         return self._pipeline.at_start(self._context)
 
     @cached_property
-    def by_plan(self) -> Mapping[str, Any]:
+    def _by_plan(self) -> Mapping[str, Any]:
         plan = stored_by(self._pipeline.plan_task, self._context)
         return plan["backfill"] if plan.get("status") == Status.APPLIED else {}
 
@@ -34,16 +35,11 @@ class Earlier:
         task = self._pipeline.recovery_task if has_worked else None
         return stored_by(task, self._context).get("models", {})
 
-    def new_data(self, result: ModelResult) -> list[list[str]]:
-        """What this run found missing and state now has, whoever loaded it."""
-        by_plan = times.read_spans(self.by_plan.get(result.model, ()))
-        return times.iso_spans([*self._filled(result), *by_plan, *(result.intervals or ())])
-
     def lines(self, result: ModelResult) -> list[str]:
         """For the model's log."""
         pipeline, lines, known = self._pipeline, [], list(result.intervals or ())
         for task_id, loaded in (
-            (pipeline.plan_task, self.by_plan),
+            (pipeline.plan_task, self._by_plan),
             (pipeline.recovery_task, self._by_recovery),
         ):
             if spans := times.read_spans(loaded.get(result.model, ())):
@@ -53,7 +49,7 @@ class Earlier:
                     "That task's log has the details."
                 )
         # A model that waits has not loaded its lookback again, and yet does not lack that time.
-        if not result.waits and (rest := times.subtract(self._filled(result), known)):
+        if not result.can_wait and (rest := times.subtract(self._filled(result), known)):
             lines.append(
                 f"Since this run began, {times.describe(rest)} was loaded by an earlier try, by "
                 "another run, or by the task of a model that reads this one. The log of that task "

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sqlmesh_dag_generator.airflow.run.conf import Conf, Field
+from sqlmesh_dag_generator.airflow_compat import Context
 from sqlmesh_dag_generator.errors import SelectionError
+from sqlmesh_dag_generator.project.workspace import Workspace
 from sqlmesh_dag_generator.selection import Selector
+
+if TYPE_CHECKING:
+    from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
 
 _HOW = "Names or selectors, one per line. A run that has any does not deploy."
 FORM = {
@@ -27,11 +32,11 @@ class Narrowing:
         return (self.selected is None or name in self.selected) and name not in self.excluded
 
 
-def is_narrowed(context: Any) -> bool:
+def is_narrowed(context: Context) -> bool:
     return any(_asked(context))
 
 
-def narrowing_of(workspace: Any, context: Any) -> Narrowing:
+def narrowing_of(workspace: Workspace, context: Context) -> Narrowing:
     select, exclude = _asked(context)
     if not (select or exclude):
         return Narrowing()
@@ -39,13 +44,11 @@ def narrowing_of(workspace: Any, context: Any) -> Narrowing:
     return Narrowing(search(select)[0] if select else None, search(exclude)[0])
 
 
-def require_matches(context: Any) -> None:
+def require_matches(pipelines: list[Pipeline], context: Context) -> None:
     """Among several projects in one DAG, a selector need only match in one."""
     select, exclude = _asked(context)
     if not (select or exclude):
         return
-    tasks = context["dag"].tasks
-    pipelines = [t.pipeline for t in tasks if getattr(t, "command", "") in ("start", "run_all")]
     selectors: list[Selector] = [each.workspace.inventory.selector for each in pipelines]
     complaints = [selector.search([*select, *exclude])[1] for selector in selectors]
     for term in complaints[0]:
@@ -62,7 +65,7 @@ def require_matches(context: Any) -> None:
     )
 
 
-def _asked(context: Any) -> tuple[list[str], list[str]]:
+def _asked(context: Context) -> tuple[list[str], list[str]]:
     """A param of the user's that has one of these names keeps its own meaning."""
     conf = Conf(context)
     select, exclude = (conf.names(key, None) if conf.is_in_form(key) else [] for key in FORM)

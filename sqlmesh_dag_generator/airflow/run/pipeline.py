@@ -6,31 +6,81 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta, timezone
 from functools import cached_property
-from typing import Any, NoReturn, TypeVar
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator.airflow.run.gates import gated_models
-from sqlmesh_dag_generator.airflow.run.narrowing import Narrowing, narrowing_of
+from sqlmesh_dag_generator.airflow.run.assets import Announcement
+from sqlmesh_dag_generator.airflow.run.narrowing import Narrowing, narrowing_of, require_matches
 from sqlmesh_dag_generator.airflow.run.xcom import stored_by
+from sqlmesh_dag_generator.airflow_compat import DAG, Context
 from sqlmesh_dag_generator.blueprint.inventory import watched_sources
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.ticks import Cron, Ticks
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.config.generation import SourceConfig
+from sqlmesh_dag_generator.graph.files import digest
 from sqlmesh_dag_generator.graph.model import reach
 from sqlmesh_dag_generator.project.workspace import Workspace
-from sqlmesh_dag_generator.protocol.requests import Bound, Policy, RunOpening, Window
+from sqlmesh_dag_generator.protocol.requests import Bound, Policy, StartRun, Window
 
-Opening = TypeVar("Opening", bound=RunOpening[Any])
+if TYPE_CHECKING:
+    from sqlmesh_dag_generator.airflow_compat import BaseOperator as _Operator
+else:
+    # It is mixed into operators that have other bases.
+    _Operator = object
+
+#: Airflow fails a task that is due again before its last worker has reported back, which can take
+#: 25 seconds.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=30), timedelta(minutes=1)
 
 
-def is_repeat(task: Any, context: Any) -> bool:
-    """Whether this try follows a clear or begins a backfill. A retry does neither."""
-    instance = context["ti"]
+class SQLMeshTask(_Operator):
+    """What every task of this package has. Nothing else tells ours from the user's."""
+
+    #: What kind of task it is, as events name it.
+    command: ClassVar[str]
+    pipeline: Pipeline
+    #: The model or source that it is about.
+    model: str | None = None
+    #: How it announces loads, by model.
+    announcements: Mapping[str, Announcement] = MappingProxyType({})
+
+    @property
+    def time_limit(self) -> timedelta | None:
+        return self.execution_timeout
+
+    @property
+    def makes_claims(self) -> bool:
+        """Whether it records in state that its DAG owns models."""
+        return False
+
+    def own_models(self) -> list[str]:
+        return [self.model] if self.model else []
+
+    def announcement_of(self, model: str, asset_uri: str | None = None) -> Announcement:
+        """With a URI, it also makes that asset an outlet of the task."""
+        found = vars(self).setdefault("announcements", {}).setdefault(model, Announcement())
+        if asset_uri:
+            found.asset = compat.make_dataset(asset_uri)
+            self.outlets = [*self.outlets, found.asset]
+        return found
+
+
+def our_tasks(dag: DAG) -> list[SQLMeshTask]:
+    return [task for task in dag.task_dict.values() if isinstance(task, SQLMeshTask)]
+
+
+def first_try(context: Context) -> int:
+    """Returns the try with which the task began, or began again after its last clear."""
     # A clear gives a task all its retries again.
-    first_try = instance.max_tries - (task.retries or 0) + 1
-    is_first = instance.try_number == first_try and not compat.is_task_test(context)
-    return is_first and (first_try > 1 or compat.is_backfill(context))
+    return context["ti"].max_tries - (context["task"].retries or 0) + 1
+
+
+def is_repeat(context: Context) -> bool:
+    """Whether this try follows a clear or begins a backfill. A retry does neither."""
+    is_first = context["ti"].try_number == first_try(context) and not compat.is_task_test(context)
+    return is_first and (first_try(context) > 1 or compat.is_backfill(context))
 
 
 @dataclass(eq=False, repr=False)
@@ -47,6 +97,8 @@ class Pipeline:
     load_task: str | None = None
     #: Whether any model's task loads its window again when it is cleared.
     restates: bool = False
+    #: Whether its tasks fill a parent that another DAG owns, instead of waiting for it.
+    fills_claimed: bool = False
     #: The `on_warning_callback` of each model that has a task, by its name as people write it.
     warning_callbacks: dict[str, Any] = field(default_factory=dict)
 
@@ -70,18 +122,26 @@ class Pipeline:
         settings = self.config.generation
         return watched_sources(self.workspace.inventory, settings) if settings.sources else {}
 
-    def policy_of(self, task: Any, context: Any) -> Policy:
-        """For a task that may write other models than its own."""
-        return replace(self.policy, gated=gated_models(task, context))
+    def run_key(self, task: SQLMeshTask, context: Context) -> str:
+        """The same for all tasks that share an execution time."""
+        first = task.task_id if task.command == "run_all" else self.start_task
+        return digest([task.dag_id, context["run_id"], first])
 
-    def narrowing(self, context: Any) -> Narrowing:
+    def narrowing(self, context: Context) -> Narrowing:
         return narrowing_of(self.workspace, context)
 
-    def models(self, context: Any) -> list[str]:
+    def require_matches(self, context: Context) -> None:
+        """Fails if the run's `select` or `exclude` matches nothing in the whole DAG."""
+        starts = (
+            task for task in our_tasks(context["dag"]) if task.command in ("start", "run_all")
+        )
+        require_matches([task.pipeline for task in starts], context)
+
+    def models(self, context: Context) -> list[str]:
         """Those of this run, parents first."""
         return list(filter(self.narrowing(context).keeps, self.model_tasks))
 
-    def at_work(self, context: Any) -> set[str]:
+    def at_work(self, context: Context) -> set[str]:
         """Those that may have something to load, and the parents that they may fill."""
         working = {*self.models(context)} - {*self.start_result(context).get("idle", ())}
         narrowing, parents = self.narrowing(context), self.workspace.inventory.lineage.parents
@@ -89,12 +149,12 @@ class Pipeline:
         filled = {name for name in above if not narrowing.keeps(name)} - {*narrowing.excluded}
         return working | filled
 
-    def is_first_try(self, context: Any) -> bool:
-        """Whether what other tasks of the run have found, or done, holds for this try."""
+    def is_first_try(self, context: Context) -> bool:
+        """Whether this try can rely on what other tasks of the run have found or done."""
         is_first = context["ti"].try_number <= 1 and not compat.is_task_test(context)
         return is_first and not (self.restates and compat.is_backfill(context))
 
-    def tick(self, context: Any) -> Window:
+    def tick(self, context: Context) -> Window:
         """From the tick before this run to the run's end. A run that is no tick has no start."""
         start, end = compat.run_times(context)
         if start == end:
@@ -102,7 +162,7 @@ class Pipeline:
         boundary = min(times.to_millis(end), times.now())
         return Window(boundary, min(times.to_millis(start), boundary) if start else None)
 
-    def window(self, context: Any) -> Window:
+    def window(self, context: Context) -> Window:
         tick, recovery = self.tick(context), self.config.airflow.recovery
         if self.config.generation.interval_window == "sqlmesh":
             return Window(tick.end)
@@ -115,62 +175,56 @@ class Pipeline:
             )
         return replace(tick, bound=Bound(recovery.bound, length, recovery.mode == "bounded_auto"))
 
-    def _tick_before(self, context: Any, tick: datetime) -> datetime | None:
+    def _tick_before(self, context: Context, tick: datetime) -> datetime | None:
         cadence = self.cadence(context["dag"])
         if isinstance(cadence, list):
             return Ticks(tuple(cadence)).before(tick)
         return tick - cadence if cadence else None
 
-    def cadence(self, dag: Any) -> list[Cron] | timedelta | None:
+    def cadence(self, dag: DAG) -> list[Cron] | timedelta | None:
         """When the DAG ticks, as its timetable shows it, or else as `dag_tick_minutes` says."""
         minutes = self.config.generation.dag_tick_minutes
         return compat.cadence(dag.timetable) or (timedelta(minutes=minutes) if minutes else None)
 
-    def opening(self, kind: type[Opening], models: list[str], task: Any, context: Any) -> Opening:
-        """The request that starts a run of these models."""
-        graph = self.workspace.graph
-        return kind(
+    def start_request(self, models: list[str], policy: Policy, context: Context) -> StartRun:
+        settings, graph = self.config.generation, self.workspace.graph
+        return StartRun(
             models,
             self.window(context),
-            self.policy,
+            policy,
             definitions=self.workspace.definitions,
             projects=frozenset(model.project or "" for model in graph.models.values()),
             knows_variables=not self.config.airflow.task_env_vars,
-            fail_on_drift=self.config.generation.on_drift == "fail",
-            has_files=not self.config.generation.follows_state,
-            reloads=self.restates and is_repeat(task, context),
+            fail_on_drift=settings.on_drift == "fail",
+            has_files=not settings.follows_state,
+            reloads=self.restates and is_repeat(context),
             all_models=list(self.model_tasks),
         )
 
-    def at_start(self, context: Any) -> Mapping[str, Any]:
+    def at_start(self, context: Context) -> Mapping[str, Any]:
         """What the start task found. Empty if it has not run."""
         return stored_by(self.start_task, context)
 
-    def start_result(self, context: Any) -> Mapping[str, Any]:
-        """`at_start`, for a task that runs in its turn. A retried or cleared one reads state."""
+    def start_result(self, context: Context) -> Mapping[str, Any]:
+        """`at_start`, on a task's first try. A task that is retried or cleared must read state."""
         if not self.is_first_try(context):
             return {}
         found = self.at_start(context)
         return {} if context["ti"].task_id in found.get("skipped", ()) else found
 
-    def idle(self, context: Any) -> Collection[str]:
+    def idle(self, context: Context) -> Collection[str]:
         """The models that need not ask SQLMesh."""
         trusts = self.config.generation.skip_if_not_due
         return self.start_result(context).get("idle", ()) if trusts else ()
 
 
-#: Airflow fails a task that is due again before its last worker has reported back, which can take
-#: 25 seconds.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=30), timedelta(minutes=1)
-
-
-def has_waited(context: Any, minutes: float) -> bool:
+def has_waited(context: Context, minutes: float) -> bool:
     now = datetime.now(timezone.utc)
     return now - (compat.first_rescheduled_at(context) or now) >= timedelta(minutes=minutes)
 
 
-def reschedule(context: Any) -> NoReturn:
-    """The task must have been given to `allow_rescheduling`. It loses its XCom."""
+def reschedule(context: Context) -> NoReturn:
+    """Ends the task without a worker held. It needs `allow_rescheduling`, and loses its XCom."""
     now = datetime.now(timezone.utc)
     pause = (now - (context["dag_run"].start_date or now)) / 10
     raise compat.AirflowRescheduleException(now + min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE))

@@ -6,15 +6,15 @@ import logging
 import threading
 import time
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.lineage import Findings
 from sqlmesh_dag_generator.airflow.metrics import report_lateness
 from sqlmesh_dag_generator.airflow.operators.base import TaskAttempt, callback_for, hidden
-from sqlmesh_dag_generator.airflow.run.earlier import Earlier
-from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
+from sqlmesh_dag_generator.airflow.run.earlier import EarlierLoads
 from sqlmesh_dag_generator.airflow.run.reports import Outbox, Report
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.protocol import wire
@@ -23,6 +23,9 @@ from sqlmesh_dag_generator.protocol.results import ModelResult, Outcome
 from sqlmesh_dag_generator.reporting.incidents import Incidents
 from sqlmesh_dag_generator.reporting.story import Transcript
 from sqlmesh_dag_generator.runners.base import error_of
+
+if TYPE_CHECKING:
+    from sqlmesh_dag_generator.airflow.operators.together import SQLMeshReportingModelOperator
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +36,19 @@ _PAUSE_SECONDS = 1
 class Reporter:
     """`take` is for any thread. The rest is for the task's own, which alone may use XCom."""
 
-    def __init__(self, pipeline: Pipeline, attempt: TaskAttempt, may_end_in_trigger: bool) -> None:
-        #: The models that have a report, and whether their tasks will succeed.
-        self.dealt_with: dict[str, bool] = {}
-        self.earlier = Earlier(pipeline, attempt.context)
-        self._pipeline, self._context, self._invocation = (
-            pipeline,
-            attempt.context,
-            attempt.invocation,
-        )
+    def __init__(
+        self,
+        owners: Mapping[str, SQLMeshReportingModelOperator],
+        attempt: TaskAttempt,
+        may_end_in_trigger: bool,
+        reported: dict[str, bool],
+        counts: Counter[str],
+    ) -> None:
+        """It adds to `reported` whether each model's task will succeed, and to `counts`."""
+        self._owners, self._reported, self._counts = owners, reported, counts
+        self._pipeline = pipeline = attempt.task.pipeline
+        self._invocation = attempt.invocation
+        self.earlier = EarlierLoads(pipeline, attempt.context)
         self._notes = attempt.notes
         self._nodes = pipeline.workspace.inventory.lineage.nodes
         self._tells_story = pipeline.config.observer.log in ("text", "both")
@@ -53,7 +60,6 @@ class Reporter:
         self._ended: list[Outcome] = []
         self._reports: dict[str, Report] = {}
         self._sent_at = 0.0
-        self.counts: Counter[str] = Counter()
 
     def take(self, message: Message) -> None:
         with self._lock:
@@ -66,8 +72,8 @@ class Reporter:
 
     def leave(self, name: str, why: str) -> None:
         line = f"{self._pipeline.load_task} left this model to this task: {why}."
-        self._reports[name], self.dealt_with[name] = Report([(logging.INFO, line)]), False
-        self.counts["left"] += 1
+        self._reports[name], self._reported[name] = Report([(logging.INFO, line)]), False
+        self._counts["left"] += 1
 
     def send_now_and_then(self) -> None:
         if time.monotonic() - self._sent_at >= _PAUSE_SECONDS:
@@ -112,7 +118,7 @@ class Reporter:
 
     def _report(self, outcome: Outcome) -> Report:
         name, model = outcome.model, self._nodes[outcome.model]
-        task = self._context["dag"].task_dict[self._pipeline.model_tasks[name]]
+        task = self._owners[name]
         with self._lock:
             transcript, findings, incidents = self._watching.pop(name, (None, None, None))
         report = Report()
@@ -123,14 +129,14 @@ class Reporter:
             self._invocation.conclude(
                 model.display_name, model.kind, error=error_of(outcome.failure)
             )
-            self.counts["failed"] += 1
+            self._counts["failed"] += 1
             if transcript:
                 transcript.story.show_evidence()
         if outcome.result:
             result = task.completed(outcome.result)
             outcome = replace(outcome, result=result)
             self._add_result(report, task, result)
-        self.dealt_with[name] = bool(outcome.result and task.ends_well(outcome.result))
+        self._reported[name] = bool(outcome.result and task.ends_well(outcome.result))
         # What Airflow would hide in a log must not stand in its database either.
         if outcome.failure:
             failure = replace(outcome.failure, text=compat.redact(outcome.failure.text))
@@ -145,16 +151,18 @@ class Reporter:
             report.lineage = {"findings": asdict(findings), "warehouses": warehouses}
         return report
 
-    def _add_result(self, report: Report, task: Any, result: ModelResult) -> None:
+    def _add_result(
+        self, report: Report, task: SQLMeshReportingModelOperator, result: ModelResult
+    ) -> None:
         model = self._nodes[task.model]
         self._invocation.conclude(
             model.display_name, model.kind, result.reason and result.reason.value
         )
         report_lateness(model.display_name, result.overdue_seconds)
-        self.counts["idle" if result.reason else "loaded"] += 1
+        self._counts["idle" if result.reason else "loaded"] += 1
         if result.intervals or result.missing:
             log.info("%s", result.summary)
         if self._may_be_plain and not any(callback_for(task, each) for each in report.warnings):
-            report.xcoms = task.xcoms_if_plain(result, self.earlier.new_data(result))
+            report.xcoms = task.xcoms_if_plain(result)
         if report.xcoms is not None and self._tells_story:
             report.heading, report.summary = list(task.heading()[1]), result.summary

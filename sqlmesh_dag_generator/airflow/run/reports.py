@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from sqlmesh_dag_generator.airflow.run.xcom import push_packed, stored, stored_by
+from sqlmesh_dag_generator.airflow_compat import Context
 from sqlmesh_dag_generator.protocol import VERSION
 
 #: With the version, so that a task finds no report that it could not read after an upgrade.
@@ -40,7 +41,7 @@ def _mark(model: str) -> str:
 
 
 class Outbox:
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
         # A loader that was deferred goes on where it was.
         earlier = stored_by(context["ti"].task_id, context, INDEX)
@@ -62,7 +63,7 @@ class Inbox:
         self._index: list[str] = []
         self._bundles: dict[int, Mapping[str, Any]] = {}
 
-    def look_again(self) -> None:
+    def refresh(self) -> None:
         self._index = stored(self._pull, INDEX).get("bundles", [])
 
     def may_have(self, model: str) -> bool:

@@ -1,7 +1,7 @@
 """What a task leaves in XCom for the status page, whether it succeeds or fails.
 
-A *note* has what the task saw of some models' state, and how its tries to load them ended. A
-*index* is a note of all the DAG's models, with their names, tasks and parents.
+A note has what the task saw of some models' state, and how its tries to load them ended. The
+model index is a note of all the DAG's models, with their names, tasks and parents.
 """
 
 from __future__ import annotations
@@ -13,7 +13,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator.airflow.run.pipeline import SQLMeshTask, our_tasks
 from sqlmesh_dag_generator.airflow.run.xcom import pack
+from sqlmesh_dag_generator.airflow_compat import Context
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.protocol.messages import Attempt, Message, StateSource, StateUpdate, Wait
 
@@ -31,10 +33,10 @@ _PAUSE_SECONDS = 10
 _MAX_CHARACTERS = 300
 
 
-class Notes:
+class StatusNotes:
     """`take` is for any thread. The rest is for the task's own, which alone may use XCom."""
 
-    def __init__(self, task: Any, context: Any) -> None:
+    def __init__(self, task: SQLMeshTask, context: Context) -> None:
         self._task, self._context = task, context
         self._source = StateSource("", "")
         self._lock = threading.Lock()
@@ -106,8 +108,8 @@ class Notes:
             "tasks": {each.task_id: sorted(each.downstream_task_ids) for each in tasks},
             "commands": {
                 each.task_id: each.command
-                for each in tasks
-                if hasattr(each, "pipeline") and getattr(each, "command", "run") != "run"
+                for each in our_tasks(task.dag)
+                if each.command not in ("run", "placeholder", "trigger")
             },
             "forms": pipeline.workspace.forms,
         }

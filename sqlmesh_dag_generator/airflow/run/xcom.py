@@ -8,10 +8,12 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from sqlmesh_dag_generator.airflow_compat import Context
+
 _MAX_CHARACTERS = 60_000
 
 
-def storable(values: dict[str, Any], context: Any, key: str = "return_value") -> dict[str, Any]:
+def storable(values: dict[str, Any], context: Context, key: str = "return_value") -> dict[str, Any]:
     """`values` if they fit. Otherwise they are pushed in pages, and their plain ones are left."""
     if len(json.dumps(values)) <= _MAX_CHARACTERS:
         return values
@@ -19,7 +21,7 @@ def storable(values: dict[str, Any], context: Any, key: str = "return_value") ->
     return {**plain, **_in_pages(pack(values), context, key)}
 
 
-def push_packed(values: dict[str, Any], context: Any, key: str) -> None:
+def push_packed(values: dict[str, Any], context: Context, key: str) -> None:
     """For what no person reads in XCom. Packed, it may hold any character."""
     packed = pack(values)
     fits = len(packed) <= _MAX_CHARACTERS
@@ -27,17 +29,26 @@ def push_packed(values: dict[str, Any], context: Any, key: str) -> None:
     context["ti"].xcom_push(key=key, value=value)
 
 
-def stored_by(task_id: str | None, context: Any, key: str = "return_value") -> Mapping[str, Any]:
-    """What a task of this run made `storable`. Empty if it has not run."""
+def stored_by(
+    task_id: str | None, context: Context, key: str = "return_value"
+) -> Mapping[str, Any]:
+    """What a task of this run made `storable`. Empty if it has not run, or that is gone."""
     pull = context["ti"].xcom_pull
     return stored(lambda key: pull(task_ids=task_id, key=key), key) if task_id else {}
 
 
 def stored(pull: Callable[[str], Any], key: str) -> Mapping[str, Any]:
-    values = pull(key) or {}
+    """Empty if the value is gone. For an expired object, a backend returns its path instead."""
+    values = pull(key)
+    if not isinstance(values, Mapping):
+        return {}
     pages = [pull(f"{key}_page_{number}") for number in range(values.get("pages", 0))]
-    packed = values.get("packed") or "".join(pages)
-    return unpack(packed) if packed else values
+    if not (pages or values.get("packed")):
+        return values
+    try:
+        return unpack(values.get("packed") or "".join(pages))
+    except (TypeError, ValueError, zlib.error):
+        return {}
 
 
 def unpack(packed: str) -> dict[str, Any]:
@@ -48,7 +59,7 @@ def pack(values: dict[str, Any]) -> str:
     return base64.b64encode(zlib.compress(json.dumps(values).encode())).decode()
 
 
-def _in_pages(packed: str, context: Any, key: str) -> dict[str, int]:
+def _in_pages(packed: str, context: Context, key: str) -> dict[str, int]:
     pages = [packed[at : at + _MAX_CHARACTERS] for at in range(0, len(packed), _MAX_CHARACTERS)]
     for number, page in enumerate(pages):
         context["ti"].xcom_push(key=f"{key}_page_{number}", value=page)

@@ -6,22 +6,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
+from sqlmesh_dag_generator.airflow_compat import BaseSensorOperator, Context
 from sqlmesh_dag_generator.protocol.messages import Wait
 from sqlmesh_dag_generator.protocol.requests import CheckCoverage
 from sqlmesh_dag_generator.protocol.results import CoverageResult
 
-BaseSensorOperator: Any = compat.BaseSensorOperator
-
 
 class SQLMeshModelSensor(BaseSensorOperator, SQLMeshOperator):
-    """Asks SQLMesh's state, so it works across cadences, and frees its worker while it waits.
+    """Waits until SQLMesh's state shows a model's data, and frees its worker meanwhile.
 
-    It waits for what the models in `needed_by` are about to load; with none given, for all
-    that has come due of `model` in the run's window. `loaded_in` names that DAG in the log.
+    It also takes `project_path` and the other arguments of `SQLMeshOperator`.
+
+    :param model: The model to wait for.
+    :param needed_by: The models whose next load it must cover. With none, it waits for all of
+        `model` that has come due in the run's window.
+    :param loaded_in: The id of the DAG that loads the model, for the log.
+    :param mode: As for any Airflow sensor.
     """
 
+    model: str
     command = "sense"
     ui_color = "#e1f5fe"
 
@@ -39,7 +43,7 @@ class SQLMeshModelSensor(BaseSensorOperator, SQLMeshOperator):
         self.needed_by = needed_by
         self.loaded_in = loaded_in
 
-    def poke(self, context: Any) -> bool:
+    def poke(self, context: Context) -> bool:
         return self.observed_work(context).covered
 
     def work(self, attempt: TaskAttempt) -> CoverageResult:

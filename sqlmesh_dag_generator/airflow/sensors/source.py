@@ -9,7 +9,8 @@ from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
-from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline, has_waited, is_repeat, reschedule
+from sqlmesh_dag_generator.airflow.run.pipeline import has_waited, is_repeat, reschedule
+from sqlmesh_dag_generator.airflow_compat import Context
 from sqlmesh_dag_generator.blueprint.inventory import readers_of
 from sqlmesh_dag_generator.common.formatting import unquoted
 from sqlmesh_dag_generator.errors import PermanentError
@@ -31,10 +32,9 @@ class Look:
     warned: bool = False
 
 
-def look_at(
-    attempt: Any, pipeline: Pipeline, names: Iterable[str], models: Collection[str]
-) -> Look:
+def look_at(attempt: TaskAttempt, names: Iterable[str], models: Collection[str]) -> Look:
     """`models` are those that may have something to load."""
+    pipeline = attempt.task.pipeline
     lineage, context, sources = pipeline.workspace.inventory.lineage, attempt.context, []
     for name in names:
         if readers := sorted(readers_of(name, lineage).intersection(models)):
@@ -43,7 +43,7 @@ def look_at(
             sources.append(Source(name, readers, entry.column, entry.sql, lag))
     if not sources:
         return Look("No model that reads it is due, so there is nothing to wait for.")
-    reloaded = pipeline.restates and is_repeat(context["task"], context)
+    reloaded = pipeline.restates and is_repeat(context)
     tick = pipeline.tick(context) if reloaded else None
     found = attempt.perform(
         CheckSources([], pipeline.window(context), pipeline.policy, sources, tick)
@@ -72,9 +72,10 @@ def look_at(
 
 
 class SQLMeshSourceSensor(SQLMeshOperator):
-    """It is no sensor to Airflow, so that a `soft_fail` meant for others cannot let readers by."""
+    """It is not an Airflow sensor, so a `soft_fail` meant for others cannot let its readers run."""
 
     command = "sense"
+    model: str
 
     def __init__(self, *, model: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -84,14 +85,14 @@ class SQLMeshSourceSensor(SQLMeshOperator):
     def heading(self) -> tuple[str, list[str]]:
         return self.pipeline.workspace.inventory.lineage.nodes[self.model].display_name, []
 
-    def execute(self, context: Any) -> Any:
+    def execute(self, context: Context) -> Any:
         result = self.observed_work(context)
         if result.status is Status.SUCCESS and not result.covered:
             reschedule(context)
         return values_of(result)
 
     def work(self, attempt: TaskAttempt) -> CoverageResult:
-        look = look_at(attempt, self.pipeline, [self.model], self.pipeline.at_work(attempt.context))
+        look = look_at(attempt, [self.model], self.pipeline.at_work(attempt.context))
         if look.failed:
             raise PermanentError(look.failed[self.model])
         if look.warned:

@@ -59,7 +59,7 @@ class _Loader:
     def _ask(self) -> None:
         # The state first, so that a loader that has ended has no report on its way.
         self._states = self._ask_state().get(self._task_id, set())
-        self._inbox.look_again()
+        self._inbox.refresh()
         self._asked_at = time.monotonic()
 
 
@@ -73,7 +73,7 @@ class ReportTrigger(BaseTrigger):
     """
 
     def __init__(self, loader: str, model: str, run: Sequence[str] | None = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._loader, self._model, self._run = loader, model, run
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
@@ -111,7 +111,7 @@ class TaskEndTrigger(BaseTrigger):
     """Fires when any of these tasks has ended."""
 
     def __init__(self, task_ids: Sequence[str], run: Sequence[str]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._task_ids, self._run = task_ids, run
 
     def serialize(self) -> tuple[str, dict[str, Any]]:

@@ -13,6 +13,9 @@ from airflow.models.xcom import XComModel
 from sqlmesh_dag_generator.airflow.run.status_xcom import MODEL_INDEX, NOTE, VISITED
 from sqlmesh_dag_generator.airflow.run.xcom import unpack
 from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.freshness import Freshness
+from sqlmesh_dag_generator.graph.model import inverted
+from sqlmesh_dag_generator.protocol.messages import Attempt, ModelState
 
 #: How many runs are read at most, to find one that has ended and had all models.
 _LATEST_RUNS = 10
@@ -53,6 +56,63 @@ class Records:
     indexes: list[Note]
     runs: list[Run]
     notes: list[Note]
+
+
+@dataclass(eq=False)
+class TrackedModel(Freshness):
+    """A model, with the latest that any task saw of it and the latest try to load it."""
+
+    fqn: str = ""
+    index: Note = field(default_factory=lambda: Note(Place("", "", ""), {}))
+    seen_at: int = 0
+    attempt: Attempt | None = None
+    attempted_at: int = 0
+    attempted_in: Note | None = None
+
+    @property
+    def listed(self) -> dict[str, Any]:
+        """Its entry in the model index."""
+        return self.index.values["models"][self.fqn]
+
+
+def tracked_models(records: Records, now: int) -> list[TrackedModel]:
+    found: dict[str, TrackedModel] = {}
+    for index in records.indexes:
+        for name, listed in index.values["models"].items():
+            key = row_id(index.values["project"], name)
+            # A status task lists models too, but does not know their tasks.
+            if key not in found or (listed["task"] and not found[key].listed["task"]):
+                seen_at = index.values["at"] if name not in index.values["states"] else 0
+                found[key] = TrackedModel(
+                    key, listed["name"], None, fqn=name, index=index, seen_at=seen_at
+                )
+
+    for note in (*records.indexes, *records.notes):
+        for name, state in note.values["states"].items():
+            model = found.get(row_id(note.values["project"], name))
+            if model and state["at"] >= model.seen_at:
+                model.state, model.seen_at = ModelState(**_without_time(state)), state["at"]
+        for name, attempt in note.values.get("attempts", {}).items():
+            model = found.get(row_id(note.values["project"], name))
+            if model and attempt["at"] >= model.attempted_at:
+                model.attempt, model.attempted_in = Attempt(**_without_time(attempt)), note
+                model.attempted_at = attempt["at"]
+
+    by_name = inverted({key: [model.fqn] for key, model in found.items()})
+    for model in found.values():
+        # A parent is of the same project, or else of another one in the DAG.
+        project, own = model.index.values["project"], model.index.values["models"]
+        model.inputs = [
+            key
+            for name in model.listed["inputs"]
+            for key in ([row_id(project, name)] if name in own else by_name.get(name, []))
+        ]
+        model.measure(now)
+    return list(found.values())
+
+
+def _without_time(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key != "at"}
 
 
 def read_records(session: Any, dag_id: str, may_read: Callable[[str], bool]) -> Records:
@@ -145,7 +205,7 @@ def _latest_runs(session: Any, dag_id: str, needed: set[str]) -> list[Any]:
 
 
 def _visits(session: Any, indexes: list[Note]) -> Iterator[tuple[str, int]]:
-    """The runs in which single tasks, such as a restate task, have worked since a index."""
+    """The runs in which single tasks, such as a restate task, have worked since an index."""
     for index in indexes:
         yield from session.query(XComModel.dag_id, XComModel.dag_run_id).filter(
             XComModel.key == VISITED + index.values["project"],

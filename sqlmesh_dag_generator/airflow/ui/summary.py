@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from sqlmesh_dag_generator.airflow.ui.causes import Cause, State, causes_of
-from sqlmesh_dag_generator.airflow.ui.records import Records
-from sqlmesh_dag_generator.airflow.ui.standing import Standing, standings
+from sqlmesh_dag_generator.airflow.ui.causes import causes_of
+from sqlmesh_dag_generator.airflow.ui.records import Records, TrackedModel, tracked_models
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import counted, duration, listed, so_many
+from sqlmesh_dag_generator.freshness import Cause, State
 
 _CURRENT = Cause(State.CURRENT, "")
 _NOT_DEPLOYED = Cause(
@@ -22,7 +22,7 @@ def summary_of(records: Records, now: int) -> dict[str, Any]:
     if indexes and all(r.values["commands"].get(r.place.task) == "status" for r in indexes):
         # The models are loaded in other DAGs, of which nothing is known since.
         now = max(index.values["at"] for index in indexes)
-    models = standings(records, now).values()
+    models = tracked_models(records, now)
     causes = causes_of(records, models, now)
     rows = [
         _row(each, causes.get(each.id, _CURRENT) if each.state else _NOT_DEPLOYED, now)
@@ -68,23 +68,23 @@ def _remarks(records: Records) -> list[str]:
     return remarks
 
 
-def _row(standing: Standing, cause: Cause, now: int) -> dict[str, Any]:
-    model, state, since = standing.model, standing.state, standing.overdue_since
-    recorded = state["recorded"] if state else []
-    failed = standing.attempt["failed"] if standing.attempt else []
+def _row(tracked: TrackedModel, cause: Cause, now: int) -> dict[str, Any]:
+    model, state, since = tracked.listed, tracked.state, tracked.overdue_since
+    recorded = state.recorded if state else []
+    failed = tracked.attempt.failed if tracked.attempt else []
     row = {
-        "id": standing.id,
+        "id": tracked.id,
         **{key: model[key] for key in ("name", "owner", "tags")},
         "state": cause.state,
         "loaded": recorded,
-        "gaps": standing.gaps,
-        "failed": times.intersect(standing.gaps, map(tuple, failed)),
+        "gaps": tracked.gaps,
+        "failed": times.intersect(tracked.gaps, ((start, end) for start, end in failed)),
         "overdue_since": since,
         "late": since and duration(max(now - since, 1000) / 1000),
         "why": cause.text,
         "log": cause.log and vars(cause.log),
     }
-    if standing.gaps:
-        own = {"run": standing.index.place.dag} if model["task"] else {}
-        row["forms"] = {**own, **standing.index.values["forms"]}
+    if tracked.gaps:
+        own = {"run": tracked.index.place.dag} if model["task"] else {}
+        row["forms"] = {**own, **tracked.index.values["forms"]}
     return row

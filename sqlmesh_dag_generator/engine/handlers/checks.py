@@ -122,7 +122,7 @@ def run_audits(session: Session, request: RunAudits) -> AuditsResult:
                     text = audit_finds(name, display_name(snapshot), rows)
                     session.warn(WarningKind.AUDIT, snapshot.name, text)
     if blocking and request.blocking:
-        raise PermanentError(f"Audits failed: {listed(blocking)}. Mend the data, then restate it.")
+        raise PermanentError(f"Audits failed: {listed(blocking)}. Fix the data, then restate it.")
     if not audits:
         which = "deployed" if promoted is None else "changed"
         return AuditsResult.skipped(

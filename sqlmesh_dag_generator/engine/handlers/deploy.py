@@ -23,13 +23,15 @@ from sqlmesh_dag_generator.engine.plans.apply import (
     apply,
     changes_of,
     explained,
-    live_allowance,
+    live_planner,
     log_plan,
     only_plan,
 )
 from sqlmesh_dag_generator.engine.plans.checkout import Checkout
 from sqlmesh_dag_generator.engine.plans.hold import reason_to_hold
 from sqlmesh_dag_generator.engine.plans.policy import PlanPolicy
+from sqlmesh_dag_generator.engine.records.announcements import note_load
+from sqlmesh_dag_generator.engine.records.claims import ClaimReader, gated_elsewhere
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import NotDeployed, ProjectError, RunError
 from sqlmesh_dag_generator.protocol.messages import WarningKind
@@ -56,10 +58,10 @@ def deploy(session: Session, request: Deploy) -> PlanResult:
         plan = _plan_of_still_files(session, request)
         if not plan.has_changes and not (request.backfill_all and plan.requires_backfill):
             return unchanged
-        live = None if request.force else live_allowance(session)
-        allowance = PlanPolicy(plan, request.gated, live)
-        changes = changes_of(plan, allowance)
-        if not request.plan_only and (held := reason_to_hold(session, request, plan, allowance)):
+        live = None if request.force else live_planner(session)
+        policy = PlanPolicy(plan, _gated(session, request), live)
+        changes = changes_of(plan, policy)
+        if not request.plan_only and (held := reason_to_hold(session, request, plan, policy)):
             log.warning("%s", held[1])
             return _held_back(session, held[0], f"Nothing was deployed. {held[1]}", changes)
         if plan.uncategorized:
@@ -80,11 +82,34 @@ def deploy(session: Session, request: Deploy) -> PlanResult:
         touched = {*changes.backfill, *changes.added, *changes.changed}
         # In a run of models, the start task follows and tells of all.
         with sending_states_after(session, () if request.in_run else touched):
-            changes = replace(changes, backfill=apply(session, plan, allowance))
+            changes = replace(changes, backfill=apply(session, plan, policy))
         _note_time_of_deploy(session, plan)
+        _note_loads(session, request, plan, changes)
     return PlanResult(
         f"Deployed to {environment}.", Status.APPLIED, plan_id=plan.plan_id, changes=changes
     )
+
+
+def _gated(session: Session, request: Deploy) -> set[str]:
+    """Adds what DAGs in other files have behind their users' tasks."""
+    if not session.state or request.only_changed:
+        return {*request.gated}
+    # Only such a plan would load the due time of models that it does not change.
+    loads_all = request.backfill_all and request.in_run
+    return {*request.gated, *gated_elsewhere(session.records, request.dag_id, loads_all)}
+
+
+def _note_loads(session: Session, request: Deploy, plan: Plan, changes: Changes) -> None:
+    """Leaves what the plan has loaded for the models' claims to announce."""
+    if not session.state:
+        # This plan has just set the state store up.
+        del session.state
+    claims = ClaimReader(session.records)
+    claims.read(changes.backfill)
+    for snapshot in plan.snapshots.values():
+        if spans := changes.backfill.get(snapshot.name):
+            channels = claims.channels(snapshot.name, request.channels)
+            note_load(session.records, snapshot, spans, channels)
 
 
 def _held_back(session: Session, reason: Reason, summary: str, changes: Changes) -> PlanResult:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable
 
 from sqlmesh.core.environment import execute_environment_statements
 from sqlmesh.core.macros import RuntimeStage
@@ -14,14 +12,24 @@ from sqlmesh.core.snapshot import Snapshot
 from sqlmesh.core.snapshot.definition import apply_auto_restatements
 
 from sqlmesh_dag_generator.common import times
-from sqlmesh_dag_generator.common.formatting import counted, lacks, listed, so_many, unquoted
+from sqlmesh_dag_generator.common.formatting import (
+    counted,
+    gap_left_alone,
+    listed,
+    so_many,
+    unquoted,
+)
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
-from sqlmesh_dag_generator.engine.intervals.policy import Gap, GapAction, IntervalPolicy
+from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
+from sqlmesh_dag_generator.engine.intervals.policy import Gap, GapAction
 from sqlmesh_dag_generator.engine.intervals.state_updates import send_all_states
+from sqlmesh_dag_generator.engine.records.announcements import open_loads
+from sqlmesh_dag_generator.engine.records.claims import record_claims
+from sqlmesh_dag_generator.engine.records.execution_time import clock, loaded_in
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ProjectError
 from sqlmesh_dag_generator.protocol.messages import WarningKind
-from sqlmesh_dag_generator.protocol.requests import FindGaps, FinishRun, RunOpening
+from sqlmesh_dag_generator.protocol.requests import FindGaps, FinishRun, Policy, StartRun
 from sqlmesh_dag_generator.protocol.results import (
     FinishResult,
     GapReport,
@@ -36,8 +44,14 @@ log = logging.getLogger(__name__)
 _NO_FILE = "deployed, but not in the files"
 
 
-def start_run(session: Session, request: RunOpening[Any]) -> StartResult:
+def start_run(session: Session, request: StartRun) -> StartResult:
     deployment = Deployment.settled(session, request.policy.plan_wait_seconds)
+    policy, records = request.policy, session.records
+    if request.claims:
+        # First, so that the models are owned even if the start then fails.
+        deployment.read(name for name in request.claims.models if name in deployment)
+        record_claims(records, policy.dag_id, request.claims, deployment)
+    records.delete_expired()
     drift = _drift(session, deployment, request)
     session.context.notification_target_manager.notify(
         NotificationEvent.RUN_START, environment=session.environment
@@ -47,13 +61,18 @@ def start_run(session: Session, request: RunOpening[Any]) -> StartResult:
         _auto_restate(session, deployment)
     send_all_states(session, deployment, request.all_models)
 
-    allowance = IntervalPolicy(session, deployment, request.window, request.policy)
-    due = {s.name: wanted for s in snapshots if (wanted := allowance.wanted(s))}
-    behind = [snapshot for snapshot in snapshots if allowance.calendar.gaps(snapshot)]
-    older = {s.name: gaps for s in behind if (gaps := allowance.older_gaps(s))}
+    planner = LoadPlanner(session, deployment, request.window, policy.strict)
+    due = {s.name: wanted for s in snapshots if (wanted := planner.wanted(s))}
+    behind = [snapshot for snapshot in snapshots if planner.calendar.gaps(snapshot)]
+    gaps = _gaps_of(planner, behind, policy)
+    now = clock(session, policy.run, restart=not request.is_retry)
     if due or request.reloads:
-        execute_statements(session, deployment, RuntimeStage.BEFORE_ALL)
-    busy = {*due, *(snapshot.name for snapshot in behind)}
+        running = request.models if request.reloads else due
+        execute_statements(session, deployment, RuntimeStage.BEFORE_ALL, running, now)
+
+    own = {name: policy.channels[name] for name in request.models if name in policy.channels}
+    unannounced, receipts = open_loads(records, own)
+    busy = {*due, *unannounced, *(snapshot.name for snapshot in behind)}
     idle = [] if request.reloads else [s.name for s in snapshots if s.name not in busy]
     summary = (
         f"Up to {times.describe_moment(request.window.end)} UTC, "
@@ -65,15 +84,15 @@ def start_run(session: Session, request: RunOpening[Any]) -> StartResult:
         boundary=times.to_datetime(request.window.end),
         due={name: times.merge(intervals) for name, intervals in due.items()},
         idle=idle,
-        gaps={name: [describe_gap(gap) for gap in gaps] for name, gaps in older.items()},
-        recoverable=[
-            n for n, gaps in older.items() if GapAction.RECOVERED in (g.fate for g in gaps)
-        ],
+        gaps=gaps.gaps,
+        reports=gaps.reports,
+        recoverable=list(dict.fromkeys(each.model for each in gaps.reports if each.recoverable)),
+        receipts=receipts,
         drift=drift,
     )
 
 
-def _drift(session: Session, deployment: Deployment, request: RunOpening[Any]) -> dict[str, str]:
+def _drift(session: Session, deployment: Deployment, request: StartRun) -> dict[str, str]:
     drift = {
         name: how for name in request.models if (how := deployment.drift(name, request.definitions))
     }
@@ -88,11 +107,11 @@ def _drift(session: Session, deployment: Deployment, request: RunOpening[Any]) -
             listed(map(unquoted, sorted(drift))),
         )
     elif drift:
-        _warn_of(session, drift, request.fail_on_drift)
+        _warn_of_drift(session, drift, request.fail_on_drift)
     return drift
 
 
-def _warn_of(session: Session, drift: dict[str, str], fails: bool) -> None:
+def _warn_of_drift(session: Session, drift: dict[str, str], fails: bool) -> None:
     advice = "Tasks run what is deployed. Deploy with `sqlmesh plan` or the plan task."
     if _NO_FILE in drift.values():
         advice += " A model without a file has no task, unless you set graph_source: deployed."
@@ -107,7 +126,7 @@ def _warn_of(session: Session, drift: dict[str, str], fails: bool) -> None:
 
 
 def _auto_restate(session: Session, deployment: Deployment) -> None:
-    """For the whole environment at once, so that no child is left stale by its parent's."""
+    """Covers the whole environment at once, so that no child is left stale by its parent."""
     if not deployment.has_auto_restatement():
         return
     with session.locks.hold("auto-restatement", "auto-restatement"):
@@ -125,66 +144,79 @@ def _auto_restate(session: Session, deployment: Deployment) -> None:
     deployment.refresh(list(deployment.by_id().values()))
 
 
-def describe_gap(gap: Gap) -> GapSpan:
-    start, end = map(times.to_datetime, gap.span)
-    return GapSpan(start, end, gap.intervals)
-
-
 def find_gaps(session: Session, request: FindGaps) -> GapsResult:
     deployment = Deployment.settled(session, request.policy.plan_wait_seconds)
-    allowance = IntervalPolicy(session, deployment, request.window, request.policy)
-    reports = [
-        GapReport(
-            snapshot.name,
-            describe_gap(gap),
-            _outlook(allowance, snapshot, gap),
-            excess=gap.fate is GapAction.LEFT and allowance.exceeds_bound(snapshot, gap),
-        )
-        for snapshot in deployment.read(name for name in request.models if name in deployment)
-        for gap in allowance.older_gaps(snapshot)
-    ]
+    planner = LoadPlanner(session, deployment, request.window, request.policy.strict)
+    snapshots = deployment.read(name for name in request.models if name in deployment)
+    return _gaps_of(planner, snapshots, request.policy)
+
+
+def warn_of_gaps(session: Session, deployment: Deployment, reports: list[GapReport]) -> None:
     for report in reports:
         if not report.outlook:
-            name = display_name(deployment[report.model])
-            session.warn(
-                WarningKind.GAP,
-                report.model,
-                f"{lacks(name, **vars(report.gap))}. It is left alone.",
+            text = gap_left_alone(display_name(deployment[report.model]), **vars(report.gap))
+            session.warn(WarningKind.GAP, report.model, text)
+
+
+def _gaps_of(planner: LoadPlanner, snapshots: list[Snapshot], policy: Policy) -> GapsResult:
+    gaps: dict[str, list[GapSpan]] = {}
+    reports = []
+    for snapshot in snapshots:
+        for gap in planner.older_gaps(snapshot):
+            span = GapSpan(
+                times.to_datetime(gap.span[0]), times.to_datetime(gap.span[1]), gap.intervals
             )
-    return GapsResult(f"{counted(len(reports), 'gap')}.", reports=reports)
+            gaps.setdefault(snapshot.name, []).append(span)
+            is_left = gap.action is GapAction.LEAVE
+            reports.append(
+                GapReport(
+                    snapshot.name,
+                    span,
+                    outlook=None if is_left else _outlook(planner, snapshot, gap, policy),
+                    excess=is_left
+                    and not planner.is_within_bound(snapshot, gap.span, gap.intervals),
+                    recoverable=gap.action is GapAction.RECOVER,
+                )
+            )
+    return GapsResult(f"{counted(len(reports), 'gap')}.", gaps=gaps, reports=reports)
 
 
-def _outlook(allowance: IntervalPolicy, snapshot: Snapshot, gap: Gap) -> str | None:
-    """What this run will do about a gap, promising no more than it can. None if it leaves it."""
-    if gap.fate is GapAction.LEFT:
-        return None
-    deployment = allowance.deployment
-    needs = allowance.needs(snapshot, allowance.wanted(snapshot))
+def _outlook(planner: LoadPlanner, snapshot: Snapshot, gap: Gap, policy: Policy) -> str:
+    """Says what this run will do about a gap that it does not leave alone."""
+    deployment = planner.deployment
+    needs = planner.needs(snapshot, planner.wanted(snapshot))
     for parent in deployment.read(deployment.inputs(snapshot.name)):
-        if times.overlaps(gap.span, times.subtract(allowance.stays_missing(parent), needs)):
+        if times.overlaps(gap.span, times.subtract(planner.abandoned(parent), needs)):
             return f"This run cannot fill it, since {display_name(parent)} lacks that time too"
-    if gap.fate is GapAction.TRIED:
+    if gap.action is GapAction.RETRY:
         return "The table holds rows of an earlier try, so the model's task tries it again"
-    if not allowance.may_write_for(snapshot):
+    if snapshot.name in policy.off_limits:
         return "The model's task fills it, if the tasks above it succeed"
     # The model, and the ancestors that lack the same time.
     behind, seen = [snapshot], {snapshot.name}
     for model in behind:
         if model.is_model and model.model.signals:
             return f"It is filled once the signal of {display_name(model)} is ready"
-        if times.overlaps(gap.span, allowance.rejected(model)):
+        if times.overlaps(gap.span, planner.rejected(model)):
             return f"It is filled once {display_name(model)} passes its audits"
         parents = deployment.read(sorted({*deployment.inputs(model.name)} - seen))
         seen.update(parent.name for parent in parents)
-        behind += [p for p in parents if times.overlaps(gap.span, allowance.calendar.gaps(p))]
+        behind += [p for p in parents if times.overlaps(gap.span, planner.calendar.gaps(p))]
     return "This run fills it"
 
 
 def finish_run(session: Session, request: FinishRun) -> FinishResult:
     notify = session.context.notification_target_manager.notify
+    # A task that was cleared may have loaded a model that was not due at the start.
+    ran = {
+        *(request.due or ()),
+        *(loaded_in(session.records, request.run) if session.state else ()),
+    }
+    had_work = bool(ran) or request.due is None
     try:
-        if request.had_work:
-            execute_statements(session, Deployment(session), RuntimeStage.AFTER_ALL)
+        if had_work:
+            deployment, now = Deployment(session), clock(session, request.run)
+            execute_statements(session, deployment, RuntimeStage.AFTER_ALL, ran, now)
     except Exception:
         notify(
             NotificationEvent.RUN_FAILURE, "after_all failed. See the log of the task that ran it."
@@ -193,7 +225,7 @@ def finish_run(session: Session, request: FinishRun) -> FinishResult:
     if request.failed_tasks:
         summary = f"The run failed in {listed(request.failed_tasks)}."
         notify(NotificationEvent.RUN_FAILURE, summary)
-    elif request.had_work:
+    elif had_work:
         summary = "The run is complete."
         notify(NotificationEvent.RUN_END, environment=session.environment)
     else:
@@ -201,18 +233,14 @@ def finish_run(session: Session, request: FinishRun) -> FinishResult:
     return FinishResult(summary, failed_tasks=list(request.failed_tasks))
 
 
-@contextmanager
-def between_statements(session: Session, deployment: Deployment) -> Iterator[None]:
-    """For a task that is a whole run by itself. As in SQLMesh, `after_all` follows a failure."""
-    execute_statements(session, deployment, RuntimeStage.BEFORE_ALL)
-    try:
-        yield
-    finally:
-        if not session.stop.requested:
-            execute_statements(session, deployment, RuntimeStage.AFTER_ALL)
-
-
-def execute_statements(session: Session, deployment: Deployment, stage: RuntimeStage) -> None:
+def execute_statements(
+    session: Session,
+    deployment: Deployment,
+    stage: RuntimeStage,
+    running: Iterable[str],
+    execution_time: int,
+) -> None:
+    """dbt's hooks see the `running` models as `selected_resources`."""
     statements = session.state.get_environment_statements(session.environment)
     if any(getattr(statement, stage.value) for statement in statements):
         log.info("Running %s.", stage.value)
@@ -224,8 +252,10 @@ def execute_statements(session: Session, deployment: Deployment, stage: RuntimeS
             environment_naming_info=deployment.environment.naming_info,
             default_catalog=session.context.default_catalog,
             snapshots=snapshots,
-            execution_time=times.now(),
+            execution_time=execution_time,
             selected_models={
-                s.node.dbt_unique_id for s in snapshots.values() if s.node.dbt_unique_id
+                unique_id
+                for name in running
+                if name in snapshots and (unique_id := snapshots[name].node.dbt_unique_id)
             },
         )

@@ -1,227 +1,148 @@
-"""Loads models."""
+"""The one load path: loads each model as its own task would, and tells of each as it ends."""
 
 from __future__ import annotations
 
-import logging
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
-from typing import Any
 
-from sqlmesh_dag_generator.common import times
-from sqlmesh_dag_generator.common.formatting import (
-    counted,
-    duration,
-    listed,
-    nothing_done,
-    unquoted,
-)
+from sqlmesh.core.macros import RuntimeStage
+
+from sqlmesh_dag_generator.common.formatting import counted, listed, other_dags, unquoted
 from sqlmesh_dag_generator.engine.failures import failure_of
-from sqlmesh_dag_generator.engine.handlers.lifecycle import (
-    between_statements,
-    find_gaps,
-    finish_run,
-    start_run,
-)
-from sqlmesh_dag_generator.engine.intervals.deployment import (
-    SharedDeployment,
-    display_name,
-    is_only_audited,
-)
-from sqlmesh_dag_generator.engine.intervals.executor import ParallelExecutor
-from sqlmesh_dag_generator.engine.intervals.loader import Load, Loader, why_not_all
-from sqlmesh_dag_generator.engine.intervals.outcomes import (
-    as_a_run,
-    load_each,
-    loaded_by_model,
-)
-from sqlmesh_dag_generator.engine.intervals.policy import IntervalPolicy
+from sqlmesh_dag_generator.engine.handlers import lifecycle
+from sqlmesh_dag_generator.engine.internals.scheduler import cache_existing_tables
+from sqlmesh_dag_generator.engine.intervals.executor import Job, ParallelExecutor
+from sqlmesh_dag_generator.engine.intervals.loader import LoadContext, Loader
+from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.observe.recorder import attributing, for_model
+from sqlmesh_dag_generator.engine.records.announcements import take_loads
+from sqlmesh_dag_generator.engine.records.claims import record_claims
 from sqlmesh_dag_generator.engine.session.context import Session
-from sqlmesh_dag_generator.errors import ConfigError, RunError
-from sqlmesh_dag_generator.protocol.requests import (
-    Backfill,
-    FindGaps,
-    FinishRun,
-    IntervalRequest,
-    LoadModels,
-    Recover,
-    RunAll,
-    RunModel,
-)
-from sqlmesh_dag_generator.protocol.results import LoadResult, ModelResult, Outcome, Reason, Result
-
-log = logging.getLogger(__name__)
+from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.protocol.requests import FinishRun, Load
+from sqlmesh_dag_generator.protocol.results import LoadResult, ModelResult, Outcome, Reason
 
 
-def run_model(session: Session, request: RunModel) -> ModelResult:
-    began = time.monotonic()
-    [name] = request.models
-    shared = SharedDeployment(session, request.policy.plan_wait_seconds)
-    return load_model(session, request, Loader(session, request, shared), name, began)
+def load(session: Session, request: Load) -> LoadResult:
+    shared = LoadContext(session, request)
+    if request.claims:
+        deployment = shared.deployments.current
+        record_claims(session.records, request.policy.dag_id, request.claims, deployment)
+    if not request.is_whole_run:
+        return _summary(_load_each(shared))
+    if request.waits_for_other_dags and (dag_ids := _awaited_dags(shared)):
+        summary = f"Waiting for {other_dags(dag_ids)}, without holding a worker."
+        return LoadResult.skipped(Reason.WAITING_ON_UPSTREAM, summary, awaited_dags=dag_ids)
+
+    if request.start:
+        found = lifecycle.start_run(session, request.start)
+        lifecycle.warn_of_gaps(session, shared.deployments.current, found.reports)
+        outcomes = _until_finished(shared, list(found.due)) if found.due else []
+        idle = LoadResult.skipped(Reason.NOT_DUE, f"Nothing loaded. {found.summary}")
+        result = _summary(outcomes) if found.due else idle
+    else:
+        result = _summary(outcomes := _between_statements(shared))
+    # A task that is about to fail emits nothing, so it leaves the loads to its next try.
+    if any(not each.result or each.result.must_wait(False) for each in outcomes):
+        return result
+    return replace(result, new_data=take_loads(session, request.receipts, ()))
 
 
-def load_model(
-    session: Session, request: IntervalRequest[Any], loader: Loader, name: str, began: float
-) -> ModelResult:
-    with as_a_run(session, request):
-        load = loader.load(name)
-    if not load:
+def _awaited_dags(shared: LoadContext) -> list[str]:
+    deployment, names = shared.deployments.current, {*shared.request.models}
+    at_the_edge = (n for n in names if n in deployment and {*deployment.inputs(n)} - names)
+    return sorted({dag_id for n in at_the_edge for dag_id in Loader(shared, n).awaited_dags()})
+
+
+def _until_finished(shared: LoadContext, due: list[str]) -> list[Outcome]:
+    session, request = shared.session, shared.request
+    failed = ["SQLMesh"]
+    try:
+        outcomes = _load_each(shared)
+        failed = [unquoted(each.model) for each in outcomes if each.failure]
+    finally:
+        if not session.stop.requested:
+            lifecycle.finish_run(session, FinishRun(request.policy.run, due, failed))
+    return outcomes
+
+
+def _between_statements(shared: LoadContext) -> list[Outcome]:
+    """As in SQLMesh, the statements run only if there is work, and `after_all` after a failure."""
+    session, request, deployment = shared.session, shared.request, shared.deployments.current
+    if absent := [name for name in request.models if name not in deployment]:
+        raise ConfigError(f"Not deployed: {listed(map(unquoted, absent))}. Apply a plan first.")
+    planner, snapshots = (
+        LoadPlanner(session, deployment, request.window),
+        deployment.read(request.models),
+    )
+    if not (due := [s.name for s in snapshots if request.exactly or planner.wanted(s)]):
+        return _load_each(shared)
+    now = shared.earliest_time(due[0])
+    lifecycle.execute_statements(session, deployment, RuntimeStage.BEFORE_ALL, due, now)
+    try:
+        return _load_each(shared)
+    finally:
+        if not session.stop.requested:
+            lifecycle.execute_statements(session, deployment, RuntimeStage.AFTER_ALL, due, now)
+
+
+def _load_each(shared: LoadContext) -> list[Outcome]:
+    session, request, deployment = shared.session, shared.request, shared.deployments.current
+    if len(request.models) > 1:
+        snapshots = deployment.read(name for name in request.models if name in deployment)
+        cache_existing_tables(session.evaluator, snapshots, deployment.deployability)
+        shared.claims.read(request.models)
+    after = deployment.all_parents if request.after is None else request.after
+    executor: ParallelExecutor[ModelResult] = ParallelExecutor(
+        session, request.models, after, request.policy.concurrency
+    )
+    outcomes = []
+    with (
+        attributing(session.recorder) if request.logs_by_model else nullcontext(),
+        closing(executor.each(lambda job: _load_one(shared, job))) as ends,
+    ):
+        for name, end in ends:
+            if error := end.exception():
+                with for_model(name):
+                    ended = [Outcome(name, failure=failure_of(error, session.project, request))]
+            else:
+                ended = [Outcome(name, end.result())]
+            if request.stops_downstream and not _succeeds(request, ended[0].result):
+                ended += [Outcome(each, stopped_by=name) for each in executor.drop_downstream(name)]
+            for outcome in ended:
+                session.recorder.send(outcome)
+            outcomes += ended
+    return outcomes
+
+
+def _load_one(shared: LoadContext, job: Job) -> ModelResult:
+    session, request, name, began = shared.session, shared.request, job.name, time.monotonic()
+    with for_model(name), job.time_limit(name, request.policy.timeouts.get(name)):
+        loader = Loader(shared, name)
+        with session.recorder.run(session.environment, request.window.start, request.window.end):
+            done = loader.load(job)
+    if not done:
         return ModelResult.skipped(
             Reason.NOT_DEPLOYED,
             f"Nothing loaded: {unquoted(name)} is in the project's files but not in "
             f"{session.environment}. Deploy it with `sqlmesh plan` or the plan task.",
             model=name,
         )
-    snapshot, calendar = load.snapshot, loader.allowance.calendar
-    rest = why_not_all(load)
-    if load.tally.intervals:
-        result = _success(load, time.monotonic() - began)
-        if rest:
-            result = replace(result, summary=f"{result.summary} The rest must wait: {rest[1]}.")
-    else:
-        reason, why = rest or (Reason.UP_TO_DATE, "it has all that is due in this run")
-        summary = nothing_done(display_name(snapshot), is_only_audited(snapshot), why)
-        result = ModelResult.skipped(reason, summary, model=name, cron=snapshot.node.cron)
-    if rest and (
-        rest[0] is Reason.WAITING_ON_SIGNAL or loader.allowance.may_come(snapshot, load.verdict)
-    ):
-        result = replace(result, waits=rest[1])
-    if not (gaps := calendar.gaps(snapshot)):
+    result = done.result(loader.planner.calendar, time.monotonic() - began)
+    if request.is_whole_run or name not in request.receipts or not _succeeds(request, result):
         return result
-    older = [gap for gap in gaps if not times.overlaps(gap, load.verdict.wanted)]
-    left = f" An older gap is left alone: {times.describe(older)}." if older else ""
-    overdue = (times.now() - calendar.due_at(snapshot, gaps[0])) / 1000
-    return replace(
-        result, summary=result.summary + left, missing=times.merge(gaps), overdue_seconds=overdue
+    taken = take_loads(session, {name: request.receipts[name]}, request.void_receipts)
+    return replace(result, new_data=taken.get(name, {}))
+
+
+def _succeeds(request: Load, result: ModelResult | None) -> bool:
+    """Whether the model's own task ends in success on this result."""
+    return result is not None and result.lets_children_go(
+        request.late_minutes.get(result.model), result.model in request.patient
     )
 
 
-def _success(load: Load, seconds: float) -> ModelResult:
-    tally, audits = load.tally, load.tally.audit_summary()
-    verb = "Audited" if is_only_audited(load.snapshot) else "Loaded"
-    rows = f", {counted(sum(tally.rows), 'row')}" if tally.rows else ""
-    summary = (
-        f"{verb} {display_name(load.snapshot)}: {times.describe(tally.intervals)}{rows}, "
-        f"in {duration(seconds)}."
-    )
-    if warned := [name for name, audit in audits.items() if audit.failing_rows]:
-        summary += f" Audits that warn: {listed(warned)}."
-    return ModelResult(
-        summary,
-        model=load.snapshot.name,
-        intervals=times.merge(tally.intervals),
-        audits=audits,
-        duration_ms=round(seconds * 1000),
-        rows=sum(tally.rows) if tally.rows else None,
-    )
-
-
-def load_models(session: Session, request: LoadModels) -> Result:
-    shared = SharedDeployment(session, request.policy.plan_wait_seconds)
-    executor: ParallelExecutor[ModelResult] = ParallelExecutor(
-        session, request, shared, request.models, request.after, request.timeout_seconds
-    )
-
-    def load(loader: Loader, name: str) -> ModelResult:
-        with for_model(name):
-            return load_model(session, request, loader, name, time.monotonic())
-
-    with attributing(session.recorder), closing(executor.each(load)) as ends:
-        for name, end in ends:
-            if error := end.exception():
-                with for_model(name):
-                    outcome = Outcome(name, failure=failure_of(error, session.project, request))
-            else:
-                outcome = Outcome(name, end.result())
-            session.recorder.send(outcome)
-            late_minutes, is_patient = request.late_minutes.get(name), name in request.patient
-            if not (outcome.result and outcome.result.lets_children_go(late_minutes, is_patient)):
-                for descendant in executor.hold_back(name):
-                    session.recorder.send(Outcome(descendant))
-    return Result(f"Went through {counted(len(request.models), 'model')}.")
-
-
-def run_all(session: Session, request: RunAll) -> LoadResult:
-    found = start_run(session, request)
-    if found.gaps:
-        # For its warnings.
-        find_gaps(session, FindGaps(list(found.gaps), request.window, request.policy))
-    if not found.due:
-        return LoadResult.skipped(Reason.NOT_DUE, f"Nothing loaded. {found.summary}")
-    shared = SharedDeployment(session, request.policy.plan_wait_seconds)
-    # All of them, since a gap that is filled late makes its readers due again.
-    names = [name for name in request.models if name in shared.current]
-    failed = ["SQLMesh"]
-    try:
-        loads, failures = load_each(session, request, shared, names, stops_descendants=True)
-        failed = [unquoted(name) for name in failures]
-    finally:
-        if not session.stop.requested:
-            finish_run(session, FinishRun(had_work=True, failed_tasks=failed))
-    loaded = loaded_by_model(loads)
-    summary = f"Loaded {counted(len(loaded), 'model')}."
-    if failures:
-        raise RunError("\n".join([*failures.values(), summary]))
-    waiting = {load.snapshot.name: rest[0] for load in loads if (rest := why_not_all(load))}
-    if waiting:
-        summary += f" These must wait, as the lines above say: {listed(map(unquoted, waiting))}."
-    if not loaded:
-        return LoadResult.skipped(next(iter(waiting.values()), Reason.UP_TO_DATE), summary)
-    return LoadResult(summary, models=loaded)
-
-
-def recover(session: Session, request: Recover) -> LoadResult:
-    """A model that fails here is left to its own task, which tries the same gap and turns red.
-
-    Were this task to fail instead, one broken model would stop every other on the next tick.
-    """
-    shared = SharedDeployment(session, request.policy.plan_wait_seconds)
-    snapshots = shared.current.read(name for name in request.models if name in shared.current)
-    allowance = IntervalPolicy(session, shared.current, request.window, request.policy)
-    mine = [snapshot.name for snapshot in snapshots if allowance.may_write_for(snapshot)]
-    loads, failures = load_each(session, request, shared, mine, older_gaps_only=True)
-    for cause in failures.values():
-        log.error("%s", cause)
-    loaded = loaded_by_model(loads)
-    left = [*failures, *(load.snapshot.name for load in loads if why_not_all(load))]
-    left += [
-        s.name for s in snapshots if not allowance.may_write_for(s) and allowance.recoverable(s)
-    ]
-    summary = (
-        f"Filled the gaps of {counted(len(loaded), 'model')}." if loaded else "No gap was filled."
-    )
-    if left:
-        summary += f" Left to their own tasks: {listed(map(unquoted, left))}."
-    if not loaded:
-        return LoadResult.skipped(
-            Reason.LEFT_TO_MODEL_TASKS if left else Reason.NO_GAPS, summary, left=left
-        )
-    return LoadResult(summary, models=loaded, left=left)
-
-
-def backfill(session: Session, request: Backfill) -> LoadResult:
-    shared = SharedDeployment(session, request.policy.plan_wait_seconds)
-    deployment = shared.current
-    allowance = IntervalPolicy(session, deployment, request.window, request.policy)
-    if absent := [name for name in request.models if name not in deployment]:
-        raise ConfigError(
-            f"Not deployed: {listed(map(unquoted, absent))}. Apply a plan, then backfill."
-        )
-    snapshots = deployment.read(request.models)
-    if not any(allowance.wanted(snapshot) for snapshot in snapshots):
-        return LoadResult.skipped(
-            Reason.UP_TO_DATE,
-            "Nothing loaded: these models already have every whole interval of that window. To "
-            "load it again, restate it: create_restate_task, or `sqlmesh plan --restate-model`.",
-        )
-    with between_statements(session, deployment):
-        loads, failures = load_each(session, request, shared, list(request.models))
-    waiting = [
-        f"{display_name(load.snapshot)}: {rest[1]}" for load in loads if (rest := why_not_all(load))
-    ]
-    if failures or waiting:
-        problems = [*dict.fromkeys(failures.values()), *waiting]
-        raise RunError("The backfill is not complete.\n" + "\n".join(problems))
-    loaded = loaded_by_model(loads)
-    return LoadResult(f"Backfilled {counted(len(loaded), 'model')}.", models=loaded)
+def _summary(outcomes: list[Outcome]) -> LoadResult:
+    loaded = {o.model: o.result.intervals for o in outcomes if o.result and o.result.intervals}
+    return LoadResult(f"Loaded {counted(len(loaded), 'model')}.", models=loaded)

@@ -1,4 +1,4 @@
-"""Answers the sensors: whether upstream models and sources have what a run needs."""
+"""Tells tasks what models and sources have: for the sensors, and for the status."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ from sqlmesh.core.snapshot import Snapshot
 from sqlmesh.utils.date import is_date, to_timestamp
 
 from sqlmesh_dag_generator.common import times
-from sqlmesh_dag_generator.common.formatting import duration, unquoted
+from sqlmesh_dag_generator.common.formatting import counted, duration, unquoted
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.calendar import Calendar
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
-from sqlmesh_dag_generator.engine.intervals.policy import IntervalPolicy
+from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
+from sqlmesh_dag_generator.engine.intervals.state_updates import model_state, send_all_states
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ConfigError, RunError
-from sqlmesh_dag_generator.protocol.requests import CheckCoverage, CheckSources, Source
-from sqlmesh_dag_generator.protocol.results import CoverageResult, SourcesResult
+from sqlmesh_dag_generator.graph.model import reach
+from sqlmesh_dag_generator.protocol.requests import CheckCoverage, CheckSources, ReadStatus, Source
+from sqlmesh_dag_generator.protocol.results import CoverageResult, SourcesResult, StatusResult
 
 
 def check_coverage(session: Session, request: CheckCoverage) -> CoverageResult:
@@ -27,17 +29,17 @@ def check_coverage(session: Session, request: CheckCoverage) -> CoverageResult:
     deployment = Deployment(session)
     if name not in deployment or not deployment.environment.finalized_ts:
         return CoverageResult(f"{unquoted(name)} is not deployed yet.")
-    allowance = IntervalPolicy(session, deployment, request.window, request.policy)
+    planner = LoadPlanner(session, deployment, request.window, request.policy.strict)
     [parent] = deployment.read([name])
     lacking = []
     for reader in deployment.read(reader for reader in request.readers if reader in deployment):
-        wanted = allowance.wanted(reader)
+        wanted = planner.wanted(reader)
         # No run of the parent's DAG will fill these, and the reader goes on without them.
-        left = times.subtract(allowance.stays_missing(parent), allowance.needs(reader, wanted))
-        spans = times.subtract(allowance.lacks(parent), left)
+        left = times.subtract(planner.abandoned(parent), planner.needs(reader, wanted))
+        spans = times.subtract(planner.lacks(parent), left)
         lacking += [span for span in spans if times.overlaps(span, wanted)]
     if not request.readers:
-        lacking = sorted({*allowance.calendar.gaps(parent)} & {*allowance.wanted(parent)})
+        lacking = sorted({*planner.calendar.gaps(parent)} & {*planner.wanted(parent)})
     if lacking:
         time = times.describe((start, min(end, request.window.end)) for start, end in lacking)
         return CoverageResult(f"{display_name(parent)} lacks {time}.")
@@ -46,13 +48,13 @@ def check_coverage(session: Session, request: CheckCoverage) -> CoverageResult:
 
 def check_sources(session: Session, request: CheckSources) -> SourcesResult:
     deployment = Deployment.settled(session, request.policy.plan_wait_seconds)
-    allowance = IntervalPolicy(session, deployment, request.window, request.policy)
+    planner = LoadPlanner(session, deployment, request.window, request.policy.strict)
 
     def ahead(reader: Snapshot) -> list[Span]:
         again = (
             [Calendar(deployment, request.reloaded).came_due(reader)] if request.reloaded else []
         )
-        return [*allowance.wanted(reader), *times.intersect(again, reader.intervals)]
+        return [*planner.wanted(reader), *times.intersect(again, reader.intervals)]
 
     lines, stale = [], {}
     for source in request.sources:
@@ -109,3 +111,21 @@ def _reach(value: Any, name: str) -> int:
             "sources, name another column, or give sql that converts it."
         ) from None
     return moment + times.DAY * is_date(value)
+
+
+def read_status(session: Session, request: ReadStatus) -> StatusResult:
+    deployment = Deployment(session)
+    deployed = [name for name in request.models if name in deployment]
+    snapshots = deployment.read(sorted(reach(deployed, deployment.all_parents)))
+    send_all_states(session, deployment, request.models)
+    calendar = Calendar(deployment, request.window)
+    drift = {name: deployment.drift(name, request.definitions) for name in request.models}
+    return StatusResult(
+        f"The status of {counted(len(request.models), 'model')}.",
+        finalized=bool(deployment.environment.finalized_ts),
+        states={each.name: model_state(calendar, each) for each in snapshots},
+        names={each.name: display_name(each) for each in snapshots},
+        inputs={each.name: deployment.inputs(each.name) for each in snapshots},
+        signals={s.name: [name for name, _ in s.model.signals] for s in snapshots if s.is_model},
+        drift={name: how for name, how in drift.items() if how},
+    )

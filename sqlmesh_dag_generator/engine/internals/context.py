@@ -18,7 +18,7 @@ from sqlmesh_dag_generator.engine.internals import relies_on
 from sqlmesh_dag_generator.errors import ConfigError
 
 relies_on(Context, "_load_materializations _new_state_sync _projects _environment_statements")
-relies_on(Context, "_requirements _excluded_requirements _models _scheduler create_scheduler")
+relies_on(Context, "_requirements _excluded_requirements _scheduler create_scheduler")
 relies_on(PlanBuilder, "_context_diff _backfill_models _include_unmodified")
 relies_on(context_diff, "_build_requirements")
 relies_on(NativeSelector, "_models")
@@ -52,10 +52,6 @@ def ignore_other_projects(context: Context) -> None:
 
 def environment_statements(context: Context) -> list[Any]:
     return context._environment_statements
-
-
-def add_model(context: Context, model: Any) -> None:
-    context._models[model.fqn] = model
 
 
 def file_of(node: Any) -> Path | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -13,16 +14,22 @@ from sqlmesh.utils.errors import CircuitBreakerError, NodeAuditsErrors
 
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.times import Span
-from sqlmesh_dag_generator.engine.internals.scheduler import FilteringScheduler, show_to_signals
-from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
+from sqlmesh_dag_generator.engine.internals.scheduler import (
+    FilteringScheduler,
+    WithoutRecording,
+    show_to_signals,
+)
 from sqlmesh_dag_generator.engine.intervals.invalidation import Invalidator
-from sqlmesh_dag_generator.engine.intervals.policy import IntervalPolicy
+from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.observe.console import explain_failures
+from sqlmesh_dag_generator.engine.records.announcements import note_load
+from sqlmesh_dag_generator.engine.records.execution_time import ExecutionTime
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import RunError
 from sqlmesh_dag_generator.protocol.results import AuditResult, AuditStatus
 
-Turns = Callable[[], AbstractContextManager[Any]]
+#: Waits for one of the slots that limit how many batches run at once.
+Slot = Callable[[], AbstractContextManager[Any]]
 
 
 @dataclass
@@ -47,11 +54,11 @@ class Tally:
 
 
 class Redeployed(Exception):
-    """A plan changed the environment under the task, which must look at state again."""
+    """A plan changed the environment under the task, which must read state again."""
 
 
-class TallyingScheduler(FilteringScheduler):
-    """Every batch of every task goes through here. `tallies` is by the model's name."""
+class BatchScheduler(FilteringScheduler):
+    """Every batch of every task and plan goes through here. `tallies` is by the model's name."""
 
     def __init__(
         self,
@@ -59,56 +66,102 @@ class TallyingScheduler(FilteringScheduler):
         snapshots: Iterable[Snapshot],
         evaluator: SnapshotEvaluator,
         state: Any,
+        invalidator: Invalidator | None,
     ) -> None:
+        """There is no `invalidator` before the first deploy, when nothing can have been read."""
         context = session.context
+        without_recording: Any = WithoutRecording(state)
         super().__init__(
             snapshots,
             evaluator,
-            state,
+            without_recording,
             default_catalog=context.default_catalog,
             max_workers=session.concurrent_tasks,
             console=session.console,
             notification_target_manager=context.notification_target_manager,
         )
         self.tallies: dict[str, Tally] = defaultdict(Tally)
-        #: None before the first deploy, when nothing can have been read.
-        self.reloads: Invalidator | None = None
+        self._session, self._state, self._invalidator = session, state, invalidator
+        self._recording = threading.Lock()
+
+    def before_recording(self, snapshot: Snapshot, batch: Span, timestamp: int) -> None:
+        """Called for a batch that has been written and has passed its audits."""
 
     def evaluate(self, snapshot: Snapshot, start: Any, end: Any, *args: Any, **kwargs: Any) -> Any:
+        tally, batch = self.tallies[snapshot.name], (start, end)
         try:
             results = super().evaluate(snapshot, start, end, *args, **kwargs)
         except NodeAuditsErrors as error:
-            self.tallies[snapshot.name].rejected_by += [each.audit_name for each in error.errors]
-            if self.reloads:
-                self.reloads.after_rejecting(snapshot, (start, end))
+            tally.rejected_by += [each.audit_name for each in error.errors]
+            if self._invalidator:
+                self._invalidator.after_rejecting(snapshot, batch)
             raise
-        if self.reloads:
-            self.reloads.after_loading(snapshot, (start, end))
-        tally = self.tallies[snapshot.name]
-        tally.intervals.append((start, end))
+        is_dev = not kwargs["deployability_index"].is_deployable(snapshot)
+        with self._recording:
+            self.before_recording(snapshot, batch, now := times.now())
+            self._state.add_interval(snapshot, start, end, is_dev=is_dev, last_altered_ts=now)
+        if self._invalidator:
+            self._invalidator.after_loading(snapshot, batch)
+
+        tally.intervals.append(batch)
         tally.audits += [(r.audit.name, int(r.count or 0)) for r in results if not r.skipped]
-        batch = SnapshotIdBatch(snapshot_id=snapshot.snapshot_id, batch_id=kwargs["batch_index"])
-        tracked = self.snapshot_evaluator.execution_tracker.get_execution_context(batch)
+        key = SnapshotIdBatch(snapshot_id=snapshot.snapshot_id, batch_id=kwargs["batch_index"])
+        tracked = self.snapshot_evaluator.execution_tracker.get_execution_context(key)
         if tracked and tracked.stats.total_rows_processed is not None:
             tally.rows.append(tracked.stats.total_rows_processed)
         return results
 
 
-class _OneModel(TallyingScheduler):
-    deployment: Deployment
-    turns: Turns
-    stoppable: Turns
+class ModelScheduler(BatchScheduler):
+    """Loads one deployed model. Its loads are announced on `channels`."""
+
+    def __init__(
+        self,
+        session: Session,
+        planner: LoadPlanner,
+        snapshot: Snapshot,
+        slot: Slot,
+        execution_time: ExecutionTime,
+        channels: Iterable[str],
+    ) -> None:
+        deployment = planner.deployment
+        family = [snapshot, *deployment.read(deployment.parents(snapshot.name))]
+        invalidator = Invalidator(session, planner)
+        super().__init__(session, family, session.evaluator, session.state, invalidator)
+        # A console follows one piece of work at a time.
+        self.console = session.new_console()
+        self._deployment, self._snapshot, self._slot = deployment, snapshot, slot
+        self._execution_time, self._channels = execution_time, channels
+        self._stoppable = session.stop.inherited()
+
+    def load(self, intervals: list[Span], tally: Tally) -> None:
+        snapshot, deployment, stop = self._snapshot, self._deployment, self._session.stop
+        self.tallies[snapshot.name] = tally
+        try:
+            # `Scheduler.run` would only return FAILURE, and throw the exceptions away.
+            errors, _ = self.run_merged_intervals(
+                merged_intervals={snapshot: times.merge(intervals)},
+                deployability_index=deployment.deployability,
+                environment_naming_info=deployment.environment.naming_info,
+                execution_time=self._execution_time.value,
+                circuit_breaker=lambda: stop.requested or deployment.superseded(),
+                selected_models=set(filter(None, [snapshot.node.dbt_unique_id])),
+            )
+        except CircuitBreakerError:
+            stop.raise_if_requested()
+            raise Redeployed from None
+        if errors:
+            stop.raise_if_requested()
+            raise RunError(explain_failures(errors))
+        if deployment.superseded():
+            raise Redeployed
 
     def batch_intervals(self, *args: Any, **kwargs: Any) -> Any:
         batches = super().batch_intervals(*args, **kwargs)
         if sum(map(len, batches.values())) < 2:
-            # On this thread, which has its connections open.
+            # The batch then runs on this thread, which has its connections open.
             self.max_workers = 1
         return batches
-
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with self.stoppable(), self.turns():
-            return super().evaluate(*args, **kwargs)
 
     def before_signals(self, snapshot: Snapshot, intervals: list[Span], context: Any) -> list[Span]:
         # Signals see what they would in `sqlmesh run`: every model, and the parents' new data,
@@ -120,41 +173,13 @@ class _OneModel(TallyingScheduler):
             and (parent.last_altered_ts or 0) > (snapshot.last_altered_ts or 0)
             for span in parent.intervals[-1:]
         ]
-        show_to_signals(context, self.deployment, fresh)
+        show_to_signals(context, self._deployment, fresh)
         return intervals
 
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._stoppable(), self._slot():
+            return super().evaluate(*args, **kwargs)
 
-def run_batches(
-    session: Session,
-    allowance: IntervalPolicy,
-    snapshot: Snapshot,
-    intervals: list[Span],
-    tally: Tally,
-    turns: Turns,
-) -> None:
-    deployment = allowance.deployment
-    family = [snapshot, *deployment.read(deployment.parents(snapshot.name))]
-    scheduler = _OneModel(session, family, session.evaluator, session.state)
-    scheduler.deployment, scheduler.reloads = deployment, Invalidator(session, allowance)
-    scheduler.tallies[snapshot.name], scheduler.turns = tally, turns
-    scheduler.stoppable = session.stop.inherited()
-    # A console follows one piece of work at a time.
-    scheduler.console = session.new_console()
-    try:
-        # `Scheduler.run` would only return FAILURE, and throw the exceptions away. The
-        # execution time is left to the clock: a past one corrupts SCD type 2 history.
-        errors, _ = scheduler.run_merged_intervals(
-            merged_intervals={snapshot: times.merge(intervals)},
-            deployability_index=deployment.deployability,
-            environment_naming_info=deployment.environment.naming_info,
-            circuit_breaker=lambda: session.stop.requested or deployment.superseded(),
-            selected_models=set(filter(None, [snapshot.node.dbt_unique_id])),
-        )
-    except CircuitBreakerError:
-        session.stop.raise_if_requested()
-        raise Redeployed from None
-    if errors:
-        session.stop.raise_if_requested()
-        raise RunError(explain_failures(errors))
-    if deployment.superseded():
-        raise Redeployed
+    def before_recording(self, snapshot: Snapshot, batch: Span, timestamp: int) -> None:
+        self._execution_time.note(timestamp)
+        note_load(self._session.records, snapshot, [batch], self._channels)

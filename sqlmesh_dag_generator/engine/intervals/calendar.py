@@ -11,6 +11,7 @@ from sqlmesh.utils.date import make_exclusive, to_timestamp
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
+from sqlmesh_dag_generator.engine.intervals.policy import Order
 from sqlmesh_dag_generator.protocol.requests import Window
 
 
@@ -69,6 +70,10 @@ class Calendar:
     def interval_at(self, snapshot: Snapshot, moment: int) -> Span:
         start = self._floor(snapshot, moment)
         return start, to_timestamp(snapshot.node.interval_unit.cron_next(times.to_datetime(start)))
+
+    def last_recorded(self, snapshot: Snapshot) -> Span | None:
+        recorded = self.recorded(snapshot)
+        return self.interval_at(snapshot, recorded[-1][1] - 1000) if recorded else None
 
     def came_due(self, snapshot: Snapshot) -> Span:
         """What the model's cron made due within the window. With no start, its latest period."""
@@ -130,3 +135,9 @@ class Calendar:
 
 def is_rebuilt_whole(snapshot: Snapshot) -> bool:
     return snapshot.is_full or snapshot.is_view or snapshot.is_managed
+
+
+def order_of(snapshot: Snapshot) -> Order:
+    if is_rebuilt_whole(snapshot):
+        return Order.REBUILT
+    return Order.SEQUENTIAL if snapshot.depends_on_past else Order.INDEPENDENT

@@ -6,11 +6,9 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
-from dataclasses import dataclass, field
-from functools import partial
 from graphlib import TopologicalSorter
 from typing import Any, Generic, TypeVar
 
@@ -18,91 +16,116 @@ from sqlmesh_dag_generator.common.formatting import over_time, unquoted
 from sqlmesh_dag_generator.common.gc_tuning import gc_slowed
 from sqlmesh_dag_generator.engine.failures import explained
 from sqlmesh_dag_generator.engine.internals.connections import pool_of, spare_living_threads
-from sqlmesh_dag_generator.engine.internals.scheduler import cache_existing_tables
-from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment
-from sqlmesh_dag_generator.engine.intervals.loader import Loader
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.engine.session.stop import Stop
 from sqlmesh_dag_generator.errors import RunError, Stopped
 from sqlmesh_dag_generator.graph.model import inverted, reach
 from sqlmesh_dag_generator.protocol import GRACE_SECONDS
-from sqlmesh_dag_generator.protocol.requests import IntervalRequest
 
 T = TypeVar("T")
 
 
-@dataclass
-class _Job:
-    name: str
-    limit: float | None
-    stop: Stop = field(default_factory=Stop)
-    end: Future[Any] = field(default_factory=Future)
-    began: float | None = None
-    thread: threading.Thread | None = None
-    #: One entry for each of its batches that has a turn.
-    turns: list[object] = field(default_factory=list)
-    #: Up to when its waiting has been taken off its time.
-    excused_until: float = 0
+class Job:
+    """The work on one model. Its clock stands still while all its batches wait for a slot."""
 
+    def __init__(self, name: str, slots: threading.Semaphore, session_stop: Stop) -> None:
+        self.name, self.stop = name, Stop()
+        self.end: Future[Any] = Future()
+        self.thread: threading.Thread | None = None
+        self._slots, self._session_stop = slots, session_stop
+        #: One entry for each of its batches that has a slot.
+        self._taken: list[None] = []
+        #: The limits in force: whose each is, its length, and when it began on this job's clock.
+        self._limits: list[tuple[str, float, float]] = []
+        self._waited = self._waited_until = 0.0
 
-def _chain_lengths(after: Mapping[str, Iterable[str]]) -> dict[str, int]:
-    """For each name, how many at most must follow it one after the other."""
-    lengths = dict.fromkeys(after, 0)
-    for name in reversed([*TopologicalSorter(after).static_order()]):
-        for before in after[name]:
-            lengths[before] = max(lengths[before], lengths[name] + 1)
-    return lengths
+    @contextmanager
+    def time_limit(self, model: str, seconds: float | None) -> Iterator[None]:
+        outer = self._limits
+        self._limits = [*outer, (model, seconds, self._clock())] if seconds else outer
+        try:
+            yield
+        finally:
+            # A job that is over its time stays so, until it has ended or is given up.
+            self._limits = self._limits if self.stop.requested else outer
+
+    def cancel_if_overdue(self) -> float:
+        """Returns by how many seconds it has passed a limit."""
+        for model, seconds, began in self._limits:
+            if (over := self._clock() - began - seconds) > 0:
+                self.stop.request(over_time(unquoted(model), seconds))
+                self.stop.cancel_queries()
+                return over
+        return 0
+
+    @contextmanager
+    def slot(self) -> Iterator[None]:
+        since = time.monotonic()
+        while not self._slots.acquire(timeout=0.1):
+            self._session_stop.raise_if_requested()
+            now = time.monotonic()
+            if not self._taken:
+                self._waited += now - max(since, self._waited_until)
+            since = self._waited_until = now
+        self._taken.append(None)
+        try:
+            yield
+        finally:
+            self.release_slots(1)
+
+    def release_slots(self, count: int | None = None) -> None:
+        # A job that was given up has none left.
+        with suppress(IndexError):
+            for _ in range(count or len(self._taken)):
+                self._taken.pop()
+                self._slots.release()
+
+    def _clock(self) -> float:
+        return time.monotonic() - self._waited
 
 
 class ParallelExecutor(Generic[T]):
-    """`after` may lead through names that are not in `names`. It defaults to the lineage."""
+    """`after` has the models that come before each one. It may lead through others than `names`."""
 
     def __init__(
         self,
         session: Session,
-        request: IntervalRequest[Any],
-        shared: SharedDeployment,
         names: Collection[str],
-        after: Mapping[str, Iterable[str]] | None = None,
-        limits: Mapping[str, float] | None = None,
+        after: Mapping[str, Iterable[str]],
+        concurrency: int | None,
     ) -> None:
-        self._session, self._request, self._shared = session, request, shared
-        after = shared.current.all_parents if after is None else after
-        self._after = {n: after.get(n, ()) for n in [*names, *sorted(reach(names, after))]}
-        self._wanted, self._limits = {*names}, limits or {}
-        self._size = request.policy.concurrency or session.concurrent_tasks
-        self._turns = threading.Semaphore(max(self._size, session.concurrent_tasks))
-        #: The head of the longest chain first, so that no thread idles at the end.
+        self._session, self._wanted = session, {*names}
+        above = sorted(reach(names, after)) if len(names) > 1 else []
+        self._after = {name: after.get(name, ()) for name in [*names, *above]}
+        self._size = concurrency or session.concurrent_tasks
+        self._slots = threading.Semaphore(max(self._size, session.concurrent_tasks))
+        #: The head of the longest chain comes first, so that no thread idles at the end.
         self._waiting: queue.PriorityQueue[tuple[int, str]] = queue.PriorityQueue()
-        self._ended: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        self._jobs: dict[str, _Job] = {}
+        self._ended: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._jobs: dict[str, Job] = {}
         self._threads: set[threading.Thread] = set()
 
-    def hold_back(self, name: str) -> list[str]:
+    def drop_downstream(self, name: str) -> list[str]:
         """Drops the models after one that has just ended, and returns them."""
         dropped = (reach([name], inverted(self._after)) - {name}) & self._wanted
         self._wanted -= dropped
         return sorted(dropped)
 
-    def each(
-        self, work: Callable[[Loader, str], T]
-    ) -> Generator[tuple[str, Future[T]], None, None]:
-        """Each model as it ends. Close this before the session, so that it waits for the rest."""
-        self._prepare()
-        with gc_slowed():
-            yield from self._in_order(work)
-
-    def _in_order(
-        self, work: Callable[[Loader, str], T]
-    ) -> Generator[tuple[str, Future[T]], None, None]:
+    def each(self, work: Callable[[Job], T]) -> Generator[tuple[str, Future[T]], None, None]:
+        """Yields each model as it ends. Close this before the session, to wait for the rest."""
+        if len(self._wanted) == 1:
+            yield self._alone(work)
+            return
+        for adapter in self._adapters():
+            spare_living_threads(adapter)
         order = TopologicalSorter(self._after)
         order.prepare()
         chains = _chain_lengths(self._after)
-        try:
+        with gc_slowed(), self._joining_threads():
             while order.is_active():
                 for name in order.get_ready():
                     if name in self._wanted:
-                        self._jobs[name] = _Job(name, self._limits.get(name))
+                        self._jobs[name] = Job(name, self._slots, self._session.stop)
                         self._waiting.put((-chains[name], name))
                     else:
                         order.done(name)
@@ -112,6 +135,26 @@ class ParallelExecutor(Generic[T]):
                     self._session.stop.raise_if_requested()
                     yield job.name, job.end
                     order.done(job.name)
+
+    def _alone(self, work: Callable[[Job], T]) -> tuple[str, Future[T]]:
+        """Works on this thread, which has its connections open, and keeps the time on another."""
+        [name], stop = self._wanted, self._session.stop
+        job = Job(name, self._slots, stop)
+
+        def keep_time() -> None:
+            while not wait([job.end], timeout=0.2).done:
+                if job.cancel_if_overdue() > GRACE_SECONDS:
+                    stop.request(job.stop.why)
+
+        threading.Thread(target=keep_time, name="sqlmesh-timer", daemon=True).start()
+        self._do(job, work)
+        stop.raise_if_requested()
+        return job.name, job.end
+
+    @contextmanager
+    def _joining_threads(self) -> Iterator[None]:
+        try:
+            yield
         finally:
             self._jobs.clear()
             for _ in self._threads:
@@ -119,88 +162,62 @@ class ParallelExecutor(Generic[T]):
             for thread in self._threads:
                 thread.join()
 
-    def _prepare(self) -> None:
-        session, deployment = self._session, self._shared.current
-        names = [name for name in self._after if name in self._wanted and name in deployment]
-        snapshots = deployment.read(names)
-        for adapter in self._adapters():
-            spare_living_threads(adapter)
-        cache_existing_tables(session.evaluator, snapshots, deployment.deployability)
-
     def _adapters(self) -> list[Any]:
         return [*self._session.evaluator.adapters.values(), self._session.state.engine_adapter]
 
-    def _start_thread(self, work: Callable[[Loader, str], T]) -> None:
+    def _start_thread(self, work: Callable[[Job], T]) -> None:
         thread = threading.Thread(
             target=copy_context().run, args=[self._serve, work], name="sqlmesh-model", daemon=True
         )
         self._threads.add(thread)
         thread.start()
 
-    def _serve(self, work: Callable[[Loader, str], T]) -> None:
+    def _serve(self, work: Callable[[Job], T]) -> None:
         while threading.current_thread() in self._threads and (name := self._waiting.get()[1]):
             if job := self._jobs.get(name):
-                job.thread, job.began = threading.current_thread(), time.monotonic()
+                job.thread = threading.current_thread()
                 self._do(job, work)
                 self._ended.put(job)
 
-    def _do(self, job: _Job, work: Callable[[Loader, str], T]) -> None:
+    def _do(self, job: Job, work: Callable[[Job], T]) -> None:
         session = self._session
         try:
-            with session.stop.or_by(job.stop):
+            with session.stop.or_by(job.stop), explained(session.secrets):
                 session.stop.raise_if_requested()
-                loader = Loader(session, self._request, self._shared, partial(self._turn, job))
-                with explained(session.secrets):
-                    job.end.set_result(work(loader, job.name))
+                job.end.set_result(work(job))
         except BaseException as error:
             session.recorder.end_attempts(error)
             job.end.set_exception(RunError(job.stop.why) if job.stop.requested else error)
             if isinstance(error, Stopped) or job.stop.requested:
-                # Being stopped, it could not roll back.
+                # A stopped job cannot roll back, so its connections must not be used again.
                 for adapter in self._adapters():
                     pool_of(adapter).close()
 
-    @contextmanager
-    def _turn(self, job: _Job) -> Iterator[None]:
-        """Bounds the batches of all models. While a job has no turn, its clock stands still."""
-        since = time.monotonic()
-        while not self._turns.acquire(timeout=0.1):
-            self._session.stop.raise_if_requested()
-            now = time.monotonic()
-            if job.began and not job.turns:
-                job.began += now - max(since, job.excused_until)
-            since = job.excused_until = now
-        job.turns.append(self)
-        try:
-            yield
-        finally:
-            self._give_back(job)
-
-    def _give_back(self, job: _Job) -> None:
-        # A job that was given up has none left.
-        with suppress(IndexError):
-            job.turns.pop()
-            self._turns.release()
-
-    def _next_ended(self) -> _Job | None:
-        for job in self._jobs.values() if self._limits else ():
-            if job.limit and job.began and (over := time.monotonic() - job.began - job.limit) > 0:
-                job.stop.request(over_time(unquoted(job.name), job.limit))
-                job.stop.cancel_queries()
-                if over > GRACE_SECONDS and not job.end.done():
-                    return self._give_up(job)
+    def _next_ended(self) -> Job | None:
+        for job in self._jobs.values():
+            if job.cancel_if_overdue() > GRACE_SECONDS and not job.end.done():
+                return self._give_up(job)
         try:
             ended = self._ended.get(timeout=0.2) if self._jobs else None
         except queue.Empty:
             return None
         return ended and self._jobs.pop(ended.name, None)
 
-    def _give_up(self, job: _Job) -> _Job:
+    def _give_up(self, job: Job) -> Job:
         """Python code cannot be cancelled. Its thread keeps the lock, and can run no more SQL."""
-        self._threads.discard(job.thread)  # type: ignore[arg-type]
-        while job.turns:
-            self._give_back(job)
+        assert job.thread
+        self._threads.discard(job.thread)
+        job.release_slots()
         del self._jobs[job.name]
-        given_up = _Job(job.name, job.limit)
+        given_up = Job(job.name, self._slots, self._session.stop)
         given_up.end.set_exception(RunError(job.stop.why))
         return given_up
+
+
+def _chain_lengths(after: Mapping[str, Iterable[str]]) -> dict[str, int]:
+    """For each name, how many at most must follow it one after the other."""
+    lengths = dict.fromkeys(after, 0)
+    for name in reversed([*TopologicalSorter(after).static_order()]):
+        for before in after[name]:
+            lengths[before] = max(lengths[before], lengths[name] + 1)
+    return lengths

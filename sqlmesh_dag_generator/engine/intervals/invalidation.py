@@ -1,4 +1,4 @@
-"""Makes time due again, as SQLMesh's own pending restatements, which no recovery bound holds up."""
+"""Marks time as pending with SQLMesh's own pending restatements, which no recovery bound limits."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from sqlmesh_dag_generator.common.formatting import listed
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.calendar import is_rebuilt_whole
 from sqlmesh_dag_generator.engine.intervals.deployment import display_name
-from sqlmesh_dag_generator.engine.intervals.policy import GapAction, IntervalPolicy
+from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
+from sqlmesh_dag_generator.engine.intervals.policy import GapAction
 from sqlmesh_dag_generator.engine.intervals.state_updates import send_invalidated
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.graph.model import reach
@@ -40,11 +41,11 @@ def mark_pending(state: Any, spans: Mapping[Snapshot, list[Span]]) -> None:
 class Invalidator:
     """What a batch means for time that is already recorded, or that a bound would leave."""
 
-    def __init__(self, session: Session, allowance: IntervalPolicy) -> None:
+    def __init__(self, session: Session, planner: LoadPlanner) -> None:
         self._session = session
-        self._allowance = allowance
-        self._calendar = allowance.calendar
-        self._deployment = allowance.deployment
+        self._planner = planner
+        self._calendar = planner.calendar
+        self._deployment = planner.deployment
         # Batches end on SQLMesh's worker threads.
         self._lock = threading.Lock()
 
@@ -106,10 +107,7 @@ class Invalidator:
         )
         if not (self._calendar.window.bound and self._calendar.window.start):
             return lacking
-        left = [
-            gap.span for gap in self._allowance.older_gaps(reader) if gap.fate is GapAction.LEFT
-        ]
-        return times.intersect(lacking, left)
+        return times.intersect(lacking, self._planner.gaps_to(GapAction.LEAVE, reader))
 
     def _built_on(self, snapshot: Snapshot, span: Span) -> dict[Snapshot, list[Span]]:
         """Downstream: that time, and all after it, since a query may look back at any length."""

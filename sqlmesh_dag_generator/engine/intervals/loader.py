@@ -1,192 +1,216 @@
-"""What became of one try to load a model, and that in words."""
+"""Loads one model beside other tasks: its parents first, and then the model under its lock."""
 
 from __future__ import annotations
 
 import logging
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field
-from typing import Any
 
 from sqlmesh.core.snapshot import Snapshot
 
 from sqlmesh_dag_generator.common import times
-from sqlmesh_dag_generator.common.formatting import counted, listed, without_ansi
+from sqlmesh_dag_generator.common.formatting import counted, without_ansi
 from sqlmesh_dag_generator.common.times import Span
-from sqlmesh_dag_generator.engine.intervals.batches import Redeployed, Tally, Turns, run_batches
+from sqlmesh_dag_generator.engine.intervals.batches import ModelScheduler, Redeployed, Tally
 from sqlmesh_dag_generator.engine.intervals.deployment import (
     Deployment,
     SharedDeployment,
     display_name,
     is_only_audited,
 )
-from sqlmesh_dag_generator.engine.intervals.policy import IntervalPolicy, ReadyIntervals
+from sqlmesh_dag_generator.engine.intervals.executor import Job
+from sqlmesh_dag_generator.engine.intervals.outcomes import ModelLoad
+from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
+from sqlmesh_dag_generator.engine.intervals.policy import GapAction
 from sqlmesh_dag_generator.engine.intervals.state_updates import model_state
+from sqlmesh_dag_generator.engine.records.claims import ClaimReader
+from sqlmesh_dag_generator.engine.records.execution_time import ExecutionTime, clock
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import RunError
-from sqlmesh_dag_generator.protocol.messages import Attempt, StateUpdate, Wait
-from sqlmesh_dag_generator.protocol.requests import IntervalRequest
-from sqlmesh_dag_generator.protocol.results import Reason
+from sqlmesh_dag_generator.graph.files import digest
+from sqlmesh_dag_generator.protocol.messages import StateUpdate
+from sqlmesh_dag_generator.protocol.requests import Claim, Load
 
 log = logging.getLogger(__name__)
 
-_WAITS = {Reason.WAITING_ON_SIGNAL: Wait.SIGNAL, Reason.WAITING_ON_UPSTREAM: Wait.PARENT}
 
+class LoadContext:
+    """What all models of one request share."""
 
-@dataclass
-class Load:
-    """What became of one model."""
+    def __init__(self, session: Session, request: Load) -> None:
+        self.session, self.request = session, request
+        self.deployments = SharedDeployment(session, request.policy.plan_wait_seconds)
+        self.claims = ClaimReader(session.records)
+        self._now, self._clocks = times.now(), dict[str, int]()
 
-    snapshot: Snapshot
-    tally: Tally
-    verdict: ReadyIntervals = field(default_factory=ReadyIntervals)
+    def earliest_time(self, name: str) -> int:
+        """Returns the execution time of the run, or of its models behind the same ingests."""
+        if (ingests := self.request.clocks.get(name)) is None:
+            return self._now
+        run = self.request.policy.run
+        began = self._clock(run)
+        return self._clock(digest([run, began, ingests])) if ingests else began
 
-
-def why_not_all(load: Load) -> tuple[Reason, str] | None:
-    """The reason, and its explanation, why something that was wanted is not loaded."""
-    verdict = load.verdict
-    done = times.merge([*load.tally.intervals, *verdict.held])
-    if unready := [interval for interval in verdict.wanted if not times.covered(interval, done)]:
-        signals = listed(name for name, _ in load.snapshot.model.signals)
-        return (
-            Reason.WAITING_ON_SIGNAL,
-            f"its signal {signals} is not ready for {times.describe(unready)}",
-        )
-    if verdict.rejected:
-        rejected = [
-            f"{parent} holds rows that fail a blocking audit, in {times.describe(spans)}"
-            for parent, spans in verdict.rejected.items()
-        ]
-        return Reason.WAITING_ON_UPSTREAM, listed(rejected, 3)
-    if verdict.held:
-        lacks = [
-            f"{parent} has nothing after {times.describe_moment(spans[0][0])}"
-            if spans[-1][1] == sys.maxsize
-            else f"{parent} lacks {times.describe(spans)}"
-            for parent, spans in verdict.lacking.items()
-        ]
-        return Reason.WAITING_ON_UPSTREAM, listed(lacks, 3)
-    return None
-
-
-def attempt_of(load: Load, seconds: float, error: str | None, leaves_gap: bool) -> Attempt:
-    tally = load.tally
-    if error is not None:
-        # The first batch that failed, less its model and its time.
-        line = error.partition("\n")[0]
-        return Attempt(
-            failed=times.subtract(load.verdict.ready, tally.intervals),
-            audits=list(dict.fromkeys(tally.rejected_by)),
-            why=line.partition(": ")[2] or line,
-        )
-    rest = why_not_all(load)
-    return Attempt(
-        rows=sum(tally.rows) if tally.rows else None,
-        duration_ms=round(seconds * 1000) if tally.intervals else None,
-        waits_for=_WAITS[rest[0]] if rest else None,
-        why=rest[1] if rest else None,
-        leaves_gap=leaves_gap,
-    )
+    def _clock(self, key: str) -> int:
+        if key not in self._clocks:
+            self._clocks[key] = clock(self.session, key)
+        return self._clocks[key]
 
 
 class Loader:
-    """For one thread. Each of its batches runs within `turns()`."""
+    """For one model, and one thread."""
 
-    def __init__(
-        self,
-        session: Session,
-        request: IntervalRequest[Any],
-        shared: SharedDeployment,
-        turns: Turns = nullcontext,
-    ) -> None:
-        self._session = session
-        self._shared = shared
-        self._turns = turns
-        self._window = request.window
-        self._policy = request.policy
+    def __init__(self, shared: LoadContext, name: str) -> None:
+        self._shared, self._name = shared, name
+        self._session, self._request = shared.session, shared.request
+        self._policy = shared.request.policy
         #: By table, so that what went into a version that a deploy has replaced does not count.
         self._tallies: dict[tuple[str, str | None], Tally] = defaultdict(Tally)
         self._read_deployment()
 
     def _read_deployment(self, superseded: Deployment | None = None) -> None:
-        self.deployment = self._shared.copy(superseded)
-        self.allowance = IntervalPolicy(self._session, self.deployment, self._window, self._policy)
+        self.deployment = self._shared.deployments.copy(superseded)
+        window, strict = self._request.window, self._policy.strict
+        self.planner = LoadPlanner(self._session, self.deployment, window, strict)
         self._filled: set[tuple[str, tuple[Span, ...]]] = set()
 
-    def load(self, name: str, older_gaps_only: bool = False) -> Load | None:
-        """None if the model is not deployed."""
-        while name in self.deployment:
+    def load(self, job: Job) -> ModelLoad | None:
+        """Returns None if the model is not deployed."""
+        while self._name in self.deployment:
             try:
-                return self._load(name, (), older_gaps_only)
+                return self._load(job, self._name, ())
             except Redeployed:
-                log.info(
-                    "A plan changed %s meanwhile. Reading state again.", self._session.environment
-                )
+                environment = self._session.environment
+                log.info("A plan changed %s meanwhile. Reading state again.", environment)
                 self._read_deployment(self.deployment)
         return None
 
-    def _load(self, name: str, needed: Sequence[Span], older_gaps_only: bool = False) -> Load:
-        allowance = self.allowance
+    def _wanted(self, snapshot: Snapshot, needed: Sequence[Span]) -> list[Span]:
+        if self._request.exactly is not None:
+            spans = self._request.exactly[snapshot.name]
+            for span in spans:
+                # State holds no pending restatements for a table that is only a preview.
+                snapshot.remove_interval(span)
+            return [i for i in self.planner.calendar.missing(snapshot) if times.overlaps(i, spans)]
+        if self._request.older_gaps_only:
+            return self.planner.recoverable(snapshot)
+        return self.planner.wanted(snapshot, needed)
+
+    def _load(self, job: Job, name: str, needed: Sequence[Span]) -> ModelLoad:
         snapshot, *inputs = self.deployment.read([name, *self.deployment.inputs(name)])
-        load = Load(snapshot, self._tallies[name, snapshot.version])
-
-        def wanted() -> list[Span]:
-            if older_gaps_only:
-                return allowance.recoverable(snapshot)
-            return allowance.wanted(snapshot, needed)
-
-        if not (before := wanted()):
-            self._tell_of(load)
+        load = ModelLoad(snapshot, self._tallies[name, snapshot.version])
+        if not (wanted := self._wanted(snapshot, needed)):
+            self._send_state(load)
             return load
-        if not older_gaps_only:
-            # Before the model's own lock: whoever holds one lock at a time cannot deadlock.
-            self._fill(snapshot, inputs, tuple(allowance.needs(snapshot, before, needed)))
+        if self._request.exactly is None and not self._request.older_gaps_only:
+            # Before the model's own lock: a task that holds one lock at a time cannot deadlock.
+            self._fill(job, snapshot, inputs, tuple(self.planner.needs(snapshot, wanted, needed)))
+
         with self._session.locks.hold(
             display_name(snapshot), "model", name, snapshot.version or ""
         ):
             self.deployment.refresh([snapshot, *inputs])
-            load.verdict = allowance.judge(snapshot, wanted())
+            load.split = self.planner.split_by_upstream(snapshot, self._wanted(snapshot, needed))
+            if load.split.can_wait:
+                load.awaited_dags = self._awaited_dags(snapshot, load.split.held)
             began = time.monotonic()
             try:
-                if load.verdict.ready:
-                    self._run(load)
+                if load.split.ready:
+                    self._run(job, load, inputs)
             except RunError as error:
                 if not self._session.stop.requested:
-                    self._tell_of(load, error=self._session.secrets.hide(without_ansi(str(error))))
+                    text = self._session.secrets.hide(without_ansi(str(error)))
+                    self._send_state(load, error=text)
                 raise
-            self._tell_of(load, time.monotonic() - began)
+            self._send_state(load, time.monotonic() - began)
         return load
 
-    def _run(self, load: Load) -> None:
-        snapshot, ready = load.snapshot, load.verdict.ready
+    def _run(self, job: Job, load: ModelLoad, inputs: list[Snapshot]) -> None:
+        session, snapshot, ready = self._session, load.snapshot, load.split.ready
         log.info(
             "%s %s of %s: %s (UTC).",
             "Auditing" if is_only_audited(snapshot) else "Loading",
             *(counted(len(ready), "interval"), display_name(snapshot), times.describe(ready)),
         )
+        earliest = self._shared.earliest_time(self._name)
+        moment = ExecutionTime(session.records, self._policy.run, earliest, [snapshot, *inputs])
+        channels = self._shared.claims.channels(snapshot.name, self._policy.channels)
+        scheduler = ModelScheduler(session, self.planner, snapshot, job.slot, moment, channels)
         try:
-            run_batches(self._session, self.allowance, snapshot, ready, load.tally, self._turns)
+            scheduler.load(ready, load.tally)
         finally:
-            if not self._session.stop.requested:
+            if not session.stop.requested:
                 self.deployment.refresh([snapshot])
 
-    def _tell_of(self, load: Load, seconds: float = 0, error: str | None = None) -> None:
+    def _send_state(self, load: ModelLoad, seconds: float = 0, error: str | None = None) -> None:
         snapshot, name = load.snapshot, load.snapshot.name
-        # After an error, the warehouse may not answer what that asks of it.
-        leaves_gap = error is None and self.allowance.leaves_gap(snapshot)
-        state = model_state(self.allowance.calendar, snapshot)
-        attempt = attempt_of(load, seconds, error, leaves_gap)
+        # A window that a person chose says nothing about what scheduled runs leave. And after an
+        # error, the warehouse may not answer.
+        is_known = error is None and self._request.window.bound
+        leaves_gap = bool(is_known and self.planner.gaps_to(GapAction.LEAVE, snapshot))
+        state = model_state(self.planner.calendar, snapshot)
+        attempt = load.attempt(seconds, error, leaves_gap)
         self._session.recorder.send(StateUpdate({name: state}, {name: attempt}))
 
-    def _fill(self, child: Snapshot, inputs: list[Snapshot], needed: tuple[Span, ...]) -> None:
-        for parent in self.allowance.parents_to_fill(inputs):
-            if (parent.name, needed) in self._filled:
+    # Parents that are behind.
+
+    def _fill(
+        self, job: Job, child: Snapshot, inputs: list[Snapshot], needed: tuple[Span, ...]
+    ) -> None:
+        policy, parents = self._policy, [parent for parent in inputs if parent.evaluatable]
+        if not policy.fill_parents and all(
+            p.name in policy.scheduled or p.is_seed for p in parents
+        ):
+            return
+        for parent in parents:
+            if (parent.name, needed) in self._filled or parent.name in policy.off_limits:
                 continue
             self._filled.add((parent.name, needed))
-            gaps = self.allowance.calendar.gaps(parent)
-            if gaps and {*gaps} & {*self.allowance.wanted(parent, needed)}:
+            gaps = self.planner.calendar.gaps(parent)
+            if not (gaps and {*gaps} & {*self.planner.wanted(parent, needed)}):
+                continue
+            claims = self._foreign_claims(parent).values()
+            if all(policy.placement and claim.placement == policy.placement for claim in claims):
                 log.info("%s reads %s, which is behind.", display_name(child), display_name(parent))
-                self._load(parent.name, needed)
+                limits = [policy.timeouts.get(parent.name), *(claim.timeout for claim in claims)]
+                with job.time_limit(parent.name, min(filter(None, limits), default=None)):
+                    self._load(job, parent.name, needed)
+
+    def _foreign_claims(self, parent: Snapshot) -> dict[str, Claim]:
+        """Returns the claims of other DAGs on a model that has no task in this one."""
+        if parent.name in self._policy.scheduled:
+            return {}
+        claims = dict(self._shared.claims.of(parent.name))
+        claims.pop(self._policy.dag_id, None)
+        # A view of models has no rows to wait for. Those models are inputs of the child too.
+        entries = self.deployment.entries
+        kinds = {entries.get(name, {}).get("kind_name") for name in parent.node.depends_on}
+        if parent.is_view and kinds.isdisjoint({None, "EXTERNAL", "EMBEDDED"}):
+            return {dag_id: claim for dag_id, claim in claims.items() if not claim.placement}
+        return claims
+
+    def awaited_dags(self) -> list[str]:
+        """Returns the other DAGs that must load a parent before all that is due can be loaded."""
+        if self._name not in self.deployment:
+            return []
+        snapshot = self.deployment[self._name]
+        return self._awaited_dags(snapshot, self.planner.wanted(snapshot))
+
+    def _awaited_dags(self, snapshot: Snapshot, intervals: list[Span]) -> list[str]:
+        if self._policy.placement or not intervals:
+            return []
+        dag_ids, behind, seen = set[str](), [snapshot], {snapshot.name}
+        for child in behind:
+            parents = self.deployment.read({*self.deployment.inputs(child.name)} - seen)
+            seen.update(parent.name for parent in parents)
+            for parent in parents:
+                # Only what is due, since with `strict` a child also lacks what is not due yet.
+                lacking = times.intersect(self.planner.calendar.gaps(parent), intervals)
+                if lacking and not child.depends_on_past:
+                    lacking = times.subtract(lacking, self.planner.abandoned(parent))
+                if lacking and (claims := self._foreign_claims(parent)):
+                    dag_ids.update(claims)
+                elif lacking:
+                    behind.append(parent)
+        return sorted(dag_ids)

@@ -1,65 +1,126 @@
-"""Loads several models as one run."""
+"""What became of one model's load, as a result for its task and as a note for the status page."""
 
 from __future__ import annotations
 
-import logging
-from contextlib import closing
-from typing import Any
+import sys
+from dataclasses import dataclass, field, replace
+
+from sqlmesh.core.snapshot import Snapshot
 
 from sqlmesh_dag_generator.common import times
-from sqlmesh_dag_generator.common.formatting import listed, unquoted
-from sqlmesh_dag_generator.engine.failures import failure_of
-from sqlmesh_dag_generator.engine.intervals.deployment import SharedDeployment, display_name
-from sqlmesh_dag_generator.engine.intervals.executor import ParallelExecutor
-from sqlmesh_dag_generator.engine.intervals.loader import Load, why_not_all
-from sqlmesh_dag_generator.engine.session.context import Session
-from sqlmesh_dag_generator.errors import Stopped
-from sqlmesh_dag_generator.protocol.requests import IntervalRequest
-from sqlmesh_dag_generator.protocol.results import Spans
+from sqlmesh_dag_generator.common.formatting import (
+    counted,
+    duration,
+    listed,
+    nothing_done,
+    other_dags,
+)
+from sqlmesh_dag_generator.engine.intervals.batches import Tally
+from sqlmesh_dag_generator.engine.intervals.calendar import Calendar
+from sqlmesh_dag_generator.engine.intervals.deployment import display_name, is_only_audited
+from sqlmesh_dag_generator.engine.intervals.policy import ReadyIntervals
+from sqlmesh_dag_generator.protocol.messages import Attempt, Wait
+from sqlmesh_dag_generator.protocol.results import ModelResult, Reason
 
-log = logging.getLogger(__name__)
-
-
-def as_a_run(session: Session, request: IntervalRequest[Any]) -> Any:
-    return session.recorder.run(session.environment, request.window.start, request.window.end)
-
-
-def load_each(
-    session: Session,
-    request: IntervalRequest[Any],
-    shared: SharedDeployment,
-    names: list[str],
-    older_gaps_only: bool = False,
-    stops_descendants: bool = False,
-) -> tuple[list[Load], dict[str, str]]:
-    """One that fails stops no other model. Its children load what it has, or else nothing."""
-    loads, failures = {}, {}
-    executor: ParallelExecutor[Load | None] = ParallelExecutor(session, request, shared, names)
-    ends = executor.each(lambda loader, name: loader.load(name, older_gaps_only))
-    with as_a_run(session, request), closing(ends):
-        for name, end in ends:
-            try:
-                load = end.result()
-            except Stopped:
-                raise
-            except Exception as error:
-                failures[name] = failure_of(error, session.project, request).text
-                if stops_descendants and (left := executor.hold_back(name)):
-                    failures[name] += f"\nNot tried because of that: {listed(map(unquoted, left))}."
-                continue
-            if load and (load.verdict.wanted or load.tally.intervals):
-                loads[name] = load
-            if load and (rest := why_not_all(load)):
-                log.warning("%s must wait: %s.", display_name(load.snapshot), rest[1])
-    return (
-        [loads[name] for name in names if name in loads],
-        {name: failures[name] for name in names if name in failures},
-    )
+_WAITS = {Reason.WAITING_ON_SIGNAL: Wait.SIGNAL, Reason.WAITING_ON_UPSTREAM: Wait.PARENT}
 
 
-def loaded_by_model(loads: list[Load]) -> dict[str, Spans]:
-    return {
-        load.snapshot.name: times.merge(load.tally.intervals)
-        for load in loads
-        if load.tally.intervals
-    }
+@dataclass
+class ModelLoad:
+    snapshot: Snapshot
+    tally: Tally
+    split: ReadyIntervals = field(default_factory=ReadyIntervals)
+    #: The other DAGs that own the parents which hold it back.
+    awaited_dags: list[str] = field(default_factory=list)
+
+    def held(self) -> tuple[Reason, str] | None:
+        """Returns why some of the wanted intervals were not loaded, if any were not."""
+        split = self.split
+        done = times.merge([*self.tally.intervals, *split.held])
+        if unready := [interval for interval in split.wanted if not times.covered(interval, done)]:
+            signals = listed(name for name, _ in self.snapshot.model.signals)
+            why = f"its signal {signals} is not ready for {times.describe(unready)}"
+            return Reason.WAITING_ON_SIGNAL, why
+        causes = [
+            f"{parent} holds rows that fail a blocking audit, in {times.describe(spans)}"
+            for parent, spans in split.rejected.items()
+        ] or [
+            f"{parent} has nothing after {times.describe_moment(spans[0][0])}"
+            if spans[-1][1] == sys.maxsize
+            else f"{parent} lacks {times.describe(spans)}"
+            for parent, spans in split.lacking.items()
+        ]
+        return (Reason.WAITING_ON_UPSTREAM, listed(causes, 3)) if split.held else None
+
+    def attempt(self, seconds: float, error: str | None, leaves_gap: bool) -> Attempt:
+        tally = self.tally
+        if error is not None:
+            # The first batch that failed, without its model and its time.
+            line = error.partition("\n")[0]
+            return Attempt(
+                failed=times.subtract(self.split.ready, tally.intervals),
+                audits=list(dict.fromkeys(tally.rejected_by)),
+                why=line.partition(": ")[2] or line,
+            )
+        reason, why = self.held() or (None, None)
+        waits_for = _WAITS[reason] if reason else None
+        if self.awaited_dags:
+            waits_for, why = Wait.OTHER_DAG, f"{other_dags(self.awaited_dags)}: {why}."
+        return Attempt(
+            rows=sum(tally.rows) if tally.rows else None,
+            duration_ms=round(seconds * 1000) if tally.intervals else None,
+            waits_for=waits_for,
+            why=why,
+            leaves_gap=leaves_gap,
+        )
+
+    def result(self, calendar: Calendar, seconds: float) -> ModelResult:
+        snapshot, held = self.snapshot, self.held()
+        if self.tally.intervals:
+            result = self._success(seconds)
+            if held:
+                result = replace(result, summary=f"{result.summary} The rest must wait: {held[1]}.")
+        else:
+            reason, why = held or (Reason.UP_TO_DATE, "it has all that is due in this run")
+            summary = nothing_done(display_name(snapshot), is_only_audited(snapshot), why)
+            result = ModelResult.skipped(
+                reason, summary, model=snapshot.name, cron=snapshot.node.cron
+            )
+        if held:
+            result = replace(
+                result,
+                held_by=held[0],
+                why_held=held[1],
+                can_wait=held[0] is Reason.WAITING_ON_SIGNAL or self.split.can_wait,
+                awaited_dags=self.awaited_dags,
+            )
+        if not (gaps := calendar.gaps(snapshot)):
+            return result
+        older = [gap for gap in gaps if not times.overlaps(gap, self.split.wanted)]
+        left = f" An older gap is left alone: {times.describe(older)}." if older else ""
+        overdue = (times.now() - calendar.due_at(snapshot, gaps[0])) / 1000
+        return replace(
+            result,
+            summary=result.summary + left,
+            missing=times.merge(gaps),
+            overdue_seconds=overdue,
+        )
+
+    def _success(self, seconds: float) -> ModelResult:
+        tally, audits = self.tally, self.tally.audit_summary()
+        verb = "Audited" if is_only_audited(self.snapshot) else "Loaded"
+        rows = f", {counted(sum(tally.rows), 'row')}" if tally.rows else ""
+        summary = (
+            f"{verb} {display_name(self.snapshot)}: {times.describe(tally.intervals)}{rows}, "
+            f"in {duration(seconds)}."
+        )
+        if warned := [name for name, audit in audits.items() if audit.failing_rows]:
+            summary += f" Audits that warn: {listed(warned)}."
+        return ModelResult(
+            summary,
+            model=self.snapshot.name,
+            intervals=times.merge(tally.intervals),
+            audits=audits,
+            duration_ms=round(seconds * 1000),
+            rows=sum(tally.rows) if tally.rows else None,
+        )

@@ -1,4 +1,4 @@
-"""Tells the task what state holds of models, so that the status page needs no SQLMesh."""
+"""Sends the task what state holds of models, so that the status page needs no SQLMesh."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ from sqlmesh_dag_generator.protocol.requests import Window
 
 
 def model_state(
-    calendar: Calendar, snapshot: Snapshot, reopened: Sequence[Span] = ()
+    calendar: Calendar, snapshot: Snapshot, invalidated: Sequence[Span] = ()
 ) -> ModelState:
-    """`reopened` has been made due again since the snapshot's intervals were read."""
+    """`invalidated` has been marked as pending since the snapshot's intervals were read."""
     node = snapshot.node
     return ModelState(
         node.cron,
         str(node.cron_tz or "UTC"),
         node.interval_unit.value,
         *calendar.lifetime(snapshot),
-        recorded=times.subtract(calendar.recorded(snapshot), reopened),
-        due_again=bool(reopened or snapshot.pending_restatement_intervals),
+        recorded=times.subtract(calendar.recorded(snapshot), invalidated),
+        due_again=bool(invalidated or snapshot.pending_restatement_intervals),
     )
 
 

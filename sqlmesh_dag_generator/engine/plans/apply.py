@@ -1,4 +1,4 @@
-"""Applies a plan, for a deploy or a restatement: one at a time, and beside the model tasks."""
+"""Logs and applies a plan: one at a time, and beside the models' tasks."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from sqlmesh.utils.errors import ConflictingPlanError, LinterError, PlanError, S
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import counted, listed, unquoted
 from sqlmesh_dag_generator.engine.internals.context import using_scheduler
-from sqlmesh_dag_generator.engine.intervals.batches import Tally, TallyingScheduler
+from sqlmesh_dag_generator.engine.intervals.batches import BatchScheduler, Tally
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.intervals.invalidation import Invalidator, mark_pending
-from sqlmesh_dag_generator.engine.intervals.policy import IntervalPolicy
+from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.plans.policy import PlanPolicy
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import NotDeployed, ProjectError, RunError
-from sqlmesh_dag_generator.protocol.requests import Policy, Window
+from sqlmesh_dag_generator.protocol.requests import Window
 from sqlmesh_dag_generator.protocol.results import Changes, Spans
 
 log = logging.getLogger(__name__)
@@ -56,21 +56,21 @@ def explained(session: Session) -> Iterator[None]:
         raise ProjectError("\n".join(filter(None, lines))) from None
 
 
-class _PlanScheduler(TallyingScheduler):
-    allowance: PlanPolicy
+class _PlanScheduler(BatchScheduler):
+    policy: PlanPolicy
 
     def before_signals(self, snapshot: Snapshot, intervals: Spans, context: Any) -> Spans:
         # As for a signal that is not ready, SQLMesh makes the table and holds its children back.
-        return self.allowance.of(snapshot.name, intervals)
+        return self.policy.of(snapshot.name, intervals)
 
     def evaluate(self, snapshot: Snapshot, start: Any, end: Any, *args: Any, **kwargs: Any) -> Any:
         results = super().evaluate(snapshot, start, end, *args, **kwargs)
-        if snapshot.name in self.allowance.provisional:
+        if snapshot.name in self.policy.provisional:
             mark_pending(self.state_sync, {snapshot: [(start, end)]})
         return results
 
 
-def apply(session: Session, plan: Plan, allowance: PlanPolicy) -> dict[str, Spans]:
+def apply(session: Session, plan: Plan, policy: PlanPolicy) -> dict[str, Spans]:
     """Returns the intervals that were really loaded, by model."""
     context = session.context
     tallies: dict[str, Tally] = defaultdict(Tally)
@@ -81,11 +81,13 @@ def apply(session: Session, plan: Plan, allowance: PlanPolicy) -> dict[str, Span
             locks.enter_context(
                 session.locks.hold(unquoted(name), "model", name, snapshot.version or "")
             )
-        reloads = _reloads(session, live)
+        invalidator = _invalidator(session, live)
 
         def create_scheduler(snapshots: Iterable[Snapshot], evaluator: SnapshotEvaluator) -> Any:
-            scheduler = _PlanScheduler(session, snapshots, evaluator, context.state_sync)
-            scheduler.allowance, scheduler.tallies, scheduler.reloads = allowance, tallies, reloads
+            scheduler = _PlanScheduler(
+                session, snapshots, evaluator, context.state_sync, invalidator
+            )
+            scheduler.policy, scheduler.tallies = policy, tallies
             return scheduler
 
         try:
@@ -96,7 +98,7 @@ def apply(session: Session, plan: Plan, allowance: PlanPolicy) -> dict[str, Span
         except SQLMeshError as error:
             session.stop.raise_if_requested()
             text = "\n".join([str(error), *session.console.findings])
-            if _NO_TABLE.search(text) and changes_of(plan, allowance).deferred:
+            if _NO_TABLE.search(text) and changes_of(plan, policy).deferred:
                 text += (
                     "\nA source must exist when its readers are deployed, even if it is empty. "
                     "If a task of yours creates it, put that task before this one."
@@ -117,26 +119,26 @@ def _live_tables(plan: Plan) -> list[Snapshot]:
     ]
 
 
-def live_allowance(session: Session) -> IntervalPolicy | None:
+def live_planner(session: Session) -> LoadPlanner | None:
     """For what is deployed before the plan. None if nothing is."""
     try:
-        return IntervalPolicy(session, Deployment(session), Window(times.now()), Policy())
+        return LoadPlanner(session, Deployment(session), Window(times.now()))
     except NotDeployed:
         return None
 
 
-def _reloads(session: Session, live: list[Snapshot]) -> Invalidator | None:
-    if not (allowance := live_allowance(session)):
+def _invalidator(session: Session, live: list[Snapshot]) -> Invalidator | None:
+    if not (planner := live_planner(session)):
         return None
     # Now, while state still shows their gaps.
-    allowance.deployment.read(s.name for s in live if s.name in allowance.deployment)
-    return Invalidator(session, allowance)
+    planner.deployment.read(s.name for s in live if s.name in planner.deployment)
+    return Invalidator(session, planner)
 
 
-def changes_of(plan: Plan, allowance: PlanPolicy) -> Changes:
+def changes_of(plan: Plan, policy: PlanPolicy) -> Changes:
     diff = plan.context_diff
     missing = {m.snapshot_id.name: m.intervals for m in plan.missing_intervals}
-    allowed = {name: allowance.of(name, intervals) for name, intervals in missing.items()}
+    allowed = {name: policy.of(name, intervals) for name, intervals in missing.items()}
     return Changes(
         added=sorted(snapshot.name for snapshot in diff.added),
         changed=sorted(diff.modified_snapshots),

@@ -18,7 +18,7 @@ _FORCE = 'To deploy them anyway, trigger the DAG with {"force_deploy": true}.'
 
 
 def reason_to_hold(
-    session: Session, request: Deploy, plan: Plan, allowance: PlanPolicy
+    session: Session, request: Deploy, plan: Plan, policy: PlanPolicy
 ) -> tuple[Reason, str] | None:
     """The reason as the task returns it, and in words."""
     checkout = Checkout(session.project, request.opened_files)
@@ -37,14 +37,16 @@ def reason_to_hold(
             f"The files in {session.project.root} date from {times.describe_moment(age)} UTC, "
             f"and would undo what was deployed later: {listed(map(unquoted, newer))}. {_FORCE}"
         )
-    if spoilt := allowance.spoilt:
-        readers, holders = (listed(sorted({*map(unquoted, n)})) for n in (spoilt, spoilt.values()))
+    if tainted := policy.on_rejected_rows:
+        readers, holders = (
+            listed(sorted({*map(unquoted, n)})) for n in (tainted, tainted.values())
+        )
         return Reason.WAITING_ON_UPSTREAM, (
             f"The files would rebuild {readers} from rows that fail a blocking audit of {holders}. "
-            f"The first plan after those are mended deploys them. {_FORCE}"
+            f"The first plan after that data is fixed deploys them. {_FORCE}"
         )
     gateways = {snapshot.name: snapshot.model_gateway for snapshot in plan.snapshots.values()}
-    sources = allowance.new_sources.items()
+    sources = policy.new_sources.items()
     if empty := sorted(
         table for table, reader in sources if is_empty(session, table, gateways[reader])
     ):

@@ -11,7 +11,7 @@ from sqlmesh.utils.date import to_timestamp
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.calendar import is_rebuilt_whole
-from sqlmesh_dag_generator.engine.intervals.policy import IntervalPolicy
+from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.intervals.tables import has_blocking_audits
 from sqlmesh_dag_generator.graph.model import inverted, reach
 
@@ -23,7 +23,7 @@ class PlanPolicy:
     """
 
     def __init__(
-        self, plan: Plan, gated: Iterable[str] = (), live: IntervalPolicy | None = None
+        self, plan: Plan, gated: Iterable[str] = (), live: LoadPlanner | None = None
     ) -> None:
         """With `live`, which knows what is deployed, no model is built over rejected rows."""
         diff = plan.context_diff
@@ -38,10 +38,10 @@ class PlanPolicy:
         children = inverted(reads)
         self._ends = _ends(plan, children)
         #: The changed models that would be rebuilt over rejected rows, each with their holder.
-        self.spoilt: dict[str, str] = {}
+        self.on_rejected_rows: dict[str, str] = {}
         for reader, parent in _over_rejected_rows(plan, children, live).items() if live else ():
             if reader in old and old[reader].intervals:
-                self.spoilt[reader] = parent
+                self.on_rejected_rows[reader] = parent
             else:
                 self._ends[reader] = 0
         # A seed's rows come from the project, and only a plan can load them.
@@ -105,7 +105,7 @@ def _ends(plan: Plan, children: dict[str, list[str]]) -> dict[str, int]:
 
 
 def _over_rejected_rows(
-    plan: Plan, children: dict[str, list[str]], live: IntervalPolicy
+    plan: Plan, children: dict[str, list[str]], live: LoadPlanner
 ) -> dict[str, str]:
     """The tables that the plan would load from rows that fail an audit, each with their holder."""
     diff, snapshots = plan.context_diff, {s.name: s for s in plan.snapshots.values()}

@@ -1,4 +1,4 @@
-"""A SQLMesh context for one task: opened in the project's folder, and closed without a trace."""
+"""A SQLMesh context for one task, opened in the project's folder."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from sqlmesh_dag_generator.engine.internals.connections import (
 from sqlmesh_dag_generator.engine.internals.context import WholeNameSelector, open_state
 from sqlmesh_dag_generator.engine.observe.console import TaskConsole, console_for
 from sqlmesh_dag_generator.engine.observe.recorder import Recorder
+from sqlmesh_dag_generator.engine.records import Records
 from sqlmesh_dag_generator.engine.session.config import read_configs
 from sqlmesh_dag_generator.engine.session.locks import Locks, duckdb_files
 from sqlmesh_dag_generator.engine.session.opened_files import ModelCache
@@ -48,7 +49,7 @@ from sqlmesh_dag_generator.protocol.messages import (
     WarningKind,
 )
 
-#: The servers' own words for what no retry mends. Any other failure to connect may be an outage.
+#: The servers' messages for errors that no retry can fix. Any other may be an outage.
 _REFUSED = re.compile(
     "password authentication failed|no password supplied|access denied for user"
     "|login failed for user|incorrect username or password|unknown database"
@@ -183,6 +184,11 @@ class Session:
                 "uses this state needs the same version; `sqlmesh migrate` upgrades the state."
             ) from None
         return state
+
+    @cached_property
+    def records(self) -> Records:
+        """Our table in the state store, which must have been set up."""
+        return Records(self.state.engine_adapter, self.state.schema, self.environment)
 
     @cached_property
     def evaluator(self) -> SnapshotEvaluator:

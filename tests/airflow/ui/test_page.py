@@ -36,6 +36,24 @@ def dag_of(project, **settings):
     return dag, generator
 
 
+def gaps_by_sqlmesh(project):
+    """The page and `--status` work gaps out without SQLMesh, so both are held against it."""
+    from sqlmesh_dag_generator.engine.intervals.calendar import Calendar
+    from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
+    from sqlmesh_dag_generator.engine.perform import opened
+    from sqlmesh_dag_generator.protocol.messages import Project
+    from sqlmesh_dag_generator.protocol.requests import Window
+
+    found = {}
+    with opened(Project((str(project.path),))) as session:
+        calendar = Calendar(Deployment(session), Window(times.now()))
+        for each in calendar.deployment.values():
+            gaps = calendar.gaps(each)
+            since = times.iso(calendar.due_at(each, gaps[0])) if gaps else None
+            found[each.node.name] = times.iso_spans(gaps), since, len(gaps)
+    return found
+
+
 class Page:
     def __init__(self, dag, may_read=lambda dag_id: True):
         from airflow.utils.session import create_session
@@ -65,6 +83,15 @@ class Page:
             entries += json.loads(capsys.readouterr().out)
         assert {row["name"]: seen(row["gaps"], row["overdue_since"]) for row in self.rows} == {
             entry["name"]: (entry["gaps"], entry["overdue_since"]) for entry in entries
+        }
+        deployed = (entry for entry in entries if entry["status"] != "not_deployed")
+        assert {
+            e["name"]: (e["gaps"], e["overdue_since"], e["missing_intervals"]) for e in deployed
+        } == {
+            name: found
+            for project in projects
+            for name, found in gaps_by_sqlmesh(project).items()
+            if name in self.by_name
         }
         return self
 

@@ -1,0 +1,164 @@
+"""Gathers what the interval policy needs to know of a model, from state and the warehouse."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from sqlmesh.core.snapshot import Snapshot
+from sqlmesh.utils.date import make_exclusive, to_timestamp
+
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.times import Span
+from sqlmesh_dag_generator.engine.intervals import policy
+from sqlmesh_dag_generator.engine.intervals.calendar import Calendar, order_of
+from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
+from sqlmesh_dag_generator.engine.intervals.policy import (
+    Gap,
+    GapAction,
+    Order,
+    ReadyIntervals,
+    Upstream,
+)
+from sqlmesh_dag_generator.engine.intervals.tables import (
+    fails_audits,
+    has_blocking_audits,
+    holds_rows,
+)
+from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.protocol.requests import Window
+
+
+class LoadPlanner:
+    """With `strict`, a model never passes the time that its parents have."""
+
+    def __init__(
+        self, session: Session, deployment: Deployment, window: Window, strict: bool = False
+    ) -> None:
+        self.deployment = deployment
+        self.calendar = Calendar(deployment, window)
+        self._session, self._window, self._strict = session, window, strict
+        self._has_rows: dict[tuple[str, Span], bool] = {}
+
+    def wanted(self, snapshot: Snapshot, needed: Sequence[Span] = ()) -> list[Span]:
+        """Returns what `sqlmesh run` would load, without the gaps that are left alone."""
+        missing = self.calendar.missing(snapshot)
+        left = self.gaps_to(GapAction.LEAVE, snapshot) if missing else []
+        recorded = self.calendar.recorded(snapshot)
+        look_back = partial(self.calendar.look_back, snapshot)
+        return policy.without_left_gaps(missing, recorded, left, needed, look_back)
+
+    def recoverable(self, snapshot: Snapshot) -> list[Span]:
+        """Returns the part of `wanted` that the recovery task takes on."""
+        gaps = self.gaps_to(GapAction.RECOVER, snapshot)
+        look_back = partial(self.calendar.look_back, snapshot)
+        return gaps and policy.with_lookback(self.calendar.missing(snapshot), gaps, look_back)
+
+    def needs(
+        self, snapshot: Snapshot, wanted: list[Span], needed: Sequence[Span] = ()
+    ) -> list[Span]:
+        """Returns the time for which the model's parents must be filled, whatever their bound."""
+        opening = self.calendar.opening(snapshot)
+        if opening is None or order_of(snapshot) is Order.SEQUENTIAL:
+            return times.merge(wanted)
+        # Not the time that recovery fills, or a daily child would lift an hourly parent's bound.
+        undeployed = [run for run in times.merge(wanted) if self._left_by_deploy(snapshot, run)]
+        return times.merge([(opening, self._window.end), *undeployed, *needed])
+
+    def older_gaps(self, snapshot: Snapshot) -> list[Gap]:
+        """Returns the unbroken gaps before the window. A kind that depends on order skips none."""
+        gaps = self.calendar.gaps(snapshot)
+        opening = self.calendar.opening(snapshot) if gaps else None
+        if opening is None:
+            return []
+        pending = [] if self._window.chosen_at else snapshot.pending_restatement_intervals
+        older = [gap for gap in gaps if gap[1] <= opening and not times.overlaps(gap, pending)]
+        # Asked last, since SQLMesh renders the model's query to answer it.
+        if not older or snapshot.depends_on_past:
+            return []
+        return [self._gap(snapshot, (run[0][0], run[-1][1]), len(run)) for run in times.runs(older)]
+
+    def gaps_to(self, action: GapAction, snapshot: Snapshot) -> list[Span]:
+        return [gap.span for gap in self.older_gaps(snapshot) if gap.action is action]
+
+    def is_within_bound(self, snapshot: Snapshot, span: Span, intervals: int) -> bool:
+        fits_periods = partial(self.calendar.fits_periods, snapshot, span)
+        return policy.is_within_bound(span, intervals, self._window.bound, fits_periods)
+
+    def abandoned(self, snapshot: Snapshot) -> list[Span]:
+        """Returns the older gaps that this run leaves, in the model or in one of its ancestors."""
+        older: dict[str, list[Span]] = {}
+        found: dict[str, list[Span]] = {}
+        waiting = [snapshot.name]
+        while waiting:
+            name = waiting[-1]
+            [model] = self.deployment.read([name])
+            if name not in older:
+                opening = self.calendar.opening(model) or 0
+                older[name] = [gap for gap in self.calendar.gaps(model) if gap[1] <= opening]
+            inputs = self.deployment.inputs(name) if older[name] else []
+            if unknown := [parent for parent in inputs if parent not in found]:
+                waiting += unknown
+                continue
+            holes = [*self.gaps_to(GapAction.LEAVE, model), *(s for p in inputs for s in found[p])]
+            found[waiting.pop()] = times.merge(g for g in older[name] if times.overlaps(g, holes))
+        return found[snapshot.name]
+
+    def split_by_upstream(self, snapshot: Snapshot, wanted: list[Span]) -> ReadyIntervals:
+        upstreams = []
+        for parent in self.deployment.read(self.deployment.inputs(snapshot.name) if wanted else ()):
+            lacking = self.lacks(parent)
+            abandoned = self.abandoned(parent) if lacking else []
+            name = display_name(parent)
+            upstreams.append(Upstream(name, lacking, abandoned, self.rejected(parent)))
+        latest = self.calendar.last_recorded(snapshot)
+        return policy.split_by_upstream(wanted, upstreams, order_of(snapshot), latest)
+
+    def lacks(self, parent: Snapshot) -> list[Span]:
+        """Returns the time for which the children of `parent` must wait."""
+        spans = times.merge(self.calendar.gaps(parent))
+        if self._strict and parent.is_materialized and not parent.is_seed:
+            recorded = self.calendar.recorded(parent)
+            through = recorded[-1][1] if recorded else self.calendar.first_moment(parent)
+            if not parent.node.end or through < to_timestamp(make_exclusive(parent.node.end)):
+                spans.append((through, sys.maxsize))
+        return spans
+
+    def rejected(self, parent: Snapshot) -> list[Span]:
+        """Returns the unrecorded time for which `parent` holds rows that fail a blocking audit."""
+        if not has_blocking_audits(parent):
+            return []
+        suspects = self.calendar.gaps(parent)
+        # A later run may have rejected rows past this one's end, and a child can read those too.
+        if pending := parent.pending_restatement_intervals:
+            by_now = Calendar(self.deployment, Window(times.now())).gaps(parent)
+            suspects += [gap for gap in by_now if times.overlaps(gap, pending)]
+        return [
+            span
+            for span in times.merge(suspects)
+            if (not parent.model.time_column or self._holds_rows(parent, span))
+            and fails_audits(self._session, self.deployment, parent, span)
+        ]
+
+    def _gap(self, snapshot: Snapshot, span: Span, intervals: int) -> Gap:
+        action = policy.gap_action(
+            self._window.bound,
+            self._left_by_deploy(snapshot, span),
+            self.is_within_bound(snapshot, span, intervals),
+            partial(self._holds_rows, snapshot, span),
+        )
+        return Gap(span, intervals, action)
+
+    def _left_by_deploy(self, snapshot: Snapshot, gap: Span) -> bool:
+        """A gap that had begun when this version was deployed was not caused by an outage."""
+        # Only prod unpauses snapshots.
+        deployed_at = snapshot.unpaused_ts or snapshot.created_ts
+        first = self.calendar.interval_at(snapshot, gap[0])
+        return bool(self._window.bound) and self.calendar.due_at(snapshot, first) <= deployed_at
+
+    def _holds_rows(self, snapshot: Snapshot, span: Span) -> bool:
+        if (snapshot.name, span) not in self._has_rows:
+            found = holds_rows(self._session, self.deployment, snapshot, span)
+            self._has_rows[snapshot.name, span] = found
+        return self._has_rows[snapshot.name, span]

@@ -1,0 +1,84 @@
+"""Which DAG owns each model, so that the tasks of other DAGs wait for it and do not load it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+
+from sqlmesh.core.snapshot import Snapshot
+from sqlmesh.utils.date import to_timestamp
+
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.engine.records import Kind, Records, Row
+from sqlmesh_dag_generator.protocol.requests import Claim, Claims
+
+#: A claim ends when its DAG has not run for this long, and for this many periods.
+_LIFETIME, _PERIODS = 31 * times.DAY, 6
+
+
+def expiry(snapshot: Snapshot | None, tick: int = 0) -> int:
+    """When a row about this model expires. In whole days, so that it is renewed once a day."""
+    moment = tomorrow = (times.now() // times.DAY + 1) * times.DAY
+    for _ in range(_PERIODS if snapshot and snapshot.node.cron else 0):
+        assert snapshot
+        moment = to_timestamp(snapshot.node.cron_next(times.to_datetime(moment)))
+    return max(moment, tomorrow + _LIFETIME, tomorrow + _PERIODS * tick)
+
+
+def record_claims(
+    records: Records, dag_id: str, claims: Claims, deployed: Mapping[str, Snapshot]
+) -> None:
+    """Adds the new rows before it deletes the old ones, so that no model is unowned in between."""
+    task, by_cron, wanted = {"task": claims.task_id}, {}, []
+    for name, claim in claims.models.items():
+        snapshot = deployed.get(name)
+        cron = snapshot and (snapshot.node.cron, snapshot.node.cron_tz)
+        if cron not in by_cron:
+            by_cron[cron] = expiry(snapshot, claims.tick)
+        wanted.append(Row(Kind.CLAIM, name, dag_id, {**task, **vars(claim)}, by_cron[cron]))
+    longest = max([expiry(None, claims.tick), *by_cron.values()])
+    wanted += [Row(Kind.GATE, name, dag_id, task, longest) for name in sorted(claims.gated)]
+
+    def content(row: Row) -> str:
+        return json.dumps([row.kind, row.name, row.payload, row.expires], sort_keys=True)
+
+    new, ended = {content(row): row for row in wanted}, []
+    others = claims.claiming_tasks - {claims.task_id}
+    for row in records.read(Kind.CLAIM, Kind.GATE, holder=dag_id):
+        if row.payload["task"] in others:
+            continue
+        if new.pop(content(row), None) is None:
+            ended.append(row)
+    records.add(new.values())
+    records.delete(ended)
+
+
+def gated_elsewhere(records: Records, dag_id: str, with_claims: bool) -> set[str]:
+    """What other DAGs have behind their users' tasks and, if asked, all else that they own."""
+    kinds = [Kind.GATE, Kind.CLAIM] if with_claims else [Kind.GATE]
+    return {row.name for row in records.read(*kinds) if row.holder != dag_id}
+
+
+class ClaimReader:
+    """The claims on models, each read once."""
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        self._claims: dict[str, list[tuple[str, Claim]]] = {}
+
+    def read(self, names: Iterable[str]) -> None:
+        found: dict[str, list[tuple[str, Claim]]] = {n: [] for n in names if n not in self._claims}
+        for row in self._records.read(Kind.CLAIM, names=found) if found else ():
+            values = {key: value for key, value in row.payload.items() if key != "task"}
+            found[row.name].append((row.holder, Claim(**values)))
+        self._claims.update(found)
+
+    def of(self, name: str) -> list[tuple[str, Claim]]:
+        """Returns each claim on the model, with the id of its DAG."""
+        self.read([name])
+        return self._claims[name]
+
+    def channels(self, name: str, known: Mapping[str, Iterable[str]]) -> set[str]:
+        """Where the model's loads are announced. `known` is what the asking DAG's file shows."""
+        claimed = (channel for _, claim in self.of(name) for channel in claim.channels)
+        return {*known.get(name, ()), *claimed}
