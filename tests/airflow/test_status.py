@@ -65,7 +65,8 @@ def test_a_models_log_names_what_a_child_loaded(airflow, project, clock):
     dag = project.dag()
     parent = dag.get_task("sqlmesh_wh_m_a")
     # The parent's task fails before it begins, and the child's goes on.
-    parent._pre_execute_hook = lambda context: 1 / (context["ti"].try_number > 1)
+    work = parent.work
+    parent.work = lambda attempt: work(attempt) if attempt.context["ti"].try_number > 1 else 1 / 0
     dag.get_task("sqlmesh_wh_m_b").trigger_rule = type(parent.trigger_rule)("all_done")
 
     run = airflow.tick(dag, "2026-03-03").clear(parent.task_id)

@@ -234,8 +234,9 @@ def test_the_doctor_finds_a_state_store_without_locks(duck, caplog):
     }
     project = duck({"m.a": ticks()}, connection=login)
     assert project.generator().validate()
-    assert not project.generator(state_connection={"type": "mssql"}).validate()
-    assert "State is in mssql, which has no locks" in caplog.text
+    caplog.set_level("INFO", "sqlmesh_dag_generator")
+    assert project.generator(state_connection={"type": "mssql"}).validate()
+    assert "State is in mssql, which has no locks, so tasks lock through a table" in caplog.text
 
 
 def test_airflow_discovers_the_generated_file_and_it_reads_the_config(

@@ -136,3 +136,27 @@ def test_a_dbt_project_deploys_and_runs(airflow, clock, project):
 
     assert airflow.trigger(dag).succeeded().outcome("rpt_margin") == "success"
     assert project.count("main.rpt_margin") == 4
+
+
+def test_on_run_end_sees_the_models_that_ran(airflow, clock, project, tmp_path, mode):
+    ours = Project.copy_of(project.path, tmp_path / "shop")
+    (ours.path / "wh.duckdb").unlink(missing_ok=True)
+    output = {"type": "duckdb", "path": "wh.duckdb", "schema": "main"}
+    ours.write(
+        "profiles.yml", yaml.safe_dump({"shop": {"target": "dev", "outputs": {"dev": output}}})
+    )
+    hook = "INSERT INTO raw.ran VALUES ('{{ selected_resources | sort | join(\" \") }}')"
+    settings = yaml.safe_load((ours.path / "dbt_project.yml").read_text())
+    ours.write("dbt_project.yml", yaml.safe_dump({**settings, "on-run-end": [hook]}))
+    ours.sql(
+        "CREATE SCHEMA raw; CREATE TABLE raw.orders AS SELECT 1 AS n; "
+        "CREATE TABLE raw.users AS SELECT 1 AS n; CREATE TABLE raw.ran (models TEXT)"
+    )
+    clock("2026-03-02 00:10")
+    ours.plan().sql("DELETE FROM raw.ran")
+    clock("2026-03-03 00:10")
+
+    dag = ours.dag(select="stg_users lonely", auto_replan_on_change=False, **mode)
+    airflow.tick(dag, "2026-03-03").succeeded()
+
+    assert ours.sql("FROM raw.ran") == [("model.shop.lonely model.shop.stg_users",)]
