@@ -12,28 +12,27 @@ from sqlmesh_dag_generator.common.gc_tuning import gc_paused
 from sqlmesh_dag_generator.version import __version__
 
 _MODULES = {
-    "generator": "SQLMeshDAGGenerator build_dag_groups build_manifest write_manifest",
-    "config": "DAGGeneratorConfig DAGGroupConfig ModelTriggerConfig RecoveryConfig TaskOverride",
-    "errors": "ConfigError ProjectError RunError SelectionError SQLMeshDagError",
-    "selection": "explain_selection select_models",
-    "manifest.comparing": "diff_manifests",
-    "blueprint.groups": "describe_dag_groups plan_dag_groups",
-    "connections": "CredentialResolver register_credential_resolver resolve_credentials",
-    "reporting.reader": "read_events",
-    "engine.observe.scope": "Observer observer_scope update_execution",
     "airflow.hooks.sqlmesh": "SQLMeshHook",
-    "airflow.operators.model": "SQLMeshModelOperator",
+    "airflow.operators.deploy": "SQLMeshInvalidateOperator SQLMeshLintOperator "
+    "SQLMeshPlanOperator SQLMeshUnitTestOperator",
     "airflow.operators.loading": "SQLMeshBackfillOperator SQLMeshRestateOperator "
     "SQLMeshRunOperator",
-    "airflow.operators.environment": "SQLMeshInvalidateOperator",
-    "airflow.operators.status": "SQLMeshStatusOperator",
-    "airflow.sensors.model": "SQLMeshModelSensor",
-    "airflow.operators.deploy": "SQLMeshLintOperator SQLMeshPlanOperator SQLMeshUnitTestOperator",
     "airflow.operators.maintenance": "SQLMeshAuditOperator SQLMeshHealthCheckOperator "
-    "SQLMeshJanitorOperator",
+    "SQLMeshJanitorOperator SQLMeshStatusOperator",
+    "airflow.operators.model": "SQLMeshModelOperator",
+    "airflow.sensors.model": "SQLMeshModelSensor",
     "airflow_compat": "BaseHook BashOperator Dataset EmptyOperator ExternalTaskSensor "
-    "PythonOperator TriggerDagRunOperator Variable dag_schedule_kwargs is_airflow_3 "
-    "make_dataset supports_datasets",
+    "PythonOperator TriggerDagRunOperator Variable dag_schedule_kwargs "
+    "is_airflow_3 make_dataset supports_datasets",
+    "blueprint.groups": "describe_dag_groups plan_dag_groups",
+    "config": "DAGGeneratorConfig DAGGroupConfig ModelTriggerConfig RecoveryConfig TaskOverride",
+    "connections": "CredentialResolver register_credential_resolver resolve_credentials",
+    "engine.observe.scope": "Observer observer_scope update_execution",
+    "errors": "ConfigError ProjectError RunError SQLMeshDagError SelectionError",
+    "generator": "SQLMeshDAGGenerator build_dag_groups build_manifest write_manifest",
+    "manifest.reading": "diff_manifests",
+    "reporting.reader": "read_events",
+    "selection": "explain_selection select_models",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
@@ -95,11 +94,11 @@ __all__ = [
 if TYPE_CHECKING:
     from sqlmesh_dag_generator.airflow.hooks.sqlmesh import SQLMeshHook
     from sqlmesh_dag_generator.airflow.operators.deploy import (
+        SQLMeshInvalidateOperator,
         SQLMeshLintOperator,
         SQLMeshPlanOperator,
         SQLMeshUnitTestOperator,
     )
-    from sqlmesh_dag_generator.airflow.operators.environment import SQLMeshInvalidateOperator
     from sqlmesh_dag_generator.airflow.operators.loading import (
         SQLMeshBackfillOperator,
         SQLMeshRestateOperator,
@@ -109,9 +108,9 @@ if TYPE_CHECKING:
         SQLMeshAuditOperator,
         SQLMeshHealthCheckOperator,
         SQLMeshJanitorOperator,
+        SQLMeshStatusOperator,
     )
     from sqlmesh_dag_generator.airflow.operators.model import SQLMeshModelOperator
-    from sqlmesh_dag_generator.airflow.operators.status import SQLMeshStatusOperator
     from sqlmesh_dag_generator.airflow.sensors.model import SQLMeshModelSensor
     from sqlmesh_dag_generator.airflow_compat import (
         BaseHook,
@@ -156,7 +155,7 @@ if TYPE_CHECKING:
         build_manifest,
         write_manifest,
     )
-    from sqlmesh_dag_generator.manifest.comparing import diff_manifests
+    from sqlmesh_dag_generator.manifest.reading import diff_manifests
     from sqlmesh_dag_generator.reporting.reader import read_events
     from sqlmesh_dag_generator.selection import explain_selection, select_models
 

@@ -8,13 +8,13 @@ import os
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlmesh_dag_generator import airflow_compat
 from sqlmesh_dag_generator.blueprint import ids
+from sqlmesh_dag_generator.blueprint.arguments import asset_uri
 from sqlmesh_dag_generator.blueprint.groups import schedule_of
 from sqlmesh_dag_generator.blueprint.schedule import shortest_minutes
-from sqlmesh_dag_generator.blueprint.triggers import asset_uri
 from sqlmesh_dag_generator.common.gc_tuning import gc_paused
 from sqlmesh_dag_generator.common.ticks import Ticks
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
@@ -23,6 +23,9 @@ from sqlmesh_dag_generator.graph.model import Model
 from sqlmesh_dag_generator.manifest import writing as manifest
 from sqlmesh_dag_generator.project import dag_file, validation
 from sqlmesh_dag_generator.project.workspace import Workspace
+
+if TYPE_CHECKING:
+    from sqlmesh_dag_generator.airflow_compat import DAG
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +96,7 @@ class SQLMeshDAGGenerator:
         """A cron string or a timetable that fires whenever a selected model comes due."""
         schedule = self.config.airflow.schedule_interval or schedule_of(self.config, self.models)
         return (
-            _airflow("dag.settings").as_schedule(schedule)
+            _airflow("dag.factory").as_schedule(schedule)
             if isinstance(schedule, Ticks)
             else schedule
         )
@@ -105,7 +108,7 @@ class SQLMeshDAGGenerator:
 
     @gc_paused()
     def create_tasks_in_dag(
-        self, dag: Any, models: str | Iterable[str] | None = None
+        self, dag: DAG, models: str | Iterable[str] | None = None
     ) -> dict[str, Any]:
         """Adds the tasks, or those of some `models`. Returns them by quoted FQN or task id."""
         chosen = self.models
@@ -132,7 +135,7 @@ class SQLMeshDAGGenerator:
             log.warning("select_tasks(%r) matches no task of this DAG.", select)
         return [task for key, task in self._tasks.items() if key in names]
 
-    def build_dag(self) -> Any:
+    def build_dag(self) -> DAG:
         """A whole DAG, from the `airflow` section."""
         schedule = schedule_of(self.config, self.models)
         dag = _airflow("dag.factory").empty_dag(self.config, self.models, schedule)
@@ -165,7 +168,7 @@ class SQLMeshDAGGenerator:
 
     def create_plan_apply_task(
         self,
-        dag: Any,
+        dag: DAG,
         task_id: str = ids.PLAN_APPLY,
         execution_timeout: timedelta | None = None,
         plan_only: bool | None = None,
@@ -180,13 +183,11 @@ class SQLMeshDAGGenerator:
             kwargs["task_display_name"] = task_display_name
         kwargs.update(plan_only=plan_only, skip_backfill=skip_backfill)
         kwargs.update(environment=environment, select=select)
-        return self._task(
-            _airflow("operators.deploy").SQLMeshPlanOperator, dag, task_id, timeout, kwargs
-        )
+        return self._task("deploy.Plan", dag, task_id, timeout, kwargs)
 
     def create_run_task(
         self,
-        dag: Any,
+        dag: DAG,
         task_id: str = ids.RUN,
         select: str | Sequence[str] | None = None,
         exclude: str | Sequence[str] | None = None,
@@ -195,29 +196,22 @@ class SQLMeshDAGGenerator:
         **kwargs: Any,
     ) -> Any:
         kwargs.update(select=select, exclude=exclude, environment=environment)
-        operator = _airflow("operators.loading").SQLMeshRunOperator
-        return self._task(operator, dag, task_id, execution_timeout, kwargs)
+        return self._task("loading.Run", dag, task_id, execution_timeout, kwargs)
 
     def create_unit_test_task(
         self,
-        dag: Any,
+        dag: DAG,
         task_id: str = ids.UNIT_TESTS,
         match_patterns: str | Sequence[str] | None = None,
         execution_timeout: timedelta | None = None,
         **kwargs: Any,
     ) -> Any:
         kwargs.update(match_patterns=match_patterns)
-        return self._task(
-            _airflow("operators.deploy").SQLMeshUnitTestOperator,
-            dag,
-            task_id,
-            execution_timeout,
-            kwargs,
-        )
+        return self._task("deploy.UnitTest", dag, task_id, execution_timeout, kwargs)
 
     def create_lint_task(
         self,
-        dag: Any,
+        dag: DAG,
         task_id: str = ids.LINT,
         models: str | Sequence[str] | None = None,
         raise_on_error: bool = True,
@@ -225,17 +219,11 @@ class SQLMeshDAGGenerator:
         **kwargs: Any,
     ) -> Any:
         kwargs.update(models=models, raise_on_error=raise_on_error)
-        return self._task(
-            _airflow("operators.deploy").SQLMeshLintOperator,
-            dag,
-            task_id,
-            execution_timeout,
-            kwargs,
-        )
+        return self._task("deploy.Lint", dag, task_id, execution_timeout, kwargs)
 
     def create_audit_task(
         self,
-        dag: Any,
+        dag: DAG,
         task_id: str = ids.AUDIT,
         models: str | Sequence[str] | None = None,
         execution_timeout: timedelta | None = None,
@@ -244,41 +232,33 @@ class SQLMeshDAGGenerator:
         **kwargs: Any,
     ) -> Any:
         kwargs.update(models=models, blocking=blocking, environment=environment)
-        return self._task(
-            _airflow("operators.maintenance").SQLMeshAuditOperator,
-            dag,
-            task_id,
-            execution_timeout,
-            kwargs,
-        )
+        return self._task("maintenance.Audit", dag, task_id, execution_timeout, kwargs)
 
     def create_invalidate_task(
         self,
-        dag: Any,
+        dag: DAG,
         task_id: str = ids.INVALIDATE,
         environment: str | None = None,
         execution_timeout: timedelta | None = None,
         **kwargs: Any,
     ) -> Any:
         kwargs.update(environment=environment)
-        operator = _airflow("operators.environment").SQLMeshInvalidateOperator
-        return self._task(operator, dag, task_id, execution_timeout, kwargs)
+        return self._task("deploy.Invalidate", dag, task_id, execution_timeout, kwargs)
 
     def create_status_task(
         self,
-        dag: Any,
+        dag: DAG,
         task_id: str = ids.STATUS,
         fail_if_behind: bool = False,
         execution_timeout: timedelta | None = None,
         **kwargs: Any,
     ) -> Any:
         kwargs.update(fail_if_behind=fail_if_behind)
-        operator = _airflow("operators.status").SQLMeshStatusOperator
-        return self._task(operator, dag, task_id, execution_timeout, kwargs)
+        return self._task("maintenance.Status", dag, task_id, execution_timeout, kwargs)
 
     def create_janitor_task(
         self,
-        dag: Any,
+        dag: DAG,
         task_id: str = ids.JANITOR,
         environment: str | None = None,
         ignore_ttl: bool = False,
@@ -287,17 +267,11 @@ class SQLMeshDAGGenerator:
         **kwargs: Any,
     ) -> Any:
         kwargs.update(environment=environment, ignore_ttl=ignore_ttl, trigger_rule=trigger_rule)
-        return self._task(
-            _airflow("operators.maintenance").SQLMeshJanitorOperator,
-            dag,
-            task_id,
-            execution_timeout,
-            kwargs,
-        )
+        return self._task("maintenance.Janitor", dag, task_id, execution_timeout, kwargs)
 
     def create_restate_task(
         self,
-        dag: Any,
+        dag: DAG,
         task_id: str = ids.RESTATE,
         default_models: str | Sequence[str] | None = None,
         default_start: Any = None,
@@ -306,17 +280,11 @@ class SQLMeshDAGGenerator:
         **kwargs: Any,
     ) -> Any:
         kwargs.update(models=default_models, start=default_start, end=default_end)
-        return self._task(
-            _airflow("operators.loading").SQLMeshRestateOperator,
-            dag,
-            task_id,
-            execution_timeout,
-            kwargs,
-        )
+        return self._task("loading.Restate", dag, task_id, execution_timeout, kwargs)
 
     def create_manual_backfill_task(
         self,
-        dag: Any,
+        dag: DAG,
         task_id: str = ids.MANUAL_BACKFILL,
         default_start: Any = None,
         default_end: Any = None,
@@ -325,22 +293,13 @@ class SQLMeshDAGGenerator:
         **kwargs: Any,
     ) -> Any:
         kwargs.update(models=default_models, start=default_start, end=default_end)
-        return self._task(
-            _airflow("operators.loading").SQLMeshBackfillOperator,
-            dag,
-            task_id,
-            execution_timeout,
-            kwargs,
-        )
+        return self._task("loading.Backfill", dag, task_id, execution_timeout, kwargs)
 
     def _task(
-        self,
-        operator: Any,
-        dag: Any,
-        task_id: str,
-        timeout: timedelta | None,
-        arguments: dict[str, Any],
+        self, kind: str, dag: DAG, task_id: str, timeout: timedelta | None, arguments: Any
     ) -> Any:
+        module, name = kind.split(".")
+        operator = getattr(_airflow(f"operators.{module}"), f"SQLMesh{name}Operator")
         arguments.update(task_id=task_id, execution_timeout=timeout)
         return _airflow("dag.factory").add_task(dag, self._workspace, operator, arguments)
 

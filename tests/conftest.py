@@ -167,4 +167,4 @@ def sqlmesh_examples(tmp_path_factory):
 @pytest.fixture
 def no_wait(monkeypatch):
     """For tests that remove a model, and are not about the half minute that a plan then waits."""
-    monkeypatch.setattr("sqlmesh_dag_generator.engine.plans.checkout.STILL_SECONDS", 0)
+    monkeypatch.setattr("sqlmesh_dag_generator.engine.plans.hold.STILL_SECONDS", 0)

@@ -1,4 +1,4 @@
-"""Task ids. Airflow keeps history by id, so these never depend on the selection."""
+"""The ids of tasks and task groups. Airflow keeps history by task id, so those never change."""
 
 from __future__ import annotations
 

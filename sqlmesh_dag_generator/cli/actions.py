@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from sqlmesh_dag_generator.blueprint.groups import Split
-from sqlmesh_dag_generator.cli import diff_report, listings
-from sqlmesh_dag_generator.cli.terminal import print_headed, print_json, remark, spinner
+from sqlmesh_dag_generator.cli import output
+from sqlmesh_dag_generator.cli.output import print_headed, print_json, remark, spinner
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import counted, did_you_mean
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.freshness import report as status
-from sqlmesh_dag_generator.manifest import comparing as diff
+from sqlmesh_dag_generator.manifest import reading as diff
 from sqlmesh_dag_generator.manifest import writing as manifest
 from sqlmesh_dag_generator.manifest.reading import read_manifest
 from sqlmesh_dag_generator.project import dag_file, validation
@@ -26,8 +26,7 @@ from sqlmesh_dag_generator.project.workspace import Workspace
 from sqlmesh_dag_generator.protocol.messages import Open
 from sqlmesh_dag_generator.protocol.requests import Policy, ReadStatus, Window
 from sqlmesh_dag_generator.reporting.reader import read_events, timelines
-from sqlmesh_dag_generator.runners.base import ask
-from sqlmesh_dag_generator.runners.factory import runner_for
+from sqlmesh_dag_generator.runners.base import ask, runner_for
 
 _SETTINGS = (
     *("project_path", "gateway", "environment", "dag_id", "schedule", "tags", "output_dir"),
@@ -75,7 +74,7 @@ def _write_dag(arguments: Namespace) -> int:
 def _list_models(arguments: Namespace) -> int:
     workspace = _loaded(arguments)
     entries = read_manifest(_manifest_of(workspace))["models"]
-    listings.print_models(
+    output.print_models(
         [entries[m.display_name] for m in workspace.models.values()], arguments.format
     )
     return 0
@@ -83,7 +82,7 @@ def _list_models(arguments: Namespace) -> int:
 
 def _list_groups(arguments: Namespace) -> int:
     workspace = _loaded(arguments)
-    listings.print_groups(Split(workspace.inventory, workspace.config), arguments.format)
+    output.print_groups(Split(workspace.inventory, workspace.config), arguments.format)
     return 0
 
 
@@ -104,7 +103,7 @@ def _diff(arguments: Namespace) -> int:
             raise ConfigError(f'--fail-on: "{word}" is no kind of change.{hint}')
     old, *new = map(read_manifest, arguments.diff)
     found = diff.compare(old, new[0] if new else _manifest_of(_loaded(arguments)))
-    diff_report.print_diff(found, arguments.format)
+    output.print_diff(found, arguments.format)
     if failing := [word for word in fail_on if found.names()[word]]:
         remark(f"Failing, as asked, because models were {' and '.join(failing)}.")
     return int(bool(failing))
@@ -118,7 +117,7 @@ def _validate(arguments: Namespace) -> int:
     with spinner(_LOADING):
         report = validation.examine(workspace)
     quiet.setLevel(logging.NOTSET)
-    listings.print_report(report, arguments.format)
+    output.print_report(report, arguments.format)
     return int(bool(report.problems))
 
 
@@ -157,7 +156,7 @@ def _events(arguments: Namespace) -> int:
             f"No events in {', '.join(arguments.events)}. Tasks record them with a jsonl sink, or "
             "with observer.log set to json or both."
         )
-    listings.print_timelines(invocations, arguments.format, statements=arguments.verbose)
+    output.print_timelines(invocations, arguments.format, statements=arguments.verbose)
     return 0
 
 

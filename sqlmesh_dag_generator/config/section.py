@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pkgutil
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -126,3 +127,24 @@ def _explain(problem: Any) -> str:
         choices = re.findall(r"'(.*?)'", problem["ctx"]["expected"])
         message += "." + did_you_mean(str(problem["input"]), choices)
     return f"{place[1:]}: {message}" if place else message
+
+
+def with_callbacks(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Replaces import paths with their functions. Airflow would accept a path and never call it."""
+    return {key: _imported(v) if is_callback(key) else v for key, v in arguments.items()}
+
+
+def _imported(callback: Any) -> Any:
+    if isinstance(callback, (list, tuple)):
+        return [_imported(each) for each in callback]
+    if not isinstance(callback, str):
+        return callback
+    try:
+        function = pkgutil.resolve_name(callback)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"The callback {callback} cannot be imported: {error}. Check its path."
+        ) from None
+    if not callable(function):
+        raise ConfigError(f"The callback {callback} is no function. Check its path.")
+    return function

@@ -21,8 +21,6 @@ from sqlmesh_dag_generator.engine.handlers import (
     lifecycle,
     load,
     maintenance,
-    restate,
-    upstream,
 )
 from sqlmesh_dag_generator.engine.internals.context import load_materializations
 from sqlmesh_dag_generator.engine.observe.console import sql_sent_to
@@ -41,18 +39,18 @@ _HANDLERS: dict[type, Callable[[Session, Any], Any]] = {
     requests.FinishRun: lifecycle.finish_run,
     requests.Load: load.load,
     requests.FindGaps: lifecycle.find_gaps,
-    requests.CheckCoverage: upstream.check_coverage,
-    requests.ReadStatus: upstream.read_status,
+    requests.CheckCoverage: checks.check_coverage,
+    requests.ReadStatus: checks.read_status,
     requests.Deploy: deploy.deploy,
-    requests.InvalidateRange: restate.invalidate_range,
+    requests.InvalidateRange: maintenance.invalidate_range,
     requests.RunTests: checks.run_tests,
     requests.Lint: checks.lint,
     requests.RunAudits: checks.run_audits,
     requests.CheckHealth: checks.check_health,
     requests.CleanUp: maintenance.clean_up,
     requests.ExpireEnvironment: maintenance.expire_environment,
-    requests.CheckSources: upstream.check_sources,
-    requests.InvalidateWindow: restate.invalidate_window,
+    requests.CheckSources: checks.check_sources,
+    requests.InvalidateWindow: maintenance.invalidate_window,
     requests.ReadDeployedGraph: graph.read_deployed_graph,
 }
 

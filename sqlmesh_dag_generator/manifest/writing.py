@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from sqlmesh_dag_generator.blueprint import ids
+from sqlmesh_dag_generator.blueprint.arguments import asset_uri
 from sqlmesh_dag_generator.blueprint.groups import Split, schedule_of
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
-from sqlmesh_dag_generator.blueprint.triggers import asset_uri
 from sqlmesh_dag_generator.common.formatting import unquoted
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.graph.model import Model

@@ -5,21 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 
-from sqlmesh_dag_generator.blueprint import model_checks
+from sqlmesh_dag_generator.blueprint.arguments import default_arguments
 from sqlmesh_dag_generator.blueprint.groups import Split
+from sqlmesh_dag_generator.blueprint.ids import TaskIds, describe_clash
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
 from sqlmesh_dag_generator.blueprint.layout import Blueprint, Neighbours
-from sqlmesh_dag_generator.blueprint.overrides import default_arguments
+from sqlmesh_dag_generator.blueprint.schedule import complaint
 from sqlmesh_dag_generator.common.formatting import listed
+from sqlmesh_dag_generator.common.ticks import Cron
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
+from sqlmesh_dag_generator.config.generation import ModelChecks
 from sqlmesh_dag_generator.config.section import airflow_id
-from sqlmesh_dag_generator.errors import SQLMeshDagError
+from sqlmesh_dag_generator.errors import ProjectError, SQLMeshDagError
 from sqlmesh_dag_generator.graph.files import LOCKING_STORES, absolute, project_files
-from sqlmesh_dag_generator.graph.model import Lineage, Model, reach
+from sqlmesh_dag_generator.graph.model import IntervalUnit, Lineage, Model, reach
 from sqlmesh_dag_generator.project.workspace import Workspace, project_of
-from sqlmesh_dag_generator.runners.factory import check_runner
+from sqlmesh_dag_generator.runners.base import check_runner
 
 
 @dataclass
@@ -72,17 +76,15 @@ def _examine_project(workspace: Workspace, report: Report) -> None:
         workspace.inventory.selector.check_named()
     with report.catching():
         models = workspace.models
-    report.problems += model_checks.broken_rules(models.values(), settings.model_checks)
-    report.problems += model_checks.missing_merges(models.values())
+    report.problems += broken_rules(models.values(), settings.model_checks)
+    report.problems += missing_merges(models.values())
     report.problems += _without_start(models.values(), graph.lineage)
     if settings.upstream_coverage != "strict":
         report.problems += _outrunning_parents(models.values(), graph.lineage)
 
     inventory = workspace.inventory
     fix = "Rename one of them, so that each task's id is its model's name."
-    report.problems += [
-        (clash, fix) for clash in model_checks.id_clashes(inventory.ids, models.values())
-    ]
+    report.problems += [(clash, fix) for clash in id_clashes(inventory.ids, models.values())]
     if not config.dag_groups:
         _lay_out(inventory, config, inventory.in_order(models), None, report)
     else:
@@ -109,7 +111,7 @@ def _lay_out(
         Blueprint(inventory, config, models, config.airflow.dag_id, False, neighbours)
     schedule = config.airflow.schedule_interval
     if isinstance(schedule, str) and schedule not in ("@once", "@continuous"):
-        report.notes += model_checks.too_coarse(models.values(), [(schedule, "UTC")])
+        report.notes += too_coarse(models.values(), [(schedule, "UTC")])
 
 
 def _state_store(workspace: Workspace, report: Report) -> None:
@@ -187,3 +189,64 @@ def _stray_external_models(roots: Iterable[str]) -> list[tuple[str, str]]:
                     )
                 )
     return strays
+
+
+def broken_rules(models: Iterable[Model], checks: ModelChecks) -> list[tuple[str, str]]:
+    finest = checks.full_min_interval and IntervalUnit(checks.full_min_interval)
+    problems = []
+    for model in models:
+        unit = model.interval_unit
+        if checks.require_explicit_start and model.is_incremental and not model.start:
+            problems.append(
+                (
+                    f"{model.display_name} has no start (model_checks.require_explicit_start).",
+                    f"Add `start '<date>'` to {model.home}, or to model_defaults.",
+                )
+            )
+        if finest and unit and model.kind == "FULL" and unit.minutes < finest.minutes:
+            problems.append(
+                (
+                    f"{model.display_name} is rebuilt in full every {unit.name}, more often than "
+                    f"every {finest.name} (model_checks.full_min_interval).",
+                    f"Give it a coarser cron or an incremental kind in {model.home}.",
+                )
+            )
+    return problems
+
+
+def missing_merges(models: Iterable[Model]) -> list[tuple[str, str]]:
+    return [
+        (
+            f"{model.display_name} has when_matched or merge_filter, and its engine cannot MERGE, "
+            "so its task will fail.",
+            f"Remove the clause from {model.home}; on Redshift, set enable_merge: true.",
+        )
+        for model in models
+        if model.needs_missing_merge
+    ]
+
+
+def id_clashes(ids: TaskIds, models: Iterable[Model]) -> list[str]:
+    shown = {name for model in models for name in (model.name, *model.dependencies)}
+    return [
+        describe_clash(task_id, names)
+        for task_id, names in sorted(ids.clashes.items())
+        if shown.intersection(names)
+    ]
+
+
+def too_coarse(models: Iterable[Model], cadence: list[Cron] | timedelta | None) -> list[str]:
+    # Several crons are a timetable that was made to fit.
+    if not cadence or (isinstance(cadence, list) and len(cadence) > 1):
+        return []
+    found = complaint(cadence[0] if isinstance(cadence, list) else cadence, models)
+    return [found] if found else []
+
+
+def warnings_about(blueprint: Blueprint, cadence: list[Cron] | timedelta | None) -> list[str]:
+    """What a parse warns of. A broken rule of `model_checks` is an error."""
+    models = blueprint.models.values()
+    if broken := broken_rules(models, blueprint.config.generation.model_checks):
+        raise ProjectError("\n".join(" ".join(problem) for problem in broken))
+    merges = [" ".join(problem) for problem in missing_merges(models)]
+    return [*id_clashes(blueprint.inventory.ids, models), *merges, *too_coarse(models, cadence)]

@@ -10,8 +10,7 @@ from typing import Any
 
 from sqlmesh_dag_generator.blueprint.ids import TaskIds
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
-from sqlmesh_dag_generator.cache.deployed import DeployedGraphCache
-from sqlmesh_dag_generator.cache.graphs import GraphCache
+from sqlmesh_dag_generator.cache.graphs import DeployedGraphCache, GraphCache
 from sqlmesh_dag_generator.common.formatting import unquoted
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.config.section import is_template

@@ -5,8 +5,7 @@ from dataclasses import field
 from typing import Any, Generic, Optional
 
 from sqlmesh_dag_generator.protocol import results
-from sqlmesh_dag_generator.protocol.messages import Message
-from sqlmesh_dag_generator.protocol.record import record
+from sqlmesh_dag_generator.protocol.messages import Message, record
 from sqlmesh_dag_generator.protocol.results import R
 
 #: A model's data hash and metadata hash, by name, as the project's files have them.

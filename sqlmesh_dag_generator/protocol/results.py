@@ -5,8 +5,7 @@ from datetime import datetime
 from enum import Enum
 from typing import Any, Optional, TypeVar
 
-from sqlmesh_dag_generator.protocol.messages import Failure, Message, ModelState
-from sqlmesh_dag_generator.protocol.record import record
+from sqlmesh_dag_generator.protocol.messages import Failure, Message, ModelState, record
 
 Spans = list[tuple[int, int]]
 #: The loads that a task is to announce for one model, by channel.

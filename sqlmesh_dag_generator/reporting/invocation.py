@@ -20,8 +20,14 @@ from sqlmesh_dag_generator.protocol.messages import (
     new_id,
     resource_id,
 )
-from sqlmesh_dag_generator.reporting.events import Stream, View, bounded_context, log_as_json
-from sqlmesh_dag_generator.reporting.sinks import close_sinks, open_sink
+from sqlmesh_dag_generator.reporting.events import (
+    Stream,
+    View,
+    bounded_context,
+    close_sinks,
+    log_as_json,
+    open_sink,
+)
 from sqlmesh_dag_generator.reporting.story import Story
 
 

@@ -1,8 +1,9 @@
-"""Asks the engine one thing through a runner, and waits where a timeout or a kill can reach."""
+"""Chooses a runner, asks the engine through it, and waits where a timeout or a kill can reach."""
 
 from __future__ import annotations
 
 import logging
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,9 +13,10 @@ from dataclasses import replace
 from typing import Any
 
 from sqlmesh_dag_generator import errors
+from sqlmesh_dag_generator.config.execution import ExecutionConfig
 from sqlmesh_dag_generator.protocol import GRACE_SECONDS
-from sqlmesh_dag_generator.protocol.messages import Failure, Logged, Message, Open, Send
-from sqlmesh_dag_generator.protocol.requests import Request
+from sqlmesh_dag_generator.protocol.messages import Failure, Logged, Message, Open, Project, Send
+from sqlmesh_dag_generator.protocol.requests import CheckEngine, Request
 from sqlmesh_dag_generator.protocol.results import ModelResult, Outcome, R, Result
 
 log = logging.getLogger(__name__)
@@ -87,3 +89,41 @@ def result_of(outcome: Outcome) -> ModelResult:
 
 def error_of(failure: Failure) -> errors.SQLMeshDagError:
     return getattr(errors, failure.fault.value)(failure.text)
+
+
+def runner_for(settings: ExecutionConfig, owner: str | None = None) -> Runner:
+    """`owner` stands for the task, so that a later try finds a pod that an earlier one left."""
+    if settings.pod:
+        from sqlmesh_dag_generator.runners.pod import PodRunner
+
+        return PodRunner(settings.pod, owner or os.urandom(16).hex())
+    return local_runner(settings.interpreter)
+
+
+def local_runner(python: list[str], quotes_project: bool = True) -> Runner:
+    if python:
+        from sqlmesh_dag_generator.runners.remote import SubprocessRunner
+
+        return SubprocessRunner(python, quotes_project)
+    from sqlmesh_dag_generator.runners.thread import ThreadRunner
+
+    return ThreadRunner()
+
+
+def require_sendable(settings: ExecutionConfig, project: Project) -> None:
+    if settings.is_remote:
+        from sqlmesh_dag_generator.runners.remote import require_plain
+
+        require_plain(project)
+
+
+def check_runner(settings: ExecutionConfig, project: Project) -> None:
+    """Raises what a task would, as far as that can be known without starting a pod."""
+    require_sendable(settings, project)
+    if settings.pod:
+        from sqlmesh_dag_generator.runners import pod
+
+        pod.pod_spec(settings.pod, {})
+        pod.kubernetes_hook()
+    if settings.python:
+        ask(local_runner(settings.interpreter), Open(project), CheckEngine())

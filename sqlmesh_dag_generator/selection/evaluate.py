@@ -12,8 +12,15 @@ from sqlmesh_dag_generator.common.formatting import did_you_mean, unquoted
 from sqlmesh_dag_generator.errors import SelectionError
 from sqlmesh_dag_generator.graph.model import Lineage, Model, reach
 from sqlmesh_dag_generator.selection.methods import METHOD_NAMES, METHODS
-from sqlmesh_dag_generator.selection.named import MAX_DEPTH, read_named
-from sqlmesh_dag_generator.selection.parse import Difference, Expression, Term, Union, parse
+from sqlmesh_dag_generator.selection.parse import (
+    MAX_DEPTH,
+    Difference,
+    Expression,
+    Term,
+    Union,
+    parse,
+    read_named,
+)
 
 log = logging.getLogger(__name__)
 

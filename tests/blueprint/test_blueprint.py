@@ -11,8 +11,8 @@ from sqlmesh_dag_generator.blueprint.groups import Split
 from sqlmesh_dag_generator.blueprint.ids import TaskIds
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
 from sqlmesh_dag_generator.blueprint.layout import Role
-from sqlmesh_dag_generator.blueprint.model_checks import warnings_about
 from sqlmesh_dag_generator.graph.model import Lineage, Model
+from sqlmesh_dag_generator.project.validation import warnings_about
 from tests.support.graphs import blueprint, configured, edges, fqn, graph, model, tables
 
 CHAIN = graph(model("a", "raw.feed"), model("b", "a"), model("c", "b", audits=["not_null"]))

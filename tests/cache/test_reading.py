@@ -192,7 +192,7 @@ def test_a_refresh_that_dies_is_reported_and_not_started_by_every_parse(duck, ca
     project.generator()
     started = []
     monkeypatch.setattr(
-        "sqlmesh_dag_generator.cache.rebuild.Rebuild.spawn", lambda j: started.append(j)
+        "sqlmesh_dag_generator.cache.store.Rebuild.spawn", lambda j: started.append(j)
     )
 
     def parse():

@@ -18,7 +18,7 @@ from sqlmesh_dag_generator import (
     register_credential_resolver,
     resolve_credentials,
 )
-from sqlmesh_dag_generator.connections.types import MAPPINGS
+from sqlmesh_dag_generator.connections.resolvers import MAPPINGS
 from tests.engine.test_deploy import as_airflow_connection
 from tests.support.projects import BY_TIME, HOURS, Project, ticks
 from tests.support.servers import PASSWORD, free_port

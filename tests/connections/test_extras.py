@@ -11,8 +11,7 @@ from sqlmesh.core.config.connection import CONNECTION_CONFIG_TO_TYPE, parse_conn
 
 from sqlmesh_dag_generator import ConfigError, RunError, resolve_credentials
 from sqlmesh_dag_generator.airflow_compat import DAG
-from sqlmesh_dag_generator.connections.resolvers import for_work, look_up
-from sqlmesh_dag_generator.connections.types import MAPPINGS
+from sqlmesh_dag_generator.connections.resolvers import MAPPINGS, for_work, look_up
 from tests.support.projects import moment, ticks
 
 #: The extras that each provider documents or reads, in the version named, by what becomes of them.

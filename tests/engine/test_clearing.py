@@ -2,7 +2,7 @@
 
 import pytest
 
-from sqlmesh_dag_generator.engine.handlers import restate
+from sqlmesh_dag_generator.engine.handlers import maintenance
 from sqlmesh_dag_generator.errors import RunError
 from tests.support.projects import IN_WINDOW, carries, feed, moment
 
@@ -101,7 +101,7 @@ def test_a_clear_that_could_not_begin_is_not_turned_green_by_a_retry(ran, monkey
         raise RunError("State is down.")
 
     project, run = ran(on_clear="restate", default_args={"retries": 1, "retry_delay": 0})
-    monkeypatch.setattr(restate, "mark_pending", refuse)
+    monkeypatch.setattr(maintenance, "mark_pending", refuse)
 
     assert run.clear(run.id("m_a")).state_of("m_a") == "failed"
     assert "Nothing was reloaded. Clear the task again." in run.error("m_a")

@@ -305,7 +305,7 @@ def test_a_plan_killed_half_way_is_completed_by_its_retry(slow, clock):
 def test_a_tasks_state_queries_and_snapshots_do_not_grow_with_the_project(duck, monkeypatch):
     from sqlmesh.core.engine_adapter.base import EngineAdapter
 
-    from sqlmesh_dag_generator.engine.internals import state
+    from sqlmesh_dag_generator.engine.internals import context as state
     from tests.support.projects import reads
 
     def cost(length):

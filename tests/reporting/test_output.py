@@ -13,7 +13,7 @@ from sqlmesh_dag_generator import (
     observer_scope,
     update_execution,
 )
-from sqlmesh_dag_generator.airflow.lineage import dataset_name, namespace
+from sqlmesh_dag_generator.airflow.telemetry import dataset_name, namespace
 from sqlmesh_dag_generator.blueprint.cards import text
 from sqlmesh_dag_generator.cli import main
 from sqlmesh_dag_generator.graph.model import Model

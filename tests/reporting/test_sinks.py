@@ -4,9 +4,8 @@ import threading
 import time
 
 from sqlmesh_dag_generator.config.observer import SinkConfig
-from sqlmesh_dag_generator.reporting.events import Stream
+from sqlmesh_dag_generator.reporting.events import QUEUE_SIZE, Sink, Stream, open_sink
 from sqlmesh_dag_generator.reporting.invocation import MAX_TOTAL_BYTES, CommandOutput
-from sqlmesh_dag_generator.reporting.sinks import QUEUE_SIZE, Sink, open_sink
 
 
 def append_many(path):

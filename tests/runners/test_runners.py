@@ -304,8 +304,8 @@ TASK = """
 import json, sys
 from sqlmesh_dag_generator.config import ExecutionConfig
 from sqlmesh_dag_generator.protocol import messages, requests
-from sqlmesh_dag_generator.runners import base, factory
-runner = factory.runner_for(ExecutionConfig(**json.loads(sys.argv[2])), owner="one-task")
+from sqlmesh_dag_generator.runners import base
+runner = base.runner_for(ExecutionConfig(**json.loads(sys.argv[2])), owner="one-task")
 request = requests.Load(['"wh"."m"."a"'], requests.Window(1772496000000), requests.Policy())
 base.ask(runner, messages.Open(messages.Project((sys.argv[1],))), request)
 """
@@ -332,11 +332,11 @@ def test_the_engine_dies_with_its_task_even_after_kill_9(duck, execution, reques
         from sqlmesh_dag_generator.config import ExecutionConfig
         from sqlmesh_dag_generator.protocol import messages, requests
         from sqlmesh_dag_generator.protocol.messages import Project
-        from sqlmesh_dag_generator.runners import base, factory
+        from sqlmesh_dag_generator.runners import base
 
         pods = request.getfixturevalue("node").pods
         wait_until(lambda: pods()[0].status.container_statuses[0].state.terminated)
-        next_try = factory.runner_for(ExecutionConfig(**execution), owner="one-task")
+        next_try = base.runner_for(ExecutionConfig(**execution), owner="one-task")
         base.ask(next_try, messages.Open(Project(("/",))), requests.CheckEngine())
     wait_until(lambda: not is_alive(child), seconds=10)
 

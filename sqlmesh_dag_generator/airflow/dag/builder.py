@@ -7,24 +7,23 @@ from collections import Counter
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator.airflow.dag.settings import supported, task_defaults
 from sqlmesh_dag_generator.airflow.operators import deploy, lifecycle, maintenance
 from sqlmesh_dag_generator.airflow.operators.model import (
     SQLMeshModelOperator,
     SQLMeshPlaceholderOperator,
 )
-from sqlmesh_dag_generator.airflow.run import narrowing
-from sqlmesh_dag_generator.airflow.run.conf import add_form
+from sqlmesh_dag_generator.airflow.run.conf import NARROWING_FORM, add_form
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline, SQLMeshTask, our_tasks
 from sqlmesh_dag_generator.airflow.sensors.source import SQLMeshSourceSensor
 from sqlmesh_dag_generator.airflow_compat import DAG
+from sqlmesh_dag_generator.blueprint.arguments import shared_arguments
 from sqlmesh_dag_generator.blueprint.cards import helper_card, model_card, short_kind
-from sqlmesh_dag_generator.blueprint.layout import AFTER_SKIPS, Blueprint, Role, Task
-from sqlmesh_dag_generator.blueprint.model_checks import warnings_about
-from sqlmesh_dag_generator.blueprint.overrides import shared_arguments
-from sqlmesh_dag_generator.blueprint.task_groups import group_ids
+from sqlmesh_dag_generator.blueprint.layout import AFTER_SKIPS, Blueprint, Role, Task, group_ids
 from sqlmesh_dag_generator.common.formatting import listed
+from sqlmesh_dag_generator.config import AirflowConfig
+from sqlmesh_dag_generator.config.section import with_callbacks
 from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.project.validation import warnings_about
 from sqlmesh_dag_generator.project.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -137,7 +136,7 @@ class Builder:
             loader, loaded = (operators[key] for key in blueprint.keys(Role.LOAD, Role.LOADED))
             loader.tie(loaded)
         # Last, because each new task copies the DAG's params.
-        add_form(self._dag, narrowing.FORM)
+        add_form(self._dag, NARROWING_FORM)
         for key in blueprint.keys(Role.PLAN_APPLY):
             add_form(self._dag, operators[key].form())
         if self._settings.max_parallel_tasks:
@@ -314,3 +313,21 @@ def _join(
                 task.set_upstream(writer)
                 if writing.config.generation.mark_skipped:
                     task.trigger_rule = type(task.trigger_rule)(AFTER_SKIPS)
+
+
+def task_defaults(settings: AirflowConfig) -> dict[str, Any]:
+    """For the tasks that do work. A callback would cost a placeholder a worker."""
+    arguments = {
+        "on_failure_callback": settings.on_failure_callback,
+        "on_success_callback": settings.on_success_callback,
+        "sla": settings.sla,
+    }
+    return supported(with_callbacks({key: value for key, value in arguments.items() if value}))
+
+
+def supported(arguments: dict[str, Any]) -> dict[str, Any]:
+    gone = arguments.keys() & {"sla", "sla_miss_callback"}
+    if not gone or not compat.is_airflow_3():
+        return arguments
+    log.warning("Airflow 3 has no SLAs, so %s does nothing. Use fail_if_late_minutes.", min(gone))
+    return {key: value for key, value in arguments.items() if key not in gone}

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import logging
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator.airflow.dag.builder import Builder
-from sqlmesh_dag_generator.airflow.dag.settings import new_dag, task_defaults
+from sqlmesh_dag_generator.airflow.dag.builder import Builder, supported, task_defaults
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator
 from sqlmesh_dag_generator.airflow.operators.lifecycle import SQLMeshStartOperator
 from sqlmesh_dag_generator.airflow.operators.loading import LoadingOperator
@@ -16,17 +16,24 @@ from sqlmesh_dag_generator.airflow.run.conf import add_form
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline
 from sqlmesh_dag_generator.airflow_compat import DAG
 from sqlmesh_dag_generator.blueprint import ids
+from sqlmesh_dag_generator.blueprint.arguments import (
+    asset_uri,
+    default_arguments,
+    shared_arguments,
+    triggers_by_model,
+    whole_dag_trigger,
+)
 from sqlmesh_dag_generator.blueprint.cards import DAG_HEADING, dag_card, helper_card
 from sqlmesh_dag_generator.blueprint.groups import Split, schedule_of
 from sqlmesh_dag_generator.blueprint.layout import Blueprint, Neighbours
-from sqlmesh_dag_generator.blueprint.overrides import shared_arguments
-from sqlmesh_dag_generator.blueprint.triggers import asset_uri, triggers_by_model, whole_dag_trigger
-from sqlmesh_dag_generator.config import DAGGeneratorConfig
+from sqlmesh_dag_generator.common.ticks import Ticks
+from sqlmesh_dag_generator.config import AirflowConfig, DAGGeneratorConfig
+from sqlmesh_dag_generator.config.section import airflow_id, with_callbacks
 from sqlmesh_dag_generator.errors import ConfigError, SQLMeshDagError
 from sqlmesh_dag_generator.graph.files import absolute
 from sqlmesh_dag_generator.graph.model import Model
 from sqlmesh_dag_generator.project.workspace import Workspace, project_of
-from sqlmesh_dag_generator.runners.factory import require_sendable
+from sqlmesh_dag_generator.runners.base import require_sendable
 
 log = logging.getLogger(__name__)
 
@@ -167,3 +174,32 @@ def _announcements(workspace: Workspace) -> tuple[dict[str, str], list[_Trigger]
             dag_id = own.airflow.dag_id
             triggers.append((list(models), dag_id, whole_dag_trigger(settings, dag_id)))
     return uris, sorted(triggers, key=lambda trigger: trigger[1])
+
+
+#: Fixed, since a start that moved would make a new DAG version on every parse.
+_DEFAULT_START = datetime(2024, 1, 1, tzinfo=timezone.utc)
+
+
+def as_schedule(schedule: Any) -> Any:
+    if not isinstance(schedule, Ticks):
+        return schedule
+    from sqlmesh_dag_generator.airflow.timetable import SQLMeshTimetable
+
+    return SQLMeshTimetable(schedule.crons)
+
+
+def new_dag(settings: AirflowConfig, schedule: Any, card: str | None) -> Any:
+    default_args = with_callbacks(default_arguments(settings.default_args))
+    on_miss = with_callbacks({"sla_miss_callback": settings.sla_miss_callback})
+    return compat.DAG(
+        dag_id=airflow_id(settings.dag_id),
+        description=settings.description,
+        schedule=as_schedule(schedule),
+        start_date=settings.start_date or default_args.get("start_date") or _DEFAULT_START,
+        catchup=settings.catchup,
+        max_active_runs=settings.max_active_runs,
+        default_args=supported(default_args),
+        tags=list(settings.tags),
+        doc_md=card,
+        **supported(on_miss if settings.sla_miss_callback else {}),
+    )

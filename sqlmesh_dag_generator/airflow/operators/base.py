@@ -14,16 +14,16 @@ from typing import Any
 from jinja2 import TemplateError
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator.airflow.dag.settings import with_callbacks
 from sqlmesh_dag_generator.airflow.hooks.sqlmesh import SQLMeshHook, workspace_for
-from sqlmesh_dag_generator.airflow.metrics import report_metrics
 from sqlmesh_dag_generator.airflow.run.conf import Field
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline, SQLMeshTask
 from sqlmesh_dag_generator.airflow.run.status_xcom import StatusNotes
 from sqlmesh_dag_generator.airflow.run.xcom import storable
+from sqlmesh_dag_generator.airflow.telemetry import report_metrics
 from sqlmesh_dag_generator.airflow_compat import BaseOperator, Context
 from sqlmesh_dag_generator.config import DAGGeneratorConfig, ExecutionConfig
-from sqlmesh_dag_generator.config.section import as_list, is_callback, is_template
+from sqlmesh_dag_generator.config.section import as_list, is_callback, is_template, with_callbacks
+from sqlmesh_dag_generator.config.sqlmesh import is_prod
 from sqlmesh_dag_generator.errors import ConfigError, PermanentError, SQLMeshDagError
 from sqlmesh_dag_generator.graph.files import digest
 from sqlmesh_dag_generator.protocol.messages import Message, Send
@@ -34,7 +34,7 @@ from sqlmesh_dag_generator.reporting.incidents import Incidents
 from sqlmesh_dag_generator.reporting.invocation import Invocation, watch
 from sqlmesh_dag_generator.reporting.results import values_of
 from sqlmesh_dag_generator.reporting.story import Story
-from sqlmesh_dag_generator.runners.factory import runner_for
+from sqlmesh_dag_generator.runners.base import runner_for
 
 log = logging.getLogger(__name__)
 
@@ -312,3 +312,35 @@ def hidden(records: list[Any]) -> list[dict[str, Any]]:
         {key: compat.redact(v) if key in ("message", "statement") else v for key, v in each.items()}
         for each in records
     ]
+
+
+class InEnvironment(SQLMeshOperator):
+    """Takes `environment`, which replaces the generator's."""
+
+    template_fields: Sequence[str] = (*SQLMeshOperator.template_fields, "environment")
+
+    def __init__(self, **kwargs: Any) -> None:
+        # Not in the signature, where Airflow would fill it from default_args meant for others.
+        environment = kwargs.pop("environment", None)
+        super().__init__(**kwargs)
+        if environment is not None and not (isinstance(environment, str) and environment.strip()):
+            raise ConfigError(f"{self.task_id}: environment should be an environment's name.")
+        self.environment = self._written_environment = environment
+
+    @property
+    def is_dev(self) -> bool:
+        """Whether it was given a virtual environment."""
+        return not is_prod(self._written_environment or "")
+
+    def _environment(self) -> str:
+        written = self._written_environment
+        if not written:
+            return super()._environment()
+        name = str(self.environment).strip()
+        if is_template(written) and (is_prod(name) or name == "None"):
+            raise ConfigError(
+                f'Nothing was done: environment is "{written}", which renders as '
+                f"{'prod' if name.lower() == 'prod' else 'nothing'} in this run. A template may "
+                "name a virtual environment only; check the run's conf."
+            )
+        return name

@@ -1,17 +1,22 @@
-"""The tasks of a deploy: unit tests, lint, and plan/apply."""
+"""The tasks of a deploy: unit tests, lint, plan and apply, and expiring an environment."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
-from sqlmesh_dag_generator.airflow.operators.environment import InEnvironment
-from sqlmesh_dag_generator.airflow.run.conf import Conf, Field, require_rendered, switch
-from sqlmesh_dag_generator.airflow.run.narrowing import is_narrowed
+from sqlmesh_dag_generator.airflow.operators.base import InEnvironment, SQLMeshOperator, TaskAttempt
+from sqlmesh_dag_generator.airflow.run.conf import (
+    Conf,
+    Field,
+    is_narrowed,
+    require_rendered,
+    switch,
+)
 from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph
+from sqlmesh_dag_generator.config.sqlmesh import is_prod
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.protocol.requests import Deploy, Lint, RunTests
+from sqlmesh_dag_generator.protocol.requests import Deploy, ExpireEnvironment, Lint, RunTests
 from sqlmesh_dag_generator.protocol.results import Reason, Result
 
 
@@ -171,3 +176,29 @@ class SQLMeshLintOperator(SQLMeshOperator):
     def work(self, attempt: TaskAttempt) -> Result:
         names = self.pipeline.workspace.inventory.selector.find(self.models) if self.models else ()
         return attempt.perform(Lint(sorted(names), self.raise_on_error))
+
+
+class SQLMeshInvalidateOperator(InEnvironment):
+    """Expires a virtual environment, which the next janitor then removes.
+
+    It also takes `project_path` and the other arguments of `SQLMeshOperator`.
+
+    :param environment: The environment to expire, which is never prod. It is a template field.
+    """
+
+    command = "invalidate"
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._refuse_prod(self.environment or self.sqlmesh_environment)
+
+    def work(self, attempt: TaskAttempt) -> Result:
+        self._refuse_prod(self._environment())
+        return attempt.perform(ExpireEnvironment())
+
+    def _refuse_prod(self, name: str) -> None:
+        if is_prod(name):
+            raise ConfigError(
+                f"{self.task_id} never expires prod. Give it the environment to expire, such as "
+                'environment="pr_{{ params.pr }}".'
+            )

@@ -9,13 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
-from sqlmesh_dag_generator.airflow.operators.environment import InEnvironment
+from sqlmesh_dag_generator.airflow.operators.base import InEnvironment, SQLMeshOperator, TaskAttempt
 from sqlmesh_dag_generator.airflow.operators.maintenance import OnRequest
 from sqlmesh_dag_generator.airflow.operators.model import OTHER_DAG_MINUTES, gave_up_on_dags
-from sqlmesh_dag_generator.airflow.run import narrowing
 from sqlmesh_dag_generator.airflow.run.assets import announce, receipts
-from sqlmesh_dag_generator.airflow.run.conf import Conf, Field, require_rendered
+from sqlmesh_dag_generator.airflow.run.conf import NARROWING_FORM, Conf, Field, require_rendered
 from sqlmesh_dag_generator.airflow.run.pipeline import first_try, has_waited, reschedule
 from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph
 from sqlmesh_dag_generator.airflow.sensors.source import look_at
@@ -101,7 +99,7 @@ class SQLMeshRunOperator(InEnvironment, LoadingOperator):
         return self._models() if self._is_fixed and not self.is_dev else []
 
     def form(self) -> Mapping[str, Field]:
-        return narrowing.FORM
+        return NARROWING_FORM
 
     def execute(self, context: Context) -> Any:
         self._waits = False

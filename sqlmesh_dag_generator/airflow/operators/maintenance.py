@@ -1,23 +1,28 @@
-"""The tasks that an operations team runs: audit, janitor and health check."""
+"""The tasks that an operations team runs: audit, janitor, health check and status."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
-from sqlmesh_dag_generator.airflow.operators.environment import InEnvironment
+from sqlmesh_dag_generator.airflow.operators.base import InEnvironment, SQLMeshOperator, TaskAttempt
 from sqlmesh_dag_generator.airflow.run.conf import Conf, Field
 from sqlmesh_dag_generator.common import times
-from sqlmesh_dag_generator.common.formatting import listed
-from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.common.formatting import counted, listed, so_many
+from sqlmesh_dag_generator.errors import ConfigError, RunError
+from sqlmesh_dag_generator.freshness import report as status
 from sqlmesh_dag_generator.protocol.requests import (
     CheckHealth,
     CleanUp,
+    Policy,
+    ReadStatus,
     RunAudits,
     Window,
 )
 from sqlmesh_dag_generator.protocol.results import Reason, Result
+
+log = logging.getLogger(__name__)
 
 
 class OnRequest(SQLMeshOperator):
@@ -182,3 +187,40 @@ class SQLMeshHealthCheckOperator(SQLMeshOperator):
     def work(self, attempt: TaskAttempt) -> Result:
         # Before a plan task, or the first deploy could never happen.
         return attempt.perform(CheckHealth(require_deployed=not self.pipeline.plan_task))
+
+
+class SQLMeshStatusOperator(SQLMeshOperator):
+    """Logs and returns how far each model is loaded, and why it is behind.
+
+    It also takes `project_path` and the other arguments of `SQLMeshOperator`.
+
+    :param fail_if_behind: Fails the task if any model is behind, or is not deployed.
+    """
+
+    command = "status"
+
+    def __init__(self, *, fail_if_behind: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.fail_if_behind = fail_if_behind
+        self._entries: list[dict[str, Any]] = []
+
+    def values(self, result: Result) -> dict[str, Any]:
+        behind = len(status.behind(self._entries))
+        return {**super().values(result), "behind": behind, "models": self._entries}
+
+    def work(self, attempt: TaskAttempt) -> Result:
+        workspace, now = self.pipeline.workspace, times.now()
+        models = {name: model for name, model in workspace.models.items() if model.has_intervals}
+        found = attempt.perform(
+            ReadStatus(list(models), Window(now), Policy(), workspace.definitions)
+        )
+        self._entries = status.entries_of(models, found, now)
+        log.info("%s", "\n".join([status.LEGEND, *status.lines_of(self._entries, now)]))
+        if not found.finalized:
+            log.warning("%s", status.UNFINISHED)
+        if not (behind := status.behind(self._entries)):
+            return Result(f"All is current: {counted(len(models), 'model')}.")
+        summary = f"{so_many(len(behind), len(models), 'model')} behind: {listed(behind)}."
+        if self.fail_if_behind:
+            raise RunError(summary)
+        return Result(summary)

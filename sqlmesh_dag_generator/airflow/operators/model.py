@@ -9,12 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator.airflow.lineage import Findings, operator_lineage
-from sqlmesh_dag_generator.airflow.metrics import report_lateness
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
 from sqlmesh_dag_generator.airflow.run.assets import Announcements, announce, receipts
-from sqlmesh_dag_generator.airflow.run.earlier import EarlierLoads
 from sqlmesh_dag_generator.airflow.run.pipeline import (
+    EarlierLoads,
     SQLMeshTask,
     first_try,
     has_waited,
@@ -22,6 +20,7 @@ from sqlmesh_dag_generator.airflow.run.pipeline import (
     reschedule,
 )
 from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph
+from sqlmesh_dag_generator.airflow.telemetry import Findings, operator_lineage, report_lateness
 from sqlmesh_dag_generator.airflow_compat import Context, EmptyOperator
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import duration, listed, nothing_done, other_dags

@@ -10,7 +10,6 @@ from datetime import timedelta
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator.airflow.lineage import Findings
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
 from sqlmesh_dag_generator.airflow.operators.model import SQLMeshModelOperator
 from sqlmesh_dag_generator.airflow.run.assets import (
@@ -29,6 +28,7 @@ from sqlmesh_dag_generator.airflow.run.pipeline import SQLMeshTask, our_tasks, r
 from sqlmesh_dag_generator.airflow.run.reporter import Reporter
 from sqlmesh_dag_generator.airflow.run.reports import Inbox, Report
 from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph, settings_of
+from sqlmesh_dag_generator.airflow.telemetry import Findings
 from sqlmesh_dag_generator.airflow_compat import Context
 from sqlmesh_dag_generator.blueprint.layout import AFTER_SKIPS
 from sqlmesh_dag_generator.common import times

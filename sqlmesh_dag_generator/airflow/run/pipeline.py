@@ -11,18 +11,20 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.run.assets import Announcement
-from sqlmesh_dag_generator.airflow.run.narrowing import Narrowing, narrowing_of, require_matches
+from sqlmesh_dag_generator.airflow.run.conf import Narrowing, narrowing_of, require_matches
 from sqlmesh_dag_generator.airflow.run.xcom import stored_by
 from sqlmesh_dag_generator.airflow_compat import DAG, Context
 from sqlmesh_dag_generator.blueprint.inventory import watched_sources
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.ticks import Cron, Ticks
+from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.config.generation import SourceConfig
 from sqlmesh_dag_generator.graph.files import digest
 from sqlmesh_dag_generator.graph.model import reach
 from sqlmesh_dag_generator.project.workspace import Workspace
 from sqlmesh_dag_generator.protocol.requests import Bound, Policy, StartRun, Window
+from sqlmesh_dag_generator.protocol.results import ModelResult, Status
 
 if TYPE_CHECKING:
     from sqlmesh_dag_generator.airflow_compat import BaseOperator as _Operator
@@ -228,3 +230,51 @@ def reschedule(context: Context) -> NoReturn:
     now = datetime.now(timezone.utc)
     pause = (now - (context["dag_run"].start_date or now)) / 10
     raise compat.AirflowRescheduleException(now + min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+
+
+class EarlierLoads:
+    """Each XCom is pulled once, and only if it is needed."""
+
+    def __init__(self, pipeline: Pipeline, context: Context) -> None:
+        self._pipeline, self._context = pipeline, context
+
+    @cached_property
+    def at_start(self) -> Mapping[str, Any]:
+        return self._pipeline.at_start(self._context)
+
+    @cached_property
+    def _by_plan(self) -> Mapping[str, Any]:
+        plan = stored_by(self._pipeline.plan_task, self._context)
+        return plan["backfill"] if plan.get("status") == Status.APPLIED else {}
+
+    @cached_property
+    def _by_recovery(self) -> Mapping[str, Any]:
+        has_worked = self.at_start.get("recoverable")
+        task = self._pipeline.recovery_task if has_worked else None
+        return stored_by(task, self._context).get("models", {})
+
+    def lines(self, result: ModelResult) -> list[str]:
+        """For the model's log."""
+        pipeline, lines, known = self._pipeline, [], list(result.intervals or ())
+        for task_id, loaded in (
+            (pipeline.plan_task, self._by_plan),
+            (pipeline.recovery_task, self._by_recovery),
+        ):
+            if spans := times.read_spans(loaded.get(result.model, ())):
+                known += spans
+                lines.append(
+                    f"Earlier in this run, {task_id} loaded {times.describe(spans)}. "
+                    "That task's log has the details."
+                )
+        # A model that waits has not loaded its lookback again, and yet does not lack that time.
+        if not result.can_wait and (rest := times.subtract(self._filled(result), known)):
+            lines.append(
+                f"Since this run began, {times.describe(rest)} was loaded by an earlier try, by "
+                "another run, or by the task of a model that reads this one. The log of that task "
+                f'has the line "Loading … of {pipeline.workspace.name_of(result.model)}".'
+            )
+        return lines
+
+    def _filled(self, result: ModelResult) -> list[Span]:
+        was_missing = times.read_spans(self.at_start.get("due", {}).get(result.model, ()))
+        return times.subtract(was_missing, result.missing)

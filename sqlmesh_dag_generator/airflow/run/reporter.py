@@ -11,11 +11,10 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator.airflow.lineage import Findings
-from sqlmesh_dag_generator.airflow.metrics import report_lateness
 from sqlmesh_dag_generator.airflow.operators.base import TaskAttempt, callback_for, hidden
-from sqlmesh_dag_generator.airflow.run.earlier import EarlierLoads
+from sqlmesh_dag_generator.airflow.run.pipeline import EarlierLoads
 from sqlmesh_dag_generator.airflow.run.reports import Outbox, Report
+from sqlmesh_dag_generator.airflow.telemetry import Findings, report_lateness
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.protocol import wire
 from sqlmesh_dag_generator.protocol.messages import EngineEvent, Message, ModelLog, resource_id

@@ -17,8 +17,8 @@ from sqlmesh_dag_generator.engine.internals.context import (
     include_unmodified,
     limit_backfill,
 )
+from sqlmesh_dag_generator.engine.intervals.calendar import sending_states_after
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
-from sqlmesh_dag_generator.engine.intervals.state_updates import sending_states_after
 from sqlmesh_dag_generator.engine.plans.apply import (
     apply,
     changes_of,
@@ -27,8 +27,7 @@ from sqlmesh_dag_generator.engine.plans.apply import (
     log_plan,
     only_plan,
 )
-from sqlmesh_dag_generator.engine.plans.checkout import Checkout
-from sqlmesh_dag_generator.engine.plans.hold import reason_to_hold
+from sqlmesh_dag_generator.engine.plans.hold import Checkout, reason_to_hold
 from sqlmesh_dag_generator.engine.plans.policy import PlanPolicy
 from sqlmesh_dag_generator.engine.records.announcements import note_load
 from sqlmesh_dag_generator.engine.records.claims import ClaimReader, gated_elsewhere

@@ -23,7 +23,7 @@ from sqlmesh_dag_generator.engine.internals.context import (
     requirements,
 )
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
-from sqlmesh_dag_generator.engine.intervals.tables import is_blocking
+from sqlmesh_dag_generator.engine.intervals.planner import is_blocking
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.engine.session.opened_files import OpenedFiles
 from sqlmesh_dag_generator.errors import ProjectError

@@ -19,10 +19,10 @@ from sqlmesh_dag_generator.common.formatting import (
     so_many,
     unquoted,
 )
+from sqlmesh_dag_generator.engine.intervals.calendar import send_all_states
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.intervals.policy import Gap, GapAction
-from sqlmesh_dag_generator.engine.intervals.state_updates import send_all_states
 from sqlmesh_dag_generator.engine.records.announcements import open_loads
 from sqlmesh_dag_generator.engine.records.claims import record_claims
 from sqlmesh_dag_generator.engine.records.execution_time import clock, loaded_in

@@ -13,7 +13,7 @@ from sqlmesh.core.snapshot import DeployabilityIndex, Snapshot, SnapshotFingerpr
 
 from sqlmesh_dag_generator.common.formatting import unquoted
 from sqlmesh_dag_generator.common.gc_tuning import gc_paused
-from sqlmesh_dag_generator.engine.internals.state import fetch_snapshots
+from sqlmesh_dag_generator.engine.internals.context import fetch_snapshots
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import NotDeployed, RunError
 from sqlmesh_dag_generator.graph.model import SEE_THROUGH, inverted, reach

@@ -12,11 +12,10 @@ from sqlmesh.core.snapshot import Snapshot, SnapshotIntervals
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import listed
 from sqlmesh_dag_generator.common.times import Span
-from sqlmesh_dag_generator.engine.intervals.calendar import is_rebuilt_whole
+from sqlmesh_dag_generator.engine.intervals.calendar import is_rebuilt_whole, send_invalidated
 from sqlmesh_dag_generator.engine.intervals.deployment import display_name
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.intervals.policy import GapAction
-from sqlmesh_dag_generator.engine.intervals.state_updates import send_invalidated
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.graph.model import reach
 

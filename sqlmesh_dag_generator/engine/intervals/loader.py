@@ -13,6 +13,7 @@ from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import counted, without_ansi
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.batches import ModelScheduler, Redeployed, Tally
+from sqlmesh_dag_generator.engine.intervals.calendar import model_state
 from sqlmesh_dag_generator.engine.intervals.deployment import (
     Deployment,
     SharedDeployment,
@@ -23,7 +24,6 @@ from sqlmesh_dag_generator.engine.intervals.executor import Job
 from sqlmesh_dag_generator.engine.intervals.outcomes import ModelLoad
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.intervals.policy import GapAction
-from sqlmesh_dag_generator.engine.intervals.state_updates import model_state
 from sqlmesh_dag_generator.engine.records.claims import ClaimReader
 from sqlmesh_dag_generator.engine.records.execution_time import ExecutionTime, clock
 from sqlmesh_dag_generator.engine.session.context import Session

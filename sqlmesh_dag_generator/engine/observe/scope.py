@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, Optional
 
-from sqlmesh_dag_generator.common.observer_scope import users_observer
+from sqlmesh_dag_generator.common import users_observer
 from sqlmesh_dag_generator.engine.internals.observer import install_bridge, install_query_ids
 from sqlmesh_dag_generator.engine.observe import bridge
 

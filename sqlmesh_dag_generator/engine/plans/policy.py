@@ -11,8 +11,7 @@ from sqlmesh.utils.date import to_timestamp
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.calendar import is_rebuilt_whole
-from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
-from sqlmesh_dag_generator.engine.intervals.tables import has_blocking_audits
+from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner, has_blocking_audits
 from sqlmesh_dag_generator.graph.model import inverted, reach
 
 

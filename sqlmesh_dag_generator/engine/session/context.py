@@ -27,10 +27,9 @@ from sqlmesh_dag_generator.engine.internals.context import WholeNameSelector, op
 from sqlmesh_dag_generator.engine.observe.console import TaskConsole, console_for
 from sqlmesh_dag_generator.engine.observe.recorder import Recorder
 from sqlmesh_dag_generator.engine.records import Records
-from sqlmesh_dag_generator.engine.session.config import read_configs
 from sqlmesh_dag_generator.engine.session.locks import Locks, duckdb_files
 from sqlmesh_dag_generator.engine.session.opened_files import ModelCache
-from sqlmesh_dag_generator.engine.session.project_env import inside
+from sqlmesh_dag_generator.engine.session.project_env import inside, read_configs
 from sqlmesh_dag_generator.engine.session.stop import Stop
 from sqlmesh_dag_generator.errors import ProjectError, RunError
 from sqlmesh_dag_generator.graph.files import (

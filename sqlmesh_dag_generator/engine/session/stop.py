@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
-from sqlmesh_dag_generator.engine.internals.connections import cancel, watch_pool
 from sqlmesh_dag_generator.errors import Stopped
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ class Stop:
     def __init__(self) -> None:
         self._event = threading.Event()
         self.why = str(Stopped())
-        self._cursors: dict[tuple[int, int], tuple[str, Any, Any]] = {}
+        self._cancellers: dict[tuple[int, int], Callable[[], None]] = {}
         self._cancelling = threading.Lock()
         self._part: ContextVar[Stop | None] = ContextVar("sqlmesh_stoppable_part", default=None)
 
@@ -51,7 +51,7 @@ class Stop:
             self._part.reset(token)
             # A cancel that is on its way must not meet the next query on these connections.
             with part._cancelling:
-                part._cursors.clear()
+                part._cancellers.clear()
 
     def inherited(self) -> Callable[[], AbstractContextManager[None]]:
         """Returns what puts this thread's stops in force on one of SQLMesh's worker threads."""
@@ -72,6 +72,8 @@ class Stop:
 
     def guard(self, adapter: Any, before_commit: Callable[[], None]) -> None:
         """Notes each cursor of the adapter for cancelling, and refuses new ones after a stop."""
+        # Not at the top, since an interpreter that lacks SQLMesh must get far enough to say so.
+        from sqlmesh_dag_generator.engine.internals.connections import cancel, watch_pool
 
         def before_use(pool: Any) -> None:
             if (part := self._part.get()) and part.requested and pool.is_transaction_active:
@@ -80,8 +82,11 @@ class Stop:
             self.raise_if_requested()
 
         def on_use(pool: Any, cursor: Any) -> None:
+            thread = threading.get_ident()
             for stop in self._in_force():
-                stop._cursors[id(pool), threading.get_ident()] = adapter.dialect, pool, cursor
+                stop._cancellers[id(pool), thread] = partial(
+                    cancel, adapter.dialect, pool, cursor, thread
+                )
 
         watch_pool(adapter, before_use, on_use, before_commit)
 
@@ -91,9 +96,9 @@ class Stop:
             threading.Thread(target=self._cancel, name="sqlmesh-cancel", daemon=True).start()
 
     def _cancel(self) -> None:
-        for (_, thread), running in list(self._cursors.items()):
+        for cancel in list(self._cancellers.values()):
             try:
-                cancel(*running, thread)
+                cancel()
             except Exception as error:
                 log.debug("A query could not be cancelled: %s", error)
         self._cancelling.release()

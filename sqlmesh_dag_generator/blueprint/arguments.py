@@ -1,4 +1,4 @@
-"""Operator arguments from `default_args` and `task_overrides`, checked against Airflow's own."""
+"""Operator arguments from the settings: defaults, overrides, assets and triggers."""
 
 from __future__ import annotations
 
@@ -7,18 +7,22 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from datetime import timedelta
 from typing import Any
+from urllib.parse import quote
 
 from pydantic import TypeAdapter
 
 from sqlmesh_dag_generator import airflow_compat
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
 from sqlmesh_dag_generator.common.formatting import did_you_mean, listed
-from sqlmesh_dag_generator.config import GenerationConfig, TaskOverride
+from sqlmesh_dag_generator.config import GenerationConfig, ModelTriggerConfig, TaskOverride
 from sqlmesh_dag_generator.config.airflow import AirflowConfig
 from sqlmesh_dag_generator.config.section import checked_callback, is_callback
-from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.errors import ConfigError, SelectionError
+from sqlmesh_dag_generator.graph.model import Model
+from sqlmesh_dag_generator.selection import Selector
 
 log = logging.getLogger(__name__)
+
 
 _DURATIONS = {
     "retry_delay_minutes": "retry_delay",
@@ -125,3 +129,69 @@ def _read(key: str, value: Any, where: str) -> Any:
         except (ValueError, TypeError, OverflowError):
             continue
     raise ConfigError(f"{where}.{key} should be {_READERS[kinds[0]][1]}.")
+
+
+def asset_uri(model: Model, settings: GenerationConfig) -> str:
+    return settings.dataset_uri_prefix + quote(model.display_name, safe="")
+
+
+def triggers_by_model(
+    models: Mapping[str, Model], settings: GenerationConfig, selector: Selector
+) -> dict[str, list[dict[str, Any]]]:
+    """The trigger operators' arguments. A model's entry in the settings wins over its tags."""
+    triggers = {name: found for name, model in models.items() if (found := _from_tags(model))}
+    for written, trigger in settings.model_triggers.items():
+        try:
+            names = selector.find(written)
+        except SelectionError as error:
+            raise SelectionError(f"model_triggers: {error}") from None
+        for name in names & models.keys():
+            triggers[name] = [_trigger_arguments(models[name], trigger, {})]
+    return triggers
+
+
+def whole_dag_trigger(settings: GenerationConfig, dag_id: str) -> dict[str, Any]:
+    return {
+        "trigger_dag_id": settings.trigger_dag_id,
+        "conf": settings.trigger_dag_conf,
+        "literal_conf": {"source": "sqlmesh", "pipeline": dag_id},
+    }
+
+
+def _from_tags(model: Model) -> list[dict[str, Any]]:
+    dag_ids, conf = [], {}
+    for tag in model.tags:
+        word, _, rest = tag.partition(":")
+        if word.lower() == "trigger_dag":
+            dag_ids.append(rest.strip())
+        elif word.lower() == "trigger_conf":
+            key, equals, value = rest.partition("=")
+            if not equals or not key.strip():
+                raise ConfigError(
+                    f'{model.display_name} has the tag "{tag}". '
+                    "Write it as trigger_conf:<key>=<value>."
+                )
+            conf[key.strip()] = value
+    if conf and not dag_ids:
+        raise ConfigError(
+            f"{model.display_name} has a trigger_conf tag and no DAG to give it to. "
+            "Add the tag trigger_dag:<dag id>."
+        )
+    where = f"The trigger_dag tag of {model.display_name}: "
+    return [
+        _trigger_arguments(model, ModelTriggerConfig.checked({"dag_id": dag_id}, where), conf)
+        for dag_id in dict.fromkeys(dag_ids)
+    ]
+
+
+def _trigger_arguments(
+    model: Model, trigger: ModelTriggerConfig, tagged: dict[str, str]
+) -> dict[str, Any]:
+    return {
+        "trigger_dag_id": trigger.dag_id,
+        "conf": trigger.conf,
+        "literal_conf": {"source": "sqlmesh", "model": model.name, **tagged},
+        "wait_for_completion": trigger.wait_for_completion,
+        "reset_dag_run": trigger.reset_dag_run,
+        **({"poke_interval": trigger.poke_interval} if trigger.poke_interval else {}),
+    }

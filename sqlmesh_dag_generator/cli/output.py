@@ -1,17 +1,69 @@
-"""Prints models, DAG groups, the validation report and recorded events."""
+"""Prints models, DAG groups, validation reports, events and diffs, for a person or a pipe."""
 
 from __future__ import annotations
 
+import json
+import os
 import re
-from collections.abc import Mapping, Sequence
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
+from sqlmesh_dag_generator.blueprint import cards
 from sqlmesh_dag_generator.blueprint.groups import Split
-from sqlmesh_dag_generator.cli.terminal import print_json, print_table, remark
-from sqlmesh_dag_generator.common.formatting import counted, duration, listed, on_one_line, unquoted
+from sqlmesh_dag_generator.common.formatting import (
+    counted,
+    duration,
+    listed,
+    on_one_line,
+    table,
+    unquoted,
+)
+from sqlmesh_dag_generator.manifest.reading import Change, Diff
 from sqlmesh_dag_generator.project.validation import Report
 from sqlmesh_dag_generator.reporting.reader import Invocation, Step
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, sort_keys=True, ensure_ascii=False))
+
+
+def print_table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print_headed(table(head, rows))
+
+
+def print_headed(lines: list[str]) -> None:
+    if sys.stdout.isatty() and "NO_COLOR" not in os.environ:
+        lines[0] = f"\x1b[1m{lines[0]}\x1b[0m"
+    print("\n".join(lines))
+
+
+def remark(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+@contextmanager
+def spinner(text: str) -> Iterator[None]:
+    """Shown on a terminal only, and only if the wait is long enough to notice."""
+    done = threading.Event()
+
+    def spin() -> None:
+        if sys.stderr.isatty() and not done.wait(0.3):
+            from rich.console import Console
+
+            with Console(stderr=True).status(text):
+                done.wait()
+
+    thread = threading.Thread(target=spin, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def print_models(entries: Sequence[Mapping[str, Any]], form: str | None) -> None:
@@ -137,3 +189,74 @@ def print_timelines(invocations: Sequence[Invocation], form: str | None, stateme
         print_table(
             ["SLOWEST", "MODEL", "STEP"], [[_took(s), s.model or "", s.label] for s in slowest]
         )
+
+
+_TITLES = {
+    "removed": "Removed",
+    "renamed": "Renamed: Airflow's history of these tasks is lost",
+    "moved": "Moved to another DAG",
+    "added": "Added",
+    "rescheduled": "Rescheduled",
+    "rewired": "Rewired",
+    "modified": "Modified",
+}
+#: A comment on a pull request may have 65,536 characters.
+_MAX_MARKDOWN_ROWS = 40
+
+
+def print_diff(diff: Diff, form: str | None) -> None:
+    if form == "json":
+        print_json(diff.names())
+        return
+    markdown = form == "markdown"
+    text: Callable[[str], str] = cards.text if markdown else on_one_line
+    sections = []
+    for dag_id, (old, new) in diff.schedules.items():
+        sections.append(text(f"The schedule of {dag_id} changes: {old} → {new}"))
+    for category, title in _TITLES.items():
+        changes = [change for change in diff.changes if change.category == category]
+        if changes:
+            rows = [(text(c.name), text(_what(c)), c.downstream) for c in changes]
+            sections.append((_markdown if markdown else _text)(f"{title} ({len(changes)})", rows))
+    heading = ["### What changes in Airflow"] if markdown else []
+    print("\n\n".join([*heading, *(sections or ["Nothing changes in Airflow."])]))
+
+
+def _text(title: str, rows: list[tuple[str, str, int]]) -> str:
+    width = max(len(name) for name, _, _ in rows)
+    lines = [
+        f"  {name:{width}}  {what}" + (f" ({counted(below, 'model')} downstream)" if below else "")
+        for name, what, below in rows
+    ]
+    return "\n".join([title, *lines])
+
+
+def _markdown(title: str, rows: list[tuple[str, str, int]]) -> str:
+    lines = [f"| {name} | {what} | {below} |" for name, what, below in rows[:_MAX_MARKDOWN_ROWS]]
+    if len(rows) > len(lines):
+        lines.append(f"| and {len(rows) - len(lines):,} more | | |")
+    table = "\n".join(
+        [f"**{title}**\n", "| Model | Change | Models downstream |", "|---|---|--:|", *lines]
+    )
+    # `@daily` would notify whoever has that name.
+    return table.replace("@", "@<!-- -->")
+
+
+def _what(change: Change) -> str:
+    if change.category in ("added", "removed"):
+        return f"task {''.join(filter(None, change.fields['task_id']))}"
+    return "; ".join(_field(field, old, new) for field, (old, new) in change.fields.items())
+
+
+def _field(field: str, old: Any, new: Any) -> str:
+    if field == "name":
+        return f"was {old}"
+    if field in ("data_hash", "metadata_hash", "description"):
+        return {"data_hash": "its SQL or definition", "metadata_hash": "its metadata"}.get(
+            field, "its description"
+        )
+    label = {"depends_on": "reads", "task_id": "task", "dag_id": "DAG"}.get(field, field)
+    if isinstance(old, list):
+        steps = [*(f"+{v}" for v in new if v not in old), *(f"−{v}" for v in old if v not in new)]
+        return f"{label} {', '.join(steps)}"
+    return f"{label} {old or 'none'} → {new or 'none'}"
