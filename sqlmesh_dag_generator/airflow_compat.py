@@ -149,7 +149,7 @@ def infers_a_fields_type() -> bool:
 
 
 def triggers_can_end_tasks() -> bool:
-    """They can start them too, though 3.1 and 3.2 ignore the wish."""
+    """Tasks can start in the triggerer too, although 3.1 and 3.2 ignore that setting."""
     return _version() >= (2, 10)
 
 
@@ -244,7 +244,7 @@ RESCHEDULING_FIELDS = frozenset({"reschedule", "_is_sensor"})
 
 
 def allow_rescheduling(task: Any) -> None:
-    """Otherwise Airflow would run the task again at once, as it does any that is no sensor."""
+    """Without this, Airflow ignores the reschedule date of a task that is not a sensor."""
     task.reschedule = True
     if is_airflow_3():
         task._is_sensor = True

@@ -10,7 +10,7 @@ class SQLMeshDagError(Exception):
 
 
 class PermanentError(SQLMeshDagError):
-    """An error that trying again cannot mend, so Airflow spends no retry on it."""
+    """An error that a retry cannot fix, so Airflow does not retry the task."""
 
 
 class ConfigError(PermanentError, ValueError):
@@ -44,7 +44,7 @@ class NotDeployed(ProjectError):
 
 
 class Stopped(RunError):
-    """The work was ended from outside, so no model is to blame."""
+    """The work was stopped from outside, such as by a timeout. No model has failed."""
 
     def __init__(self, why: str = "The task was stopped before its work was done.") -> None:
         super().__init__(why)

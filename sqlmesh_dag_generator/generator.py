@@ -83,7 +83,7 @@ class SQLMeshDAGGenerator:
         return asset_uri(self._model(model), self.config.generation)
 
     def get_source_tables(self, name: Model | str) -> list[str]:
-        """What a model reads that is no model of the selection."""
+        """What a model reads that is not a model of the selection."""
         parents = self._model(name).dependencies
         return sorted(p for p in parents if p not in self.models or self.models[p].is_source)
 

@@ -126,7 +126,7 @@ def operator_lineage(
         facet = quality.DataQualityAssertionsDatasetFacet(assertions=results)
         return InputDataset(**described(model), inputFacets={"dataQualityAssertions": facet})
 
-    # An embedded model is no table: what it reads is what is read.
+    # An embedded model has no table, so its inputs take its place.
     embedded = {n: m.dependencies for n, m in lineage.nodes.items() if m.kind == "EMBEDDED"}
     read = [
         lineage.nodes[name]

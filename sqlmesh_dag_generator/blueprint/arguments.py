@@ -90,7 +90,7 @@ def default_arguments(default_args: Mapping[str, Any]) -> dict[str, Any]:
     known = airflow_compat.operator_arguments() if default_args else {}
     for key in default_args.keys() - known.keys() - {*_FOR_MODELS, "on_warning_callback"}:
         if hint := did_you_mean(key, known, cutoff=0.75):
-            log.warning("default_args.%s is no argument of these tasks.%s", key, hint)
+            log.warning("default_args.%s is not an argument of these tasks.%s", key, hint)
     return {key: _read(key, value, "default_args") for key, value in default_args.items()}
 
 

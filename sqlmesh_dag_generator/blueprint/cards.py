@@ -18,7 +18,7 @@ _OPENING = re.compile(r"^(\d*)((?<=\d)[.)](?=\s|$)|(?<!\d)[-+=])")
 _MAX_NAMES = 25
 DAG_HEADING = "### SQLMesh project"
 
-#: What each task that is no model's is for, by its command.
+#: The purpose of each helper task, by its command.
 _PURPOSES = {
     "audit": "Runs audits on data that is already loaded. It changes nothing.",
     "backfill": "Loads what is missing in a window that you choose. Data that is loaded already "

@@ -65,7 +65,7 @@ class TaskIds:
     """Every id that a model of the project can have, without `task_id_prefix`."""
 
     def __init__(self, lineage: Lineage) -> None:
-        #: The names that wanted each id and could not have it.
+        #: The models whose id got a hash, by the id that they would have had.
         self.clashes: dict[str, list[str]] = {}
         self._models = [model for model in lineage.nodes.values() if not model.is_source]
         sources = [model for model in lineage.nodes.values() if model.is_source]
@@ -94,14 +94,14 @@ class TaskIds:
         return self._sensors.get(name) or "wait_for__" + self._sources[name]
 
     def _assign(
-        self, models: list[Model], wish: Callable[[Model], str], reserved: Iterable[str]
+        self, models: list[Model], preferred: Callable[[Model], str], reserved: Iterable[str]
     ) -> dict[str, str]:
-        wishes = defaultdict(list)
+        by_id = defaultdict(list)
         for model in models:
-            wishes[wish(model)].append(model.name)
+            by_id[preferred(model)].append(model.name)
         taken = set(reserved)
         ids = {}
-        for task_id, names in wishes.items():
+        for task_id, names in by_id.items():
             if len(names) == 1 and task_id not in taken and len(task_id) <= MAX_LENGTH:
                 ids[names[0]] = task_id
             else:

@@ -64,7 +64,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Neighbours:
-    """What a DAG owes to the other DAGs of its project, and what it leaves to them."""
+    """How a DAG group relates to the other groups of its project."""
 
     #: This DAG deploys and runs the janitor.
     leads: bool = True

@@ -36,7 +36,7 @@ from sqlmesh_dag_generator.version import __version__
 log = logging.getLogger(__name__)
 
 
-#: How long parses take a failed read's word for it. Every task of a run parses the DAG file.
+#: How long a failed read is cached. Every task of a run parses the DAG file.
 _FAILURE_SECONDS = 60
 #: A read is repeated if the files have changed under it.
 _MAX_READS = 3
@@ -53,7 +53,7 @@ class GraphCache:
         self._shared = GraphStore.at(folder, project, settings.follows_state)
 
     def for_parse(self) -> ModelGraph:
-        """The graph for a DAG file: in time for Airflow, and the last good one if need be."""
+        """Returns a graph before Airflow's parse times out, if need be the last good one."""
         if self._settings.graph_cache == "frozen":
             return self.frozen()
         if self._settings.graph_cache == "off":
@@ -82,13 +82,13 @@ class GraphCache:
             self._shared.lasting(self._project).keep_copy_of(file)
         if graph.loaded_at < job.since:
             job.raise_if_failed()
-            if not self._will_do(graph):
+            if not self._is_usable(graph):
                 return _rebuild(job, _seconds_to_spare())
             _refresh(job, graph)
         return graph
 
-    def _will_do(self, old: ModelGraph) -> bool:
-        """No change is known, so this parse need not wait."""
+    def _is_usable(self, old: ModelGraph) -> bool:
+        """Whether this parse can use an old graph while it is refreshed in the background."""
         return True
 
     def current(self) -> ModelGraph:
@@ -288,7 +288,7 @@ class DeployedGraphCache(GraphCache):
         job = super()._job(failed_since)
         return replace(
             job,
-            # Who wants no earlier failure wants no earlier graph: a plan may just have ended.
+            # A forced refresh also ignores the cached graph, since a plan may just have ended.
             since=max(job.since, failed_since, time.time() - _MAX_AGE_SECONDS),
             connected=self._reaching_state,
             advice="" if self._may_look_up else _OWN_CONFIG,
@@ -303,7 +303,7 @@ class DeployedGraphCache(GraphCache):
             # As an error of reading, so that the last good graph stays.
             raise ProjectConfigError(str(error)) from None
 
-    def _will_do(self, old: ModelGraph) -> bool:
+    def _is_usable(self, old: ModelGraph) -> bool:
         """A worker with its own cache may get the task of a model that it has yet to see."""
         task_id = airflow_compat.task_being_parsed()
         return not task_id or self._has_task(old, task_id)

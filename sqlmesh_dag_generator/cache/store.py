@@ -194,7 +194,7 @@ class Rebuild:
             raise (ProjectConfigError if failure.wrong_settings else ProjectError)(failure.message)
 
     def spawn(self) -> subprocess.Popen[bytes]:
-        from sqlmesh_dag_generator.runners.remote import same_surroundings
+        from sqlmesh_dag_generator.runners.remote import same_environment
 
         # Only this process can ask Airflow for a connection.
         job = replace(self, connected=self.connected and partial(copy, self.connected()))
@@ -205,7 +205,7 @@ class Rebuild:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             cwd="/",
-            env=same_surroundings(),
+            env=same_environment(),
             start_new_session=True,
         )
         assert child.stdin

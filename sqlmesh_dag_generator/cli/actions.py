@@ -100,7 +100,7 @@ def _diff(arguments: Namespace) -> int:
     for word in fail_on:
         if word not in diff.CATEGORIES:
             hint = did_you_mean(word, diff.CATEGORIES) or f" Use {', '.join(diff.CATEGORIES)}."
-            raise ConfigError(f'--fail-on: "{word}" is no kind of change.{hint}')
+            raise ConfigError(f'--fail-on: "{word}" is not a kind of change.{hint}')
     old, *new = map(read_manifest, arguments.diff)
     found = diff.compare(old, new[0] if new else _manifest_of(_loaded(arguments)))
     output.print_diff(found, arguments.format)

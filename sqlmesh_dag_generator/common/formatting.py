@@ -95,7 +95,7 @@ def audit_finds(audit: str, model: str, rows: int) -> str:
 
 
 def on_one_line(text: str) -> str:
-    """A project's own words must not move the cursor or break a line."""
+    """Replaces control characters, which could move the cursor or break a line."""
     return _CONTROL.sub(" ", text)
 
 

@@ -39,7 +39,9 @@ def _schedule(schedule: Any) -> Any:
     text = " ".join(schedule.split())
     text = text.lower() if text.startswith("@") else text
     if text not in ("@once", "@continuous", "@quarterly") and not croniter.is_valid(text):
-        raise ValueError(f"\"{text}\" is no cron expression; use one like '0 * * * *' or '@daily'")
+        raise ValueError(
+            f"Invalid cron expression: \"{text}\". Use one like '0 * * * *' or '@daily'"
+        )
     return text
 
 

@@ -55,7 +55,7 @@ def is_template(text: str) -> bool:
 def airflow_id(value: str) -> str:
     if not re.fullmatch(r"[\w.-]{1,250}", value):
         raise ConfigError(
-            f"{value!r:.80} is no DAG id: Airflow allows 250 letters, digits, '_', '-' and '.'"
+            f"{value!r:.80} is not a valid DAG id: use up to 250 letters, digits, '_', '-' and '.'"
         )
     return value
 
@@ -146,5 +146,5 @@ def _imported(callback: Any) -> Any:
             f"The callback {callback} cannot be imported: {error}. Check its path."
         ) from None
     if not callable(function):
-        raise ConfigError(f"The callback {callback} is no function. Check its path.")
+        raise ConfigError(f"The callback {callback} is not a function. Check its path.")
     return function

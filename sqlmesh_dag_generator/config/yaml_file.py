@@ -36,7 +36,7 @@ def _date(loader: _Loader, node: yaml.ScalarNode) -> Any:
     try:
         return loader.construct_yaml_timestamp(node)
     except ValueError:
-        raise _at(node.start_mark, f"{node.value} is no date") from None
+        raise _at(node.start_mark, f"{node.value} is not a date") from None
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _number_as_written)

@@ -151,7 +151,7 @@ class Mapping:
         for key in extra:
             if key in known:
                 continue
-            problem = f"{key} is no setting of SQLMesh's {self.engine} connection"
+            problem = f"{key} is not a setting of SQLMesh's {self.engine} connection"
             hint = did_you_mean(key, known).replace(" Did", " (did").replace("?", "?)")
             if _PROTECTIVE.search(key) and str(extra[key]).lower() not in ("false", "0", "no"):
                 found.refusals.append(problem + hint)

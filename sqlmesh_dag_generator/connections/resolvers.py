@@ -63,7 +63,7 @@ def to_sqlmesh(connection: Any) -> Translation:
         written = dict(json.loads(connection.extra or "{}"))
     except (TypeError, ValueError):
         raise ConfigError(
-            f'The extra of the connection "{name}" is no JSON object. Correct it.'
+            f'The extra of the connection "{name}" is not a JSON object. Correct it.'
         ) from None
     if kind == "sqlmesh":
         return _own_type(connection, written)
@@ -130,7 +130,7 @@ def _from_airflow(source: Any) -> Settings:
 def _from_environment(variables: Any) -> Settings:
     if not isinstance(variables, Mapping):
         raise ConfigError('The env resolver takes a dict such as {"password": "DWH_PASSWORD"}.')
-    # The type is no secret, so it may be written out.
+    # The type is not a secret, so it may be written out.
     known = {"type": variables["type"]} if "type" in variables else {}
     known.update({key: os.environ[n] for key, n in variables.items() if str(n) in os.environ})
     if unset := [key for key in variables if key not in known]:
@@ -163,7 +163,7 @@ def _from_aws(secret_id: Any) -> Settings:
         ) from None
     except (TypeError, ValueError):
         raise ConfigError(
-            f'The AWS secret "{secret_id}" is no JSON object of connection settings.'
+            f'The AWS secret "{secret_id}" is not a JSON object of connection settings.'
         ) from None
     return values if "type" in values else _from_rds(secret_id, values)
 

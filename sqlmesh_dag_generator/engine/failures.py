@@ -1,4 +1,4 @@
-"""Puts whatever ended a request into words, with the fix where one is known."""
+"""Turns the exception that ended a request into an error message, with the fix if one is known."""
 
 from __future__ import annotations
 

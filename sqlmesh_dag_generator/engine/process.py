@@ -22,7 +22,7 @@ from sqlmesh_dag_generator.protocol.requests import Request
 from sqlmesh_dag_generator.protocol.results import Result
 
 #: A pod whose task died before it attached must not wait for ever.
-_LONELY_SECONDS = 900
+_ATTACH_SECONDS = 900
 _TERMINATED = (
     "SQLMesh's process was told to stop (SIGTERM) before its work was done, as happens when its "
     "pod is deleted or its machine shuts down."
@@ -74,7 +74,7 @@ def main(with_watchdog: bool) -> None:
     channel, stop = _Channel(), Stop()
     watchdog = _fork_watchdog(channel.incoming.fileno()) if with_watchdog else None
     signal.signal(signal.SIGTERM, lambda *_: stop.request(_TERMINATED))
-    is_asked = select.select([channel.incoming], [], [], _LONELY_SECONDS)[0]
+    is_asked = select.select([channel.incoming], [], [], _ATTACH_SECONDS)[0]
     theirs = channel.incoming.readline(1000) if is_asked else b""
     # On a line of its own, after whatever the interpreter has printed.
     channel.write(b"\n" + GREETING)

@@ -232,10 +232,10 @@ class ModelGraph:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> ModelGraph:
         models = {model["name"]: Model.from_json(model) for model in values["models"]}
-        wishes = Counter(model.display_name for model in models.values())
+        uses = Counter(model.display_name for model in models.values())
         for name, model in models.items():
             # One name on two gateways. Manifests and assets go by it, so each gets its catalog.
-            if wishes[model.display_name] > 1:
+            if uses[model.display_name] > 1:
                 written = model.display_name
                 models[name] = replace(model, display_name=unquoted(name), shared_name=written)
         return cls(**{**values, "models": models})

@@ -37,7 +37,7 @@ def read_manifest(source: Mapping[str, Any] | str | os.PathLike[str]) -> dict[st
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is no manifest: it is not JSON ({error}).") from None
+        raise ConfigError(f"{path} is not a manifest: it is not JSON ({error}).") from None
     return _checked(content, str(path))
 
 
@@ -54,7 +54,7 @@ def _checked(content: Any, where: str) -> dict[str, Any]:
     keys = {str(k).lower(): v for k, v in content.items()} if isinstance(content, Mapping) else {}
     if "manifest_version" not in keys or not isinstance(keys.get("models"), Mapping):
         raise ConfigError(
-            f"{where} is no manifest: it lacks manifest_version or models. "
+            f"{where} is not a manifest: it lacks manifest_version or models. "
             "Write one with `sqlmesh-dag-gen --manifest PATH`."
         )
     if keys["manifest_version"] not in (VERSION, str(VERSION)):

@@ -1,4 +1,4 @@
-"""A config brought to life: its project, graph and selection, each read once and only if needed."""
+"""A config's project, graph and selection, each read once and only if needed."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Workspace:
     ) -> None:
         self.config = config
         self._exact = exact
-        # No stand-in reaches state.
+        # A graph from state needs the real connections.
         self._may_ask_airflow = may_ask_airflow or config.generation.follows_state
         #: The DAGs that were given tasks of its models, by id.
         self.dags: dict[str, Any] = {}

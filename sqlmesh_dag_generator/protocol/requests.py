@@ -100,7 +100,7 @@ class IntervalRequest(Request[R]):
 @record
 class StartRun(IntervalRequest[results.StartResult]):
     definitions: Definitions
-    #: The project names in the files. Deployed models of other projects are no drift.
+    #: The project names in the files. Deployed models of other projects are not drift.
     projects: frozenset[str]
     fail_on_drift: bool
     #: False if tasks have variables that `definitions` were read without.

@@ -35,7 +35,7 @@ def as_json(value: Any) -> str:
     try:
         return json.dumps(value, default=_plain)
     except (TypeError, ValueError):
-        raise WireError("it has a key that is no text, or contains itself") from None
+        raise WireError("it has a key that is not text, or contains itself") from None
 
 
 def _plain(value: Any) -> Any:
@@ -65,7 +65,7 @@ def _decode(line: bytes) -> Message:
         name, values = json.loads(line)
         return _reader(name).validate_python(values)
     except (ValueError, TypeError, KeyError, RecursionError):
-        raise WireError("a line is no message") from None
+        raise WireError("a line is not a message") from None
 
 
 @cache

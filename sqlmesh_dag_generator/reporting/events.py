@@ -72,7 +72,7 @@ class Stream:
                 try:
                     view(event, detail)
                 except Exception:
-                    # Watching never changes the work.
+                    # A broken view must not fail the task.
                     if position not in self._broken:
                         self._broken.add(position)
                         log.warning("A view of the events lost %s.", event_type, exc_info=True)

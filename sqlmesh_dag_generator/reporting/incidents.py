@@ -60,7 +60,7 @@ class Incidents:
 
     def _audit(self, event: Event, query: str | None) -> None:
         audit, model = event["payload"], _model_of(event)
-        # Outside a batch, the audit task has its say.
+        # The audit task reports the audits that run outside a batch.
         is_loading = "batch_index" in audit
         if audit["status"] == "warned" and model and is_loading:
             self._failing_rows[model, audit["name"]] += audit["failing_rows"]

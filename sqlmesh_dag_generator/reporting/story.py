@@ -107,18 +107,20 @@ class Story:
             # A quick SELECT between steps is SQLMesh looking a table up, and no step itself.
             self._group(f"ran {sql.split(None, 1)[0]} · {_took(event)}", [sql])
         if outcome == "failed":
-            self._blame(event, "The statement that failed", sql)
+            self._keep_evidence(event, "The statement that failed", sql)
 
     def _audit(self, event: Event, detail: Mapping[str, Any]) -> None:
         audit = {**event["payload"], "sql": detail["sql"]}
         if audit["status"] == "failed":
-            self._blame(event, f"This query finds the rows that fail {audit['name']}", audit["sql"])
+            self._keep_evidence(
+                event, f"This query finds the rows that fail {audit['name']}", audit["sql"]
+            )
         if notes := self._notes.get(step_key(event)):
             notes.audits.append(audit)
         else:
             self._show_audits([audit])
 
-    def _blame(self, event: Event, what: str, sql: str) -> None:
+    def _keep_evidence(self, event: Event, what: str, sql: str) -> None:
         self._evidence = self._evidence or (self._about(event) + what, _unmarked(sql))
 
     def _step_started(self, event: Event) -> None:

@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 
 
 START_SECONDS = 600
-_PATIENCE = {"_request_timeout": 30}
-#: For how many seconds each is borne. A registry may fail once, and the node then tries again.
+_TIMEOUT = {"_request_timeout": 30}
+#: For how many seconds each error is tolerated. A node tries a failed pull again.
 _NO_IMAGE = {
     "ErrImagePull": 30,
     "ImagePullBackOff": 30,
@@ -69,7 +69,7 @@ class PodRunner(RemoteRunner):
 
     def _launch(self, project: Project, stopping: threading.Event) -> tuple[IO[bytes], IO[bytes]]:
         spec, connect = pod_spec(self._settings, {_TASK_LABEL: self._owner}), kubernetes_hook()
-        with _worded():
+        with _with_clear_errors():
             hook = connect(conn_id=self._settings.conn_id)
             self._api = hook.core_v1_client
             self._namespace = spec["metadata"].get("namespace") or _default_namespace(hook)
@@ -77,7 +77,7 @@ class PodRunner(RemoteRunner):
             # Named here, so that it can be deleted even if the answer to its creation is lost.
             prefix = spec["metadata"].pop("generateName")[:50]
             self._pod = spec["metadata"]["name"] = prefix + os.urandom(5).hex()
-            self._api.create_namespaced_pod(self._namespace, spec, **_PATIENCE)
+            self._api.create_namespaced_pod(self._namespace, spec, **_TIMEOUT)
             self.name = f"The pod {self._namespace}/{self._pod}"
             log.info("Starting the pod %s/%s.", self._namespace, self._pod)
             self._wait_until_running(stopping)
@@ -88,14 +88,14 @@ class PodRunner(RemoteRunner):
 
     def _remove_earlier_tries(self) -> None:
         """A task that was killed outright could not remove its pod, which has stopped by itself."""
-        mine = {"label_selector": f"{_TASK_LABEL}={self._owner}", **_PATIENCE}
+        mine = {"label_selector": f"{_TASK_LABEL}={self._owner}", **_TIMEOUT}
         for pod in self._api.list_namespaced_pod(self._namespace, **mine).items:
             # One that is at work may be another Airflow's, with the same DAG and run.
             if _has_ended(pod.status):
                 self._delete(pod.metadata.name)
 
     def _status(self) -> Any:
-        return self._api.read_namespaced_pod(self._pod, self._namespace, **_PATIENCE).status
+        return self._api.read_namespaced_pod(self._pod, self._namespace, **_TIMEOUT).status
 
     def _wait_until_running(self, stopping: threading.Event) -> None:
         began = time.monotonic()
@@ -205,7 +205,7 @@ class PodRunner(RemoteRunner):
     def _delete(self, pod: str) -> None:
         try:
             self._api.delete_namespaced_pod(
-                pod, self._namespace, grace_period_seconds=GRACE_SECONDS + 1, **_PATIENCE
+                pod, self._namespace, grace_period_seconds=GRACE_SECONDS + 1, **_TIMEOUT
             )
         except Exception as error:
             if getattr(error, "status", None) != 404:
@@ -235,7 +235,7 @@ def _cause(error: Exception) -> str:
 
 
 @contextmanager
-def _worded() -> Iterator[None]:
+def _with_clear_errors() -> Iterator[None]:
     try:
         yield
     except SQLMeshDagError:
@@ -265,7 +265,7 @@ def pod_spec(settings: PodConfig, labels: dict[str, str]) -> dict[str, Any]:
             metadata[key] = {str(k): str(v) for k, v in (metadata.get(key) or {}).items()}
     except (AttributeError, TypeError, ValueError):
         raise ConfigError(
-            f"{settings.template_file} is no pod: it needs the mappings `metadata` and `spec`, "
+            f"{settings.template_file} is not a pod: it needs the mappings `metadata` and `spec`, "
             "and a list as `spec.containers`."
         ) from None
     main = next((each for each in containers if each.get("name") == CONTAINER), containers[0])

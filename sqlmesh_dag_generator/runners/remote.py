@@ -154,16 +154,16 @@ class RemoteRunner(Runner):
     def _read_replies(self, stream: IO[bytes]) -> None:
         try:
             with stream:
-                failure = self._converse(stream)
+                failure = self._receive_all(stream)
         except Exception as error:
             failure = Failure(Fault.RUN, f"{self.name} cannot be understood: {error}.")
         if failure:
             self._receive(failure)
 
-    def _converse(self, stream: IO[bytes]) -> Failure | None:
+    def _receive_all(self, stream: IO[bytes]) -> Failure | None:
         while not (line := stream.readline(_MAX_LINE_BYTES)).startswith(GREETING_WORDS):
             if not line:
-                return self._death("before the engine had started", is_quoted=True)
+                return self._unexpected_end("before the engine had started", is_quoted=True)
             self._printed(line)
         if line != GREETING:
             theirs = line.removeprefix(GREETING_WORDS).decode(errors="replace").strip()
@@ -177,9 +177,9 @@ class RemoteRunner(Runner):
             self._receive(message)
             if self._answered:
                 return None
-        return self._death("before its work was done", self._quotes_project)
+        return self._unexpected_end("before its work was done", self._quotes_project)
 
-    def _death(self, when: str, is_quoted: bool) -> Failure:
+    def _unexpected_end(self, when: str, is_quoted: bool) -> Failure:
         text = f"{self.name} {self._ending()}, {when}."
         if self._printing:
             self._printing.join(2)
@@ -201,7 +201,7 @@ _ENGINE = Path(__file__).parent.parent / "engine" / "__main__.py"
 _AIRFLOWS = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV")
 
 
-def same_surroundings() -> dict[str, str]:
+def same_environment() -> dict[str, str]:
     """The variables under which a child of this interpreter can import all that this one can."""
     return {**os.environ, "PYTHONPATH": os.pathsep.join(str(Path(p).absolute()) for p in sys.path)}
 
@@ -223,7 +223,7 @@ class SubprocessRunner(RemoteRunner):
         try:
             self._child = subprocess.Popen(
                 [*self._python, _ENGINE],
-                env={**(same_surroundings() if self._is_same else others), **project.env_vars},
+                env={**(same_environment() if self._is_same else others), **project.env_vars},
                 # One group, so that it can be ended with all that it has started.
                 start_new_session=True,
                 cwd="/",

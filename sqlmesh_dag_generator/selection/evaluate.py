@@ -81,7 +81,7 @@ class Selector:
         return found
 
     def search(self, names: str | Iterable[str]) -> tuple[set[str], dict[str, str]]:
-        """What `find` finds, and for each term that matches nothing, the words that say so."""
+        """Returns the matches, and an error message for each term that matches nothing."""
         found: set[str] = set()
         unmatched: list[Term] = []
         for name in [names] if isinstance(names, str) else names:
@@ -169,7 +169,7 @@ class Selector:
             if method.choices and value.upper() not in method.choices:
                 hint = did_you_mean(value, method.choices, f"{term.method}:")
                 raise SelectionError(
-                    f'"{term.text}" is no {term.method}.'
+                    f'"{term.text}" is not a known {term.method}.'
                     + (hint or f" Use {', '.join(method.choices)}.")
                 )
             return index.get(value, set())
@@ -191,14 +191,14 @@ class Selector:
         try:
             pattern = re.compile(term.value, re.IGNORECASE)
         except (re.error, OverflowError, RecursionError) as error:
-            raise SelectionError(f'"{term.text}" is no regular expression: {error}.') from None
+            raise SelectionError(f'"{term.text}" is not a regular expression: {error}.') from None
         nodes = self._lineage.nodes.values()
         return {m.name for m in nodes if pattern.match(m.name) or pattern.match(m.display_name)}
 
     def _changed(self, term: Term) -> set[str]:
         wanted = term.value.lower()
         if wanted not in ("new", "modified"):
-            raise SelectionError(f'"{term.text}" is no state. Use state:new or state:modified.')
+            raise SelectionError(f'"{term.text}" is not a state. Use state:new or state:modified.')
         if self._state is None:
             raise SelectionError(
                 f'"{term.text}" needs a manifest to compare with. Pass --state MANIFEST.'

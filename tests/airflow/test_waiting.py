@@ -108,7 +108,7 @@ def test_a_date_covers_its_whole_day_and_what_is_no_time_is_refused(airflow, dep
 
     for stale in ("DATE '2026-03-01'", "TIMESTAMPTZ '2026-03-03 00:30:00+01'", "NULL"):
         assert "Gave up waiting after 0 min" in state(stale).error(SOURCE)
-    assert "'soon?', which is no date" in state("'soon?'").error(SOURCE)
+    assert "'soon?', which is not a date" in state("'soon?'").error(SOURCE)
     assert "Check its sql under sources" in state("nothing").error(SOURCE)
     assert project.count("m.a") == 24
     assert state("20260302").states[SOURCE] == "success"

@@ -107,7 +107,7 @@ def test_a_trigger_in_the_settings_wins_over_tags():
     ("tags", "settings", "message"),
     [
         (["trigger_dag:x", "trigger_conf:oops"], {}, "trigger_conf:<key>=<value>"),
-        (["trigger_dag:{{ x }}"], {}, "is no DAG id"),
+        (["trigger_dag:{{ x }}"], {}, "is not a valid DAG id"),
         (["trigger_dag:dag"], {}, "trigger itself"),
         ([], {"trigger_dag_id": "dag"}, "trigger itself"),
         ([], {"model_triggers": {"orderz": "x"}}, "model_triggers: .* Did you mean orders"),

@@ -80,7 +80,7 @@ def test_listing_and_diffing_import_neither_airflow_nor_sqlmesh(example):
             ["--diff", FIXTURES / "manifest_1.0.json", "--fail-on", "remvoed"],
             "Did you mean removed?",
         ),
-        (["--diff", FIXTURES / "config_1.0.yaml"], "config_1.0.yaml is no manifest"),
+        (["--diff", FIXTURES / "config_1.0.yaml"], "config_1.0.yaml is not a manifest"),
         (["--diff", "nowhere.json"], "nowhere.json: No such file"),
         (["--events", FIXTURES / "config_1.0.yaml"], "No events in"),
         (["--list-groups"], "has no dag_groups"),
@@ -164,7 +164,7 @@ def test_a_model_that_changes_its_dag_is_moved(example):
     ("damage", "message"),
     [
         (lambda m: m.update(manifest_version=2), "Upgrade"),
-        (lambda m: m.update(models=[]), "is no manifest"),
+        (lambda m: m.update(models=[]), "is not a manifest"),
         (
             lambda m: m["models"]["staging.rides"].update(depends_on=[1]),
             "models.staging.rides.depends_on",
@@ -269,7 +269,7 @@ def test_quotes_braces_and_newlines_stay_text_in_the_generated_file(example, tmp
     assert file.read_text() == text
 
     names = {}
-    with pytest.raises(ConfigError, match="is no DAG id"):
+    with pytest.raises(ConfigError, match="is not a valid DAG id"):
         exec(text, names)
     assert (
         names["generator"].config.airflow.dag_id,

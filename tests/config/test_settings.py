@@ -93,7 +93,10 @@ def test_text_from_yaml_is_read_as_the_type_that_airflow_wants(deployed, caplog)
     a, b = dag.get_task("sqlmesh_wh_m_a"), dag.get_task("sqlmesh_wh_m_b")
     assert (a.depends_on_past, b.depends_on_past, b.retries) == (False, True, 2)
     assert a.retry_delay == timedelta(seconds=90)
-    assert "default_args.retrys is no argument of these tasks. Did you mean retries?" in caplog.text
+    assert (
+        "default_args.retrys is not an argument of these tasks. Did you mean retries?"
+        in caplog.text
+    )
 
 
 @pytest.mark.parametrize("form", ["references", "nesting"])

@@ -287,4 +287,4 @@ def test_a_weaker_connection_fails_the_task_and_not_the_parse(airflow, duck, cap
 
     assert '"wh" cannot be made as it asks: tls_pin is no' in run(tls_pin="x").error("unit_tests")
     assert run(treads=2).state == "success"
-    assert "treads is no setting of SQLMesh's duckdb connection, and is ignored" in caplog.text
+    assert "treads is not a setting of SQLMesh's duckdb connection, and is ignored" in caplog.text

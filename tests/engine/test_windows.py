@@ -304,7 +304,7 @@ def test_a_manual_backfill_fills_a_window_with_its_parents_and_refuses_nonsense(
 
     for conf, message in [
         ({"start": "2026-03-05", "end": "2026-03-03"}, "reversed"),
-        ({"start": "03/05/2026"}, 'start is "03/05/2026", which is no date'),
+        ({"start": "03/05/2026"}, 'start is "03/05/2026", which is not a date'),
         ({"end": "2026-04-01"}, "end is 2026-04-01, which is in the future"),
         ({"models": ["m.othre"]}, "Did you mean m.other?"),
     ]:

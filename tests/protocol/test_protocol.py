@@ -21,7 +21,7 @@ def test_a_change_to_a_message_raises_the_protocols_version():
         for name, found in vars(module).items()
         if isinstance(found, type) and (is_dataclass(found) or Enum in found.__mro__[1:])
     }
-    assert (protocol.VERSION, digest(classes)[:8]) == (3, "982f4ff3")
+    assert (protocol.VERSION, digest(classes)[:8]) == (4, "0773446d")
 
 
 @given(st.lists(st.text(st.characters())))
@@ -36,7 +36,7 @@ def test_any_text_arrives_as_it_was_sent(texts):
     ids=["text", "type", "fields", "deep"],
 )
 def test_a_line_that_is_no_message_is_refused_unquoted(line):
-    with pytest.raises(wire.WireError, match=r"^a line is no message$"):
+    with pytest.raises(wire.WireError, match=r"^a line is not a message$"):
         list(wire.read(io.BytesIO(line + b"\n")))
 
 

@@ -68,7 +68,7 @@ def test_selects(selector, expected):
     [
         ("tag:finanse+", '"tag:finanse+" matches no model. Did you mean tag:finance?'),
         ("tga:finance", "unknown method, tga. Did you mean tag?"),
-        ("kind:ful", "is no kind. Did you mean kind:FULL?"),
+        ("kind:ful", "is not a known kind. Did you mean kind:FULL?"),
         ("interval:hourly", "Did you mean interval:HOUR?"),
         ("salez", "Did you mean sales?"),
         ('cron:"0 * *', "never closed"),

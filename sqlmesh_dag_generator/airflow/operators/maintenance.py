@@ -81,7 +81,7 @@ class OnRequest(SQLMeshOperator):
         found = workspace.inventory.in_order(self.find(names)) if names else workspace.models
         if not (models := [name for name in found if name in workspace.graph.models]):
             raise ConfigError(
-                f"models: {', '.join(names)} is no model of the project. Check the selector."
+                f"models: {', '.join(names)} is not a model of the project. Check the selector."
             )
         return models
 

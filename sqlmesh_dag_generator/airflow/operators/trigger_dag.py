@@ -13,7 +13,7 @@ from sqlmesh_dag_generator.airflow_compat import Context, TriggerDagRunOperator
 
 
 class SQLMeshTriggerOperator(SQLMeshTask, TriggerDagRunOperator):
-    """`conf` is rendered as Jinja. `literal_conf` holds models' own words, and is not."""
+    """`conf` is rendered as Jinja. `literal_conf` comes from the models, and is not."""
 
     command = "trigger"
 

@@ -137,7 +137,7 @@ def _moment(key: str, written: Any) -> tuple[int | None, bool]:
         moment = TypeAdapter(datetime).validate_python(text if re.match(r"\d{4}-", text) else None)
     except ValidationError:
         raise ConfigError(
-            f'{key} is "{text}", which is no date. Write it as 2026-01-31 or 2026-01-31T06:00.'
+            f'{key} is "{text}", which is not a date. Write it as 2026-01-31 or 2026-01-31T06:00.'
         ) from None
     moment = moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)
     if moment > now:

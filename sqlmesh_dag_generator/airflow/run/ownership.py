@@ -99,7 +99,7 @@ def may_load(
         task, state = tasks[key], states.get(key, set())
         above = _joined(below[parent] for parent in upstream[key])
         if key == asker.task_id or (task.kind is Kind.HELPER and key in before_asker):
-            # Airflow has let it run, so the tasks above it have had their say.
+            # Airflow has let it run, so the tasks above it no longer hold anything up.
             below[key] = _CLEAR
         elif task.kind in (Kind.USER, Kind.SENSOR):
             below[key] = _by_state(key, state, asker, gated=True)

@@ -157,7 +157,7 @@ class Pipeline:
         return is_first and not (self.restates and compat.is_backfill(context))
 
     def tick(self, context: Context) -> Window:
-        """From the tick before this run to the run's end. A run that is no tick has no start."""
+        """From the tick before this run to the run's end. A run that is not a tick has no start."""
         start, end = compat.run_times(context)
         if start == end:
             start = self._tick_before(context, end)

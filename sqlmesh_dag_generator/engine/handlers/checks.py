@@ -247,7 +247,7 @@ def _reach(value: Any, name: str) -> int:
         moment = to_timestamp(value if isinstance(value, date) else str(value))
     except ValueError:
         raise ConfigError(
-            f"The newest value of {name} is {value!r:.80}, which is no date and no time. Under "
+            f"The newest value of {name} is {value!r:.80}, which is not a date or a time. Under "
             "sources, name another column, or give sql that converts it."
         ) from None
     return moment + times.DAY * is_date(value)

@@ -136,7 +136,7 @@ def _plan_of_still_files(session: Session, request: Deploy) -> Plan:
 def _note_time_of_deploy(session: Session, plan: Plan) -> None:
     """A plan ends where prod's data ends, and SQLMesh unpauses its snapshots as of then.
 
-    As of now instead, it tells later tasks that the gap between the two is no outage's.
+    We unpause them as of now, which tells later tasks that the deploy caused the gap in between.
     """
     diff = plan.context_diff
     deployed = [

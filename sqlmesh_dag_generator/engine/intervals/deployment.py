@@ -142,7 +142,7 @@ class Deployment(Mapping[str, Snapshot]):
 
     @gc_paused()
     def read(self, names: Iterable[str]) -> list[Snapshot]:
-        """With their intervals, and with the ancestors that a missing `start` is taken from."""
+        """Also reads their intervals, and the ancestors that a missing `start` is taken from."""
         asked = list(names)
         self.refresh(self._read_new(asked))
         return [self._snapshots[name] for name in asked]
@@ -216,7 +216,7 @@ class SharedDeployment:
         self.current = Deployment.settled(session, wait_seconds)
 
     def copy(self, superseded: Deployment | None = None) -> Deployment:
-        """With intervals of its own, as another task's would have, so that none change under it."""
+        """Returns a copy with its own intervals, which no other thread changes."""
         with self._lock:
             if superseded is not None and superseded.environment is self.current.environment:
                 self.current = Deployment.settled(self._session, self._wait_seconds)

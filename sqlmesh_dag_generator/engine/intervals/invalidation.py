@@ -38,7 +38,7 @@ def mark_pending(state: Any, spans: Mapping[Snapshot, list[Span]]) -> None:
 
 
 class Invalidator:
-    """What a batch means for time that is already recorded, or that a bound would leave."""
+    """Marks the downstream time that a late or a rejected batch has made stale."""
 
     def __init__(self, session: Session, planner: LoadPlanner) -> None:
         self._session = session

@@ -99,7 +99,7 @@ def _last_change(root: str, clock: str) -> float:
                 moments.append(getattr(Path(file).stat(), clock))
         changed = getattr(Path(folder).stat(), clock)
         bytecode = Path(folder, "__pycache__")
-        # Reading a project makes that folder, which is no change.
+        # Reading a project makes that folder, which is not a change.
         if folder != root and not (bytecode.exists() and changed <= bytecode.stat().st_mtime):
             moments.append(changed)
     return max(moments)
@@ -132,7 +132,7 @@ _FORCE = 'To deploy them anyway, trigger the DAG with {"force_deploy": true}.'
 def reason_to_hold(
     session: Session, request: Deploy, plan: Plan, policy: PlanPolicy
 ) -> tuple[Reason, str] | None:
-    """The reason as the task returns it, and in words."""
+    """Returns the reason code and its explanation, or None if the plan may be applied."""
     checkout = Checkout(session.project, request.opened_files)
     removed = plan.context_diff.removed_snapshots
     if removed and (empty := checkout.empty_model_files()):

@@ -52,7 +52,7 @@ class PlanPolicy:
         }
         self._through: dict[str, int] = {}
         #: The sources that a rebuilt model did not read before, each with a model that reads it.
-        #: No earlier run vouches for them, so what is built of them is loaded again.
+        #: They may still be incomplete, so what the plan builds from them is loaded again.
         self.new_sources: dict[str, str] = {}
         read_before = {name: snapshot.node.depends_on for name, snapshot in old.items() if gated}
         for name, had in self._had.items():
@@ -114,7 +114,7 @@ def _over_rejected_rows(
     onward = {name: [c for c in below if c in passing_on] for name, below in children.items()}
     found = {}
     for name, snapshot in snapshots.items():
-        # A change to the model itself may be what mends it.
+        # A change to the model itself may be the fix.
         old = diff.modified_snapshots.get(name, [snapshot])[-1]
         unchanged = old.version == snapshot.version and not diff.directly_modified(name)
         if unchanged and name in live.deployment and not diff.metadata_updated(name):

@@ -42,7 +42,7 @@ class OpenedFiles:
             return
         self._noting.busy = True
         try:
-            # Watching never changes the work.
+            # An error in this hook must not fail the read.
             with suppress(Exception):
                 self._note(os.fsdecode(file), bool(flags & (os.O_WRONLY | os.O_RDWR)))
         finally:
