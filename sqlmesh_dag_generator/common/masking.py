@@ -30,7 +30,7 @@ _SECRET_IN_TEXT = re.compile(
     r"(?:passw(?:or)?d|pwd|token|secret|(?:api|access|account)[_-]?key)\s*=\s*"
     r"""(?:\{((?:[^}]|\}\})+)\}|'([^']+)'|"([^"]+)"|([^\s&;']+))"""
     r"|://[^/\s:]+:([^@\s]+)@"
-    r"|\b(?:bearer|authorization:\s*\w+)\s+([\w.~+/=-]{8,})",
+    r"|\b(?:bearer(?=\s+\S*\d)|authorization:\s*\w+)\s+([\w.~+/=-]{8,})",
     re.I,
 )
 #: As in Airflow: hiding a very short value would make nonsense of the text around it.

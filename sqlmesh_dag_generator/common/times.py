@@ -53,7 +53,7 @@ def subtract(spans: Iterable[Span], removed: Iterable[Span]) -> list[Span]:
 
 
 def intersect(spans: Iterable[Span], others: Iterable[Span]) -> list[Span]:
-    merged = merge(spans)
+    merged = merge(span for span in spans if span[0] < span[1])
     return subtract(merged, subtract(merged, others))
 
 

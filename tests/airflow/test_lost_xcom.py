@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from sqlmesh_dag_generator import is_airflow_3
-from tests.support.projects import feed, ticks
+from tests.support.projects import FAILS_AT_2, feed, ticks
 
 DAY = "2026-03-03"
 
@@ -14,7 +14,7 @@ DAY = "2026-03-03"
 @pytest.fixture
 def project(duck, clock):
     kind, query = ticks()
-    fragile = kind, f"{query} WHERE (SELECT MAX(v) = 1 OR ERROR('planted') FROM raw.feed)"
+    fragile = kind, f"{query} WHERE {FAILS_AT_2}"
     clock("2026-03-02 00:10")
     project = feed(duck({"m.a": fragile}, after_all=["INSERT INTO raw.calls VALUES (1)"]), DAY)
     project.sql("CREATE TABLE raw.calls (n INT)")

@@ -8,7 +8,7 @@ import pytest
 from sqlmesh_dag_generator import SQLMeshModelOperator, build_dag_groups
 from sqlmesh_dag_generator.airflow_compat import DAG, PythonOperator
 from tests.engine.test_concurrency import DEPLOYED, SLOW, sleepers
-from tests.support.projects import BY_TIME, HOURS, feed, moment, reads, ticks
+from tests.support.projects import BY_TIME, FAILS_AT_2, HOURS, feed, moment, reads, ticks
 from tests.support.workers import Workers, load
 
 DAY = "2026-03-03"
@@ -260,7 +260,7 @@ def test_a_restatement_loads_nothing_upstream(airflow, duck, clock, mode):
 def test_a_restatement_that_fails_leaves_its_time_pending_for_the_next_run(airflow, duck, clock):
     clock("2026-03-04 00:10")
     kind, query = reads("m.a")
-    child = kind, f"{query} AND (SELECT MAX(v) = 1 OR ERROR('planted') FROM raw.feed)"
+    child = kind, f"{query} AND {FAILS_AT_2}"
     project = feed(duck({"m.a": ticks(), "m.b": child}), DAY).plan()
     with new_dag("restate", None) as restate:
         project.generator().create_restate_task(restate)
@@ -278,7 +278,7 @@ def test_a_restatement_that_fails_leaves_its_time_pending_for_the_next_run(airfl
 class Lookalike(PythonOperator):
     """As operators for machine learning and for containers have them."""
 
-    def __init__(self, attributes, **kwargs):
+    def __init__(self, *, attributes, **kwargs):
         super().__init__(python_callable=lambda: None, **kwargs)
         vars(self).update(attributes)
 
@@ -291,7 +291,8 @@ def test_a_users_task_may_have_attributes_named_like_ours(airflow, duck, clock, 
     dag = generator.build_dag()
     for command in ("start", "load", "run"):
         attributes = {"command": command, "pipeline": "nightly", "model": {"layers": 3}}
-        Lookalike(attributes, task_id=f"theirs_{command}", dag=dag) >> generator.select_tasks("m.a")
+        task = Lookalike(attributes=attributes, task_id=f"theirs_{command}", dag=dag)
+        task >> generator.select_tasks("m.a")
     clock(f"{DAY} 00:10")
 
     run = airflow.trigger(dag, {"select": "+m.b"}).succeeded()

@@ -5,7 +5,7 @@ from datetime import datetime, timezone
 import pytest
 
 from sqlmesh_dag_generator.airflow_compat import PythonOperator
-from tests.support.projects import BY_TIME, HOURS, feed
+from tests.support.projects import BY_TIME, FAILS_AT_2, HOURS, feed
 
 NOW = "@execution_ts::TIMESTAMP"
 STAMPS = {
@@ -14,7 +14,7 @@ STAMPS = {
     "m.child": (
         "kind FULL",
         f"SELECT p.ts::TIMESTAMP AS ts FROM m.parent AS p JOIN m.other USING (stamp) "
-        f"WHERE p.stamp = {NOW} AND (SELECT MAX(v) = 1 OR ERROR('planted') FROM raw.feed)",
+        f"WHERE p.stamp = {NOW} AND {FAILS_AT_2}",
     ),
 }
 

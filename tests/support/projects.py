@@ -19,6 +19,8 @@ FIXTURES = ROOT / "tests/fixtures"
 HOURS = "GENERATE_SERIES(@start_ts::TIMESTAMP, @end_ts::TIMESTAMP, INTERVAL '1 hour') AS g(ts)"
 BY_TIME = "kind INCREMENTAL_BY_TIME_RANGE (time_column ts)"
 IN_WINDOW = "WHERE ts BETWEEN @start_ts AND @end_ts"
+#: A condition that is true, and raises an error once `feed` has given raw.feed the version 2.
+FAILS_AT_2 = "(SELECT CASE WHEN MAX(v) = 2 THEN ERROR('planted') ELSE TRUE END FROM raw.feed)"
 
 
 def moment(text):

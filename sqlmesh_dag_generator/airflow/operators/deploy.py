@@ -76,7 +76,7 @@ class SQLMeshPlanOperator(InEnvironment):
         graph = None if settings.follows_state else workspace.graph
         # No model's task follows in a dev environment, to load what the plan leaves. And a graph
         # that is read from state does not exist before the first deploy.
-        has_tasks = not self.is_dev and (graph or workspace.dags)
+        has_tasks = not self.is_dev and workspace.graph_if_read
         tasks = TaskGraph(self, attempt.context) if has_tasks else None
         return attempt.perform(
             Deploy(

@@ -63,12 +63,13 @@ def settings_of(task: SQLMeshTask) -> Settings:
 def _own_params(task: SQLMeshTask) -> dict[str, Any]:
     """A task has a copy of the DAG's params too. Reading them as usual would validate each."""
 
-    def values(params: Any) -> dict[str, Any]:
-        found = {key: params.get_param(key) for key in params if not is_ours(task.dag, key)}
-        return {key: param.value if param.has_value else None for key, param in found.items()}
+    def value(params: Any, key: str) -> Any:
+        param = params.get_param(key)
+        return param.value if param.has_value else None
 
-    shared = values(task.dag.params)
-    return {k: v for k, v in values(task.params).items() if k not in shared or shared[k] != v}
+    shared, own = task.dag.params, task.params
+    differing = (k for k in own if k not in shared or value(shared, k) != value(own, k))
+    return {key: value(own, key) for key in differing if not is_ours(task.dag, key)}
 
 
 class TaskGraph:

@@ -49,7 +49,6 @@ def start_run(session: Session, request: StartRun) -> StartResult:
     policy, records = request.policy, session.records
     if request.claims:
         # First, so that the models are owned even if the start then fails.
-        deployment.read(name for name in request.claims.models if name in deployment)
         record_claims(records, policy.dag_id, request.claims, deployment)
     records.delete_expired()
     drift = _drift(session, deployment, request)

@@ -9,6 +9,7 @@ from sqlmesh.core.snapshot import Snapshot
 from sqlmesh.utils.date import to_timestamp
 
 from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.records import Kind, Records, Row
 from sqlmesh_dag_generator.protocol.requests import Claim, Claims
 
@@ -25,11 +26,10 @@ def expiry(snapshot: Snapshot | None, tick: int = 0) -> int:
     return max(moment, tomorrow + _LIFETIME, tomorrow + _PERIODS * tick)
 
 
-def record_claims(
-    records: Records, dag_id: str, claims: Claims, deployed: Mapping[str, Snapshot]
-) -> None:
+def record_claims(records: Records, dag_id: str, claims: Claims, deployment: Deployment) -> None:
     """Adds the new rows before it deletes the old ones, so that no model is unowned in between."""
     task, by_cron, wanted = {"task": claims.task_id}, {}, []
+    deployed = {s.name: s for s in deployment.read(n for n in claims.models if n in deployment)}
     for name, claim in claims.models.items():
         snapshot = deployed.get(name)
         cron = snapshot and (snapshot.node.cron, snapshot.node.cron_tz)
