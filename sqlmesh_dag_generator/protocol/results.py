@@ -144,6 +144,8 @@ class StartResult(GapsResult):
     idle: list[str] = field(default_factory=list)
     recoverable: list[str] = field(default_factory=list)
     drift: dict[str, str] = field(default_factory=dict)
+    #: The models that have loads which no task has taken to announce.
+    unannounced: list[str] = field(default_factory=list, metadata=PRIVATE)
     #: The receipts under which earlier tasks took loads to announce, each with its models.
     receipts: dict[str, list[str]] = field(default_factory=dict, metadata=PRIVATE)
 

@@ -263,7 +263,7 @@ def test_a_restatement_takes_a_source_and_params_and_announces_its_new_data(airf
 
     assert project.count("m.b") == 2
     assert sorted(run.asset_events()) == ["sqlmesh://models/m.a", "sqlmesh://models/m.b"]
-    [started] = airflow.runs_of("export")
+    [started] = (each for each in airflow.runs_of("export") if run.run_id in each.run_id)
     assert started.conf["model"] == '"wh"."m"."b"'
     assert run.states["trigger_never__after_sqlmesh_restate__sqlmesh_wh_m_other"] == "skipped"
 

@@ -84,9 +84,10 @@ class SQLMeshStartOperator(SQLMeshOperator):
         found = values_of(result)
         if result.reports:
             push_packed({"reports": plain(result.reports)}, context, _GAP_REPORTS)
-        if void := failed_receipts(result.receipts):
-            unannounced = {name for receipt in void for name in result.receipts[receipt]}
-            found.update(void_receipts=void, idle=[n for n in result.idle if n not in unannounced])
+        void = failed_receipts(result.receipts)
+        if owing := {*result.unannounced, *(n for each in void for n in result.receipts[each])}:
+            found["void_receipts"], found["announcing"] = void, sorted(owing & {*result.idle})
+            found["idle"] = [name for name in result.idle if name not in owing]
         if pipeline.restates and is_repeat(context):
             found["reloads"] = True
         left_out = pipeline.model_tasks.keys() - pipeline.models(context)

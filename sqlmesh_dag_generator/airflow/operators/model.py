@@ -169,10 +169,11 @@ class SQLMeshModelOperator(SQLMeshOperator):
         restates = repeats and self.on_clear == "restate"
         if restates and not compat.first_rescheduled_at(context):
             self._invalidate_window(attempt)
-        elif not restates and name in pipeline.idle(context):
+        found = {} if restates else pipeline.start_result(context)
+        if name in pipeline.idle(found):
             return self.not_due()
         _, [outcome] = attempt.load(self._request(context))
-        result = self.completed(result_of(outcome))
+        result = self.completed(result_of(outcome), found)
         if repeats and not restates and result.reason is Reason.UP_TO_DATE:
             return replace(result, summary=f"{result.summary} {_HOW_TO_RELOAD}")
         return result
@@ -244,10 +245,14 @@ class SQLMeshModelOperator(SQLMeshOperator):
         summary = nothing_done(model.display_name, model.is_only_audited, why)
         return ModelResult.skipped(Reason.NOT_SELECTED, summary, model=model.name, cron=model.cron)
 
-    def completed(self, result: ModelResult) -> ModelResult:
-        """Adds what only the project's files know."""
-        is_unknown = result.reason is Reason.NOT_DEPLOYED
-        return replace(result, cron=self._model.cron) if is_unknown else result
+    def completed(self, result: ModelResult, at_start: Mapping[str, Any]) -> ModelResult:
+        """Adds what only the project's files know, or what the start task found."""
+        if result.reason is Reason.NOT_DEPLOYED:
+            return replace(result, cron=self._model.cron)
+        # It asked the engine only for the loads that it has to announce.
+        if result.reason is Reason.UP_TO_DATE and result.model in at_start.get("announcing", ()):
+            return replace(self.not_due(), new_data=result.new_data)
+        return result
 
     @property
     def late_minutes(self) -> float | None:

@@ -147,7 +147,10 @@ class SQLMeshLoadOperator(SQLMeshOperator):
         states = compat.task_states(context, self.dag.task_dict)
         skipped = {*reporter.earlier.at_start.get("skipped", ())}
         ended = {key for key in tasks.values() if states.get(key, set()) <= compat.ENDED} | skipped
-        idle = {*pipeline.idle(context), *(tasks.keys() - pipeline.models(context))}
+        idle = {
+            *pipeline.idle(reporter.earlier.at_start),
+            *(tasks.keys() - pipeline.models(context)),
+        }
         idle = {
             n for n in idle if not own_condition(graph.facts[tasks[n]].settings, graph.settings)
         }

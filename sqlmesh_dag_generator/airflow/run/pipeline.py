@@ -214,10 +214,9 @@ class Pipeline:
         found = self.at_start(context)
         return {} if context["ti"].task_id in found.get("skipped", ()) else found
 
-    def idle(self, context: Context) -> Collection[str]:
-        """The models that need not ask SQLMesh."""
-        trusts = self.config.generation.skip_if_not_due
-        return self.start_result(context).get("idle", ()) if trusts else ()
+    def idle(self, at_start: Mapping[str, Any]) -> Collection[str]:
+        """Returns the models that need not ask SQLMesh."""
+        return at_start.get("idle", ()) if self.config.generation.skip_if_not_due else ()
 
 
 def has_waited(context: Context, minutes: float) -> bool:

@@ -132,7 +132,7 @@ class Reporter:
             if transcript:
                 transcript.story.show_evidence()
         if outcome.result:
-            result = task.completed(outcome.result)
+            result = task.completed(outcome.result, self.earlier.at_start)
             outcome = replace(outcome, result=result)
             self._add_result(report, task, result)
         self._reported[name] = bool(outcome.result and task.ends_well(outcome.result))

@@ -71,7 +71,7 @@ def start_run(session: Session, request: StartRun) -> StartResult:
 
     own = {name: policy.channels[name] for name in request.models if name in policy.channels}
     unannounced, receipts = open_loads(records, own)
-    busy = {*due, *unannounced, *(snapshot.name for snapshot in behind)}
+    busy = {*due, *(snapshot.name for snapshot in behind)}
     idle = [] if request.reloads else [s.name for s in snapshots if s.name not in busy]
     summary = (
         f"Up to {times.describe_moment(request.window.end)} UTC, "
@@ -86,6 +86,7 @@ def start_run(session: Session, request: StartRun) -> StartResult:
         gaps=gaps.gaps,
         reports=gaps.reports,
         recoverable=list(dict.fromkeys(each.model for each in gaps.reports if each.recoverable)),
+        unannounced=sorted(unannounced),
         receipts=receipts,
         drift=drift,
     )

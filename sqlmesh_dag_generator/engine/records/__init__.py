@@ -114,7 +114,8 @@ class Records:
         self._if_present(lambda: self._execute(expired))
 
     def _execute(self, statement: exp.Expression) -> bool:
-        self._adapter.execute(statement)
+        # A copy, since SQLMesh takes the values out of a statement that it logs.
+        self._adapter.execute(statement.copy())
         return True
 
     def _if_present(self, work: Callable[[], T]) -> T | None:
