@@ -208,6 +208,33 @@ def describe_event(context: Context, asset: Dataset, extra: dict[str, Any]) -> N
         context["outlet_events"][asset].extra = extra
 
 
+def events_emitted(uri: str, dag_id: str, run_id: str, task_id: str) -> int:
+    """Counts the events that one task has emitted for an asset in one run, over all its tries."""
+    source = {"source_dag_id": dag_id, "source_run_id": run_id, "source_task_id": task_id}
+    if is_airflow_3():
+        from airflow.sdk.execution_time.context import InletEventsAccessors
+
+        asset = make_dataset(uri)
+        events = InletEventsAccessors([asset])[asset]
+    else:
+        from airflow.utils.session import create_session
+
+        table = importlib.import_module("airflow.models.dataset").DatasetEvent
+        with create_session() as session:
+            return sum(event.uri == uri for event in session.query(table).filter_by(**source))
+    return sum(
+        all(getattr(event, key) == value for key, value in source.items()) for event in events
+    )
+
+
+def run_exists(dag_id: str, run_id: str) -> bool:
+    if is_airflow_3():
+        from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+        return bool(RuntimeTaskInstance.get_dr_count(dag_id, run_ids=[run_id]))
+    return bool(importlib.import_module("airflow.models").DagRun.find(dag_id=dag_id, run_id=run_id))
+
+
 def current_task_group(dag: DAG) -> TaskGroup:
     groups = _find("_TaskGroupContext")
     return groups.get_current(dag) if is_airflow_3() else groups.get_current_task_group(dag)

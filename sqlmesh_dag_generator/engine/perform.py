@@ -38,6 +38,7 @@ _HANDLERS: dict[type, Callable[[Session, Any], Any]] = {
     requests.StartRun: lifecycle.start_run,
     requests.FinishRun: lifecycle.finish_run,
     requests.Load: load.load,
+    requests.TakeLoads: load.take,
     requests.FindGaps: lifecycle.find_gaps,
     requests.CheckCoverage: checks.check_coverage,
     requests.ReadStatus: checks.read_status,

@@ -161,6 +161,15 @@ class Lineage:
         return inverted(self.parents)
 
     @cached_property
+    def source_readers(self) -> set[str]:
+        """The models that read a source, also through views, and those that name no input."""
+        sources = [name for name, model in self.nodes.items() if model.is_source]
+        passing = {
+            n: self.children[n] for n, m in self.nodes.items() if m.is_source or m.is_see_through
+        }
+        return reach(sources, passing) | {name for name, above in self.parents.items() if not above}
+
+    @cached_property
     def order(self) -> list[str]:
         """Parents before children, and the same on every call."""
         waiting = {name: len(parents) for name, parents in self.parents.items()}

@@ -77,8 +77,9 @@ class Claims:
 
     task_id: str
     models: Mapping[str, Claim]
-    #: The models and sources behind a task of the user's, which no plan may load ahead of it.
-    gated: frozenset[str]
+    #: The models and sources behind a task of the user's. Each has the nearest claimed models
+    #: that read it, whose loads show how far that task has come.
+    gated: Mapping[str, Sequence[str]]
     #: All tasks of the DAG that claim models. The claims of any other task of it have ended.
     claiming_tasks: frozenset[str]
     #: The length of the DAG's tick.
@@ -127,6 +128,8 @@ class Load(IntervalRequest[results.LoadResult]):
     older_gaps_only: bool = False
     #: Limits the load to this time of each model, whether it is recorded or not.
     exactly: Optional[Mapping[str, results.Spans]] = None
+    #: If set, these models and all that a DAG has behind an ingest get no time past their last.
+    capped: Optional[frozenset[str]] = None
     #: For each model, those that must come before it. None for the lineage.
     after: Optional[Mapping[str, Sequence[str]]] = None
     #: Whether a model that fails keeps those after it from being tried.
@@ -152,6 +155,14 @@ class Load(IntervalRequest[results.LoadResult]):
     waits_for_other_dags: bool = False
     #: For a task that is used by hand, and so has no start task.
     claims: Optional[Claims] = None
+
+
+@record
+class TakeLoads(Request[results.LoadResult]):
+    """Takes the loads to announce, as `Load` does, without loading anything."""
+
+    receipts: Mapping[str, Mapping[str, str]]
+    void_receipts: frozenset[str]
 
 
 @record
@@ -233,6 +244,8 @@ class Deploy(Request[results.PlanResult]):
     #: As in `Policy`.
     dag_id: str = ""
     channels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: The models that have a task in a DAG of the same file.
+    owned: frozenset[str] = frozenset()
     #: The plan is part of a run of models, so nobody chose to deploy just these files.
     in_run: bool = False
     force: bool = False

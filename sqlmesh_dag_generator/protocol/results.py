@@ -164,6 +164,8 @@ class LoadResult(Result):
     left: Optional[list[str]] = None
     #: For a whole run: what it is to announce, by model.
     new_data: dict[str, NewData] = field(default_factory=dict, metadata=PRIVATE)
+    #: For a request with `claims`: the receipts of the tasks that took its models' earlier loads.
+    receipts: list[str] = field(default_factory=list, metadata=PRIVATE)
     #: If it loaded nothing because it must wait: for which DAGs.
     awaited_dags: list[str] = field(default_factory=list, metadata=PRIVATE)
 

@@ -8,7 +8,7 @@ import pytest
 from sqlmesh_dag_generator import SQLMeshModelOperator, build_dag_groups
 from sqlmesh_dag_generator.airflow_compat import DAG, PythonOperator
 from tests.engine.test_concurrency import DEPLOYED, SLOW, sleepers
-from tests.support.projects import BY_TIME, FAILS_AT_2, HOURS, feed, moment, reads, ticks
+from tests.support.projects import BY_TIME, FAILS_AT_2, HOURS, IN_WINDOW, feed, moment, reads, ticks
 from tests.support.workers import Workers, load
 
 DAY = "2026-03-03"
@@ -92,7 +92,7 @@ def test_a_child_whose_parent_never_comes_is_red_with_the_fix(two, clock):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["never_claimed", "deselected", "lapsed", "selected_too"])
 def test_a_parent_that_no_other_dag_owns_is_filled(duck, airflow, clock, how):
-    two = TwoDags(duck, airflow, clock, {}, {"m.other": reads("raw.feed")})
+    two = TwoDags(duck, airflow, clock, {}, {"m.other": ticks()})
     if how != "never_claimed":
         two.tick(two.core(), "2026-03-02").succeeded()
     if how == "deselected":
@@ -174,6 +174,59 @@ def test_no_plan_backfill_or_none_group_gets_ahead_of_another_files_ingest(duck,
     assert eager.outcome("m_b") == "waiting_on_upstream"
     assert "name it in models too" in asked.error("manual_backfill")
     assert two.project.recorded()["m.a"] == ["03-01 00:00/03-02 00:00"]
+
+
+@pytest.mark.slow
+def test_a_new_parent_behind_another_dags_ingest_is_waited_for_before_it_is_claimed(two, clock):
+    two.tick(two.core("m.a*"), "2026-03-02").succeeded()
+    two.project.model("m.a2", *reads("raw.feed"))
+    two.project.model("m.b2", *reads("m.a2"))
+
+    early = two.tick(two.marts("m.b2"), DAY)
+    assert "Waiting for the DAG core" in early.log("m_b2")
+    two.tick(two.core("m.a*"), DAY).succeeded()
+    clock(f"{DAY} 00:20")
+
+    assert (early.finish().state, two.project.count("m.b2")) == ("success", 48)
+
+
+@pytest.mark.slow
+def test_an_unowned_parent_is_filled_once_the_other_dag_has_run_its_ingest(duck, airflow, clock):
+    two = TwoDags(duck, airflow, clock, {}, {"m.own": reads("raw.feed")})
+    two.tick(two.core("m.own"), "2026-03-02").succeeded()
+
+    early = two.tick(two.marts(), DAY)
+    assert (early.state_of("m_b"), two.rows()) == ("up_for_reschedule", (24, 24))
+    two.tick(two.core("m.own"), DAY).succeeded()
+    clock(f"{DAY} 00:20")
+
+    assert (early.finish().state, two.rows()) == ("success", (48, 48))
+
+
+@pytest.mark.slow
+def test_another_dags_plan_leaves_a_new_model_whose_source_is_empty(duck, airflow, clock):
+    two = TwoDags(duck, airflow, clock, {}, {"m.own": ticks()})
+    two.tick(two.core(), "2026-03-02").succeeded()
+    two.project.sql("CREATE TABLE raw.new (ts TIMESTAMP)")
+    two.project.model("m.new", *reads("raw.new"))
+
+    two.tick(two.marts("m.own"), DAY).succeeded()
+
+    assert two.project.recorded()["m.new"] == []
+
+
+@pytest.mark.slow
+def test_a_backfill_with_no_conf_does_not_get_ahead_of_an_ingest(duck, airflow, clock):
+    two = TwoDags(duck, airflow, clock, {}, {"m.own": ticks()})
+    two.tick(two.core("m.a m.b"), "2026-03-02").succeeded()
+    with new_dag("fill", None) as backfill:
+        two.project.generator().create_manual_backfill_task(backfill)
+    clock(f"{DAY} 00:05")
+
+    airflow.trigger(backfill).succeeded()
+    two.tick(two.core("m.a m.b"), DAY).succeeded()
+
+    assert (two.rows(), two.project.count("m.own")) == ((48, 48), 48)
 
 
 def test_recovery_runs_in_the_models_pool_and_leaves_a_model_with_other_settings(
@@ -273,6 +326,30 @@ def test_a_restatement_that_fails_leaves_its_time_pending_for_the_next_run(airfl
     airflow.tick(project.dag(), "2026-03-05").succeeded()
 
     assert project.count("m.b") == 96
+
+
+@pytest.mark.slow
+def test_a_restatement_that_is_tried_again_rebuilds_ordered_kinds_whole(airflow, duck, clock):
+    clock("2026-03-05 00:10")
+    kind, query = ticks()
+    latest = f"SELECT 1::INT AS id, MAX(ts)::TIMESTAMP AS ts FROM m.a {IN_WINDOW}"
+    models = {
+        "m.a": (kind, f"{query} WHERE {FAILS_AT_2}"),
+        "m.latest": ("kind INCREMENTAL_BY_UNIQUE_KEY (unique_key id)", latest),
+        "m.log": reads("m.a", kind="kind INCREMENTAL_UNMANAGED (disable_restatement false)"),
+    }
+    project = feed(duck(models), DAY).plan()
+    with new_dag("restate", None) as restate:
+        project.generator().create_restate_task(restate)
+    conf = {"models": "m.a", "start": DAY, "end": DAY}
+    feed(project, DAY, version=2)
+    assert airflow.trigger(restate, conf).state == "failed"
+    feed(project, DAY)
+
+    airflow.trigger(restate, conf).succeeded()
+
+    assert project.count("m.log") == 96
+    assert {*map(tuple, project.recorded().values())} == {("03-01 00:00/03-05 00:00",)}
 
 
 class Lookalike(PythonOperator):

@@ -138,6 +138,6 @@ def test_who_asks(asker, wiring, states, expected):
 
 
 def test_only_ingests_below_the_start_give_models_a_time_of_their_own():
-    tasks = tasks_of("first>start ingest>s a>check check>b late>b")
-    found = ingests_above(tasks, "start")
+    tasks = tasks_of("first>start ingest>s a>check check>b late>b free>ingest")
+    found = ingests_above(tasks, "start", {"s", "a"})
     assert (found["free"], found["a"], found["b"]) == ([], ["ingest"], ["ingest", "late"])

@@ -13,7 +13,7 @@ from sqlmesh_dag_generator import (
     build_dag_groups,
 )
 from sqlmesh_dag_generator.airflow_compat import DAG
-from sqlmesh_dag_generator.cache import deployed
+from sqlmesh_dag_generator.cache import graphs as deployed
 from sqlmesh_dag_generator.cli import main
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from tests.support.projects import Project, moment, reads, ticks, warmed

@@ -48,12 +48,30 @@ def test_a_retry_keeps_the_runs_time(airflow, duck, clock, mode):
 
 
 @pytest.mark.slow
-def test_models_behind_an_ingest_share_a_time_that_is_after_it(airflow, duck, clock, mode):
+@pytest.mark.parametrize("ingest_is", ["first", "after_a_model", "cleared"])
+def test_models_behind_an_ingest_get_a_time_that_is_after_it(airflow, duck, clock, mode, ingest_is):
     clock("2026-03-02 00:10")
     landed = "kind FULL", f"SELECT {NOW} AS stamp FROM raw.landed WHERE arrived <= {NOW}"
     both = "kind FULL", f"SELECT 1 AS n FROM m.a JOIN m.b USING (stamp) WHERE stamp = {NOW}"
-    project = duck({"m.a": landed, "m.b": landed, "m.both": both})
-    project.sql("CREATE SCHEMA raw; CREATE TABLE raw.landed (arrived TIMESTAMP)")
+    models = {
+        "m.a": landed,
+        "m.b": landed,
+        "m.both": both,
+        "m.first": ("kind FULL", "SELECT 1 AS n"),
+    }
+    if ingest_is == "cleared":
+        models = {
+            "m.view": (
+                "kind VIEW, cron '@monthly', start '2026-02-01'",
+                "SELECT arrived FROM raw.landed",
+            ),
+            "m.both": (
+                "kind FULL",
+                f"SELECT 1 AS n FROM m.view WHERE arrived <= {NOW} AND {FAILS_AT_2}",
+            ),
+        }
+    project = feed(duck(models), "2026-03-01")
+    project.sql("CREATE TABLE raw.landed (arrived TIMESTAMP)")
     generator = project.plan().generator(**mode)
 
     def ingest():
@@ -64,9 +82,17 @@ def test_models_behind_an_ingest_share_a_time_that_is_after_it(airflow, duck, cl
     task = PythonOperator(task_id="slow_ingest", python_callable=ingest, dag=dag)
     task >> generator.select_tasks("source:raw.landed")
     clock("2026-03-03 00:10")
-    airflow.tick(dag, "2026-03-03").succeeded()
+    if ingest_is == "after_a_model":
+        generator.select_tasks("m.first") >> task
+    if ingest_is == "cleared":
+        feed(project, "2026-03-01", version=2)
+        run = airflow.tick(dag, "2026-03-03")
+        feed(project, "2026-03-01")
+        run.clear("slow_ingest", *task.get_flat_relative_ids(upstream=False)).succeeded()
+    else:
+        airflow.tick(dag, "2026-03-03").succeeded()
 
-    assert project.count("m.both") == 1
+    assert project.count("m.both") == 1 + (ingest_is == "cleared")
 
 
 @pytest.mark.slow

@@ -211,9 +211,10 @@ class Builder:
             from sqlmesh_dag_generator.airflow.operators.trigger_dag import SQLMeshTriggerOperator
 
             models = [name] if name else list(self._pipeline.model_tasks)
+            trigger = SQLMeshTriggerOperator(models=models, **arguments)
             for model in models:
-                self._loading[model].announcement_of(model).targets.add(arguments["trigger_dag_id"])
-            return SQLMeshTriggerOperator(models=models, **arguments)
+                trigger.listen_to(self._loading[model], model)
+            return trigger
         return _HELPERS[task.role](**arguments)
 
     def _arguments(self, task: Task) -> dict[str, Any]:

@@ -136,15 +136,12 @@ def announce_after(task: LoadingOperator, workspace: Workspace) -> None:
     for name, uri in uris.items():
         task.announcement_of(name, uri)
     for models, ending, arguments in triggers:
-        target = arguments["trigger_dag_id"]
-        for name in models:
-            task.announcement_of(name).targets.add(target)
-        if target == task.dag_id:
+        if (target := arguments["trigger_dag_id"]) == task.dag_id:
             continue
         from sqlmesh_dag_generator.airflow.operators.trigger_dag import SQLMeshTriggerOperator
 
         after = f"{task.task_id.rpartition('.')[2]}__{ending}"
-        task >> SQLMeshTriggerOperator(
+        trigger = SQLMeshTriggerOperator(
             task_id=ids.prefixed(ids.trigger_id(target, after), None),
             dag=task.dag,
             pipeline=task.pipeline,
@@ -152,6 +149,9 @@ def announce_after(task: LoadingOperator, workspace: Workspace) -> None:
             loaded_by=task.task_id,
             **{**task_defaults(workspace.config.airflow), **arguments},
         )
+        trigger.set_upstream(task)
+        for name in models:
+            trigger.listen_to(task, name)
 
 
 def _announcements(workspace: Workspace) -> tuple[dict[str, str], list[_Trigger]]:

@@ -7,7 +7,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -15,6 +15,7 @@ from jinja2 import TemplateError
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.hooks.sqlmesh import SQLMeshHook, workspace_for
+from sqlmesh_dag_generator.airflow.run.assets import void_receipts
 from sqlmesh_dag_generator.airflow.run.conf import Field
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline, SQLMeshTask
 from sqlmesh_dag_generator.airflow.run.status_xcom import StatusNotes
@@ -27,7 +28,7 @@ from sqlmesh_dag_generator.config.sqlmesh import is_prod
 from sqlmesh_dag_generator.errors import ConfigError, PermanentError, SQLMeshDagError
 from sqlmesh_dag_generator.graph.files import digest
 from sqlmesh_dag_generator.protocol.messages import Message, Send
-from sqlmesh_dag_generator.protocol.requests import Load, Request
+from sqlmesh_dag_generator.protocol.requests import Load, Request, TakeLoads
 from sqlmesh_dag_generator.protocol.results import LoadResult, Outcome, R, Result
 from sqlmesh_dag_generator.reporting.events import View
 from sqlmesh_dag_generator.reporting.incidents import Incidents
@@ -85,6 +86,10 @@ class TaskAttempt:
                 ended[message.model] = message
 
         result = self.perform(request, take)
+        # A task with no start task before it asks only now about those that took loads earlier.
+        if void := void_receipts(result.receipts):
+            taken = self.perform(TakeLoads(request.receipts, frozenset(void)))
+            result = replace(result, new_data=taken.new_data)
         return result, [ended[name] for name in request.models if name in ended]
 
 

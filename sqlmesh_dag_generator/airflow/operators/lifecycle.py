@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
-from sqlmesh_dag_generator.airflow.run.assets import failed_receipts
+from sqlmesh_dag_generator.airflow.run.assets import void_receipts
 from sqlmesh_dag_generator.airflow.run.pipeline import SQLMeshTask, is_repeat, our_tasks
 from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph
 from sqlmesh_dag_generator.airflow.run.xcom import push_packed, storable, stored_by
@@ -84,7 +84,7 @@ class SQLMeshStartOperator(SQLMeshOperator):
         found = values_of(result)
         if result.reports:
             push_packed({"reports": plain(result.reports)}, context, _GAP_REPORTS)
-        void = failed_receipts(result.receipts)
+        void = void_receipts(result.receipts)
         if owing := {*result.unannounced, *(n for each in void for n in result.receipts[each])}:
             found["void_receipts"], found["announcing"] = void, sorted(owing & {*result.idle})
             found["idle"] = [name for name in result.idle if name not in owing]

@@ -38,7 +38,7 @@ class LoadingOperator(SQLMeshOperator):
         own = {
             name: self.announcements[name] for name in self.announcements.keys() & request.models
         }
-        taken = receipts(own, attempt.context, self.task_id, first_try(attempt.context))
+        taken = receipts(own, attempt.context, self.task_id, first_try(attempt.context) > 1)
         return attempt.load(replace(request, is_whole_run=True, receipts=taken))
 
     def announced(self, result: LoadResult, context: Context) -> Result:
@@ -211,7 +211,13 @@ class SQLMeshBackfillOperator(OnRequest, LoadingOperator):
         models, window = self.chosen_models(conf), self.chosen_window(conf)
         # A person is waiting for this task, so it does not wait for other DAGs.
         policy = replace(self.policy_for(models, graph), placement=digest(graph.settings.placement))
-        result, outcomes = self.load(attempt, Load(models, window, policy, stops_downstream=False))
+        request = Load(models, window, policy, stops_downstream=False)
+        if not (conf.names("models", self.models) or conf.get("end", self.end)):
+            log.info(
+                "With neither models nor end, a model behind an ingest gets only its older gaps."
+            )
+            request = replace(request, capped=graph.gated())
+        result, outcomes = self.load(attempt, request)
         problems = list(dict.fromkeys(each.failure.text for each in outcomes if each.failure))
         held = [each.result for each in outcomes if each.result and each.result.held_by]
         problems += [f"{self.pipeline.workspace.name_of(r.model)}: {r.why_held}" for r in held]

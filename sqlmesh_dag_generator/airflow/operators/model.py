@@ -47,7 +47,8 @@ def gave_up_on_dags(who: str, minutes: float, dag_ids: Sequence[str], why: str |
     return (
         f"{who} gave up waiting after {minutes:g} min for {other_dags(dag_ids)}: {why}. "
         "Fix or unpause that DAG, and then clear this task; a later run loads that time too. To "
-        "wait longer, set wait_minutes. To load the parent here, select it in this DAG too."
+        "wait longer, set wait_minutes. If the parent needs no ingest of that DAG's, you can "
+        "select it in this DAG too."
     )
 
 
@@ -172,8 +173,9 @@ class SQLMeshModelOperator(SQLMeshOperator):
         found = {} if restates else pipeline.start_result(context)
         if name in pipeline.idle(found):
             return self.not_due()
-        _, [outcome] = attempt.load(self._request(context))
+        whole, [outcome] = attempt.load(self._request(context))
         result = self.completed(result_of(outcome), found)
+        result = replace(result, new_data=whole.new_data.get(name, result.new_data))
         if repeats and not restates and result.reason is Reason.UP_TO_DATE:
             return replace(result, summary=f"{result.summary} {_HOW_TO_RELOAD}")
         return result
@@ -192,15 +194,16 @@ class SQLMeshModelOperator(SQLMeshOperator):
             late_minutes={} if self.late_minutes is None else {name: self.late_minutes},
             patient=frozenset([name] * (self.wait_minutes is not None)),
             clocks={} if self._may_have_newer_source(context) else graph.clocks([name]),
-            receipts=receipts(self.own_announcements, context, self.task_id, first_try(context)),
+            receipts=receipts(
+                self.own_announcements, context, self.task_id, first_try(context) > 1
+            ),
             void_receipts=frozenset(found.get("void_receipts", ())),
             claims=graph.claims({name: self}) if self.makes_claims else None,
         )
 
     def _may_have_newer_source(self, context: Context) -> bool:
         """After a clear or a wait, a source may have rows from after the run's execution time."""
-        nodes, parents = self.pipeline.workspace.inventory.lineage.nodes, self._model.dependencies
-        if parents and not any(nodes[name].is_source for name in parents):
+        if self._model.name not in self.pipeline.workspace.inventory.lineage.source_readers:
             return False
         return first_try(context) > 1 or self.has_been_rescheduled(context)
 

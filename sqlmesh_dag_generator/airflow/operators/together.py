@@ -215,7 +215,7 @@ class SQLMeshLoadOperator(SQLMeshOperator):
         owners = self._owners()
         tasks, taken = {name: owners[name] for name in ready}, {}
         for task in tasks.values():
-            taken.update(receipts(task.announcements, context, task.task_id, first_try=1))
+            taken.update(receipts(task.announcements, context, task.task_id, was_cleared=False))
         return Load(
             ready,
             self.pipeline.window(context),

@@ -1,15 +1,16 @@
 """Announces loads: the one place that emits asset events and tells the trigger tasks.
 
-The engine keeps each load until a task takes it under a receipt. So a load is announced once,
-whichever task did the loading, and however often the announcing task is retried or cleared.
+The engine keeps each load until a task takes it under a receipt. A receipt names the event or the
+DAG run that is to follow, so Airflow's own records tell later whether the load was announced.
 """
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.run.xcom import storable, stored_by
@@ -18,8 +19,24 @@ from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.graph.files import digest
 from sqlmesh_dag_generator.protocol.results import NewData
 
-#: The XCom key under which a task tells its triggers which models have new data.
+#: The XCom key under which a task lists the trigger tasks that it has new data for.
 NEW_DATA = "new_data"
+
+
+class Receipt(NamedTuple):
+    dag_id: str
+    run_id: str
+    #: The task that emits the event, or the trigger task.
+    task_id: str
+    #: The asset's URI, or the id of the DAG to start.
+    target: str
+    #: How many events that task had emitted for the asset before. None for a trigger.
+    earlier_events: int | None
+
+    def is_redeemed(self) -> bool:
+        if self.earlier_events is None:
+            return compat.run_exists(self.target, triggered_run_id(*self[:3]))
+        return compat.events_emitted(self.target, *self[:3]) > self.earlier_events
 
 
 @dataclass
@@ -27,54 +44,64 @@ class Announcement:
     """How one model's loads are announced: by an asset's event, and by starting DAGs."""
 
     asset: Dataset | None = None
-    targets: set[str] = field(default_factory=set)
+    #: By channel: a trigger task's id, the DAG that it starts, and whether it resets an old run.
+    triggers: dict[str, tuple[str, str, bool]] = field(default_factory=dict)
 
     @property
-    def asset_channel(self) -> str | None:
-        return digest(self.asset.uri)[:32] if self.asset else None
-
-    @property
-    def trigger_channel(self) -> str | None:
-        return digest(sorted(self.targets))[:32] if self.targets else None
+    def asset_channel(self) -> str:
+        return digest(self.asset.uri)[:32] if self.asset else ""
 
     @property
     def channels(self) -> list[str]:
-        return [*filter(None, (self.asset_channel, self.trigger_channel))]
+        return sorted(filter(None, [self.asset_channel, *self.triggers]))
 
 
 Announcements = Mapping[str, Announcement]
 
 
+def triggered_run_id(dag_id: str, run_id: str, task_id: str) -> str:
+    """The same on every try of a trigger task, so that Airflow refuses a second run."""
+    source = hashlib.sha256(f"{dag_id}/{task_id}/{run_id}".encode()).hexdigest()
+    return f"sqlmesh__{run_id[:150]}__{source[:8]}"
+
+
 def receipts(
-    announcements: Announcements, context: Context, task_id: str, first_try: int
+    announcements: Announcements, context: Context, task_id: str, was_cleared: bool
 ) -> dict[str, dict[str, str]]:
-    """`first_try` is the try with which the task began, or began again after a clear."""
-    task, found = [context["dag"].dag_id, context["run_id"], task_id], {}
+    """By model and channel. A try that follows one which announced nothing gets the same ones."""
     # `airflow tasks test` emits no events, so it must take no loads.
     if compat.is_task_test(context):
         return {}
+    run, found = (context["dag"].dag_id, context["run_id"]), dict[str, dict[str, str]]()
     for name, each in announcements.items():
-        # A cleared trigger task may try again, and Airflow itself refuses a second run.
-        own = ((each.asset_channel, first_try), (each.trigger_channel, 0))
-        found[name] = {channel: json.dumps([*task, number]) for channel, number in own if channel}
-    return {name: own for name, own in found.items() if own}
+        own = {}
+        if each.asset:
+            uri = each.asset.uri
+            earlier = compat.events_emitted(uri, *run, task_id) if was_cleared else 0
+            own[each.asset_channel] = Receipt(*run, task_id, uri, earlier)
+        for channel, (trigger_id, target, resets) in each.triggers.items():
+            receipt = Receipt(*run, trigger_id, target, None)
+            # A trigger fires once in a run. After that, new loads are left to the next run.
+            if resets or not (was_cleared and receipt.is_redeemed()):
+                own[channel] = receipt
+        if own:
+            found[name] = {channel: json.dumps(receipt) for channel, receipt in own.items()}
+    return found
 
 
-def failed_receipts(known: Iterable[str]) -> list[str]:
-    """Returns the receipts of tasks that took loads, and then failed before they announced them."""
-    by_run: dict[tuple[str, str], dict[str, str]] = {}
-    for receipt in known:
-        dag_id, run_id, task_id, _ = json.loads(receipt)
-        by_run.setdefault((dag_id, run_id), {})[receipt] = task_id
-    failed = []
-    for run, tasks in by_run.items():
-        states = compat.states_in(*run, {*tasks.values()})
-        failed += [
-            receipt
-            for receipt, task_id in tasks.items()
-            if states.get(task_id, set()) & (compat.ENDED - {"success", "removed"})
-        ]
-    return sorted(failed)
+def void_receipts(known: Iterable[str]) -> list[str]:
+    """Returns the receipts whose tasks have ended without announcing the loads."""
+    by_run: dict[tuple[str, str], dict[str, Receipt]] = {}
+    for text in known:
+        receipt = Receipt(*json.loads(text))
+        by_run.setdefault((receipt.dag_id, receipt.run_id), {})[text] = receipt
+    void, failed = [], compat.ENDED - {"success", "removed"}
+    for run, own in by_run.items():
+        states = compat.states_in(*run, {receipt.task_id for receipt in own.values()})
+        suspects = (text for text, each in own.items() if states.get(each.task_id, set()) & failed)
+        # The task may have succeeded first, and failed only after a clear.
+        void += [text for text in suspects if not own[text].is_redeemed()]
+    return sorted(void)
 
 
 def announce(
@@ -83,7 +110,7 @@ def announce(
     for key, value in trigger_xcoms(announcements, loads).items():
         context["ti"].xcom_push(key=key, value=storable(value, context, key))
     for name, each in announcements.items():
-        if each.asset and (spans := loads.get(name, {}).get(each.asset_channel or "")):
+        if each.asset and (spans := loads.get(name, {}).get(each.asset_channel)):
             extra = {"model": name, "intervals": times.iso_spans(spans)}
             compat.describe_event(context, each.asset, extra)
     # Airflow emits for whatever outlets the task has when it succeeds.
@@ -101,12 +128,15 @@ def outlets_to_emit(
 
 
 def trigger_xcoms(announcements: Announcements, loads: Mapping[str, NewData]) -> dict[str, Any]:
-    models = [
-        name for name, each in announcements.items() if each.trigger_channel in loads.get(name, {})
-    ]
-    return {NEW_DATA: {"models": sorted(models)}} if models else {}
+    due = {
+        trigger[0]
+        for name, each in announcements.items()
+        for channel, trigger in each.triggers.items()
+        if channel in loads.get(name, {})
+    }
+    return {NEW_DATA: {"triggers": sorted(due)}} if due else {}
 
 
-def has_new_data(task_id: str, models: Iterable[str], context: Context) -> bool:
-    """Whether a task of this run has told its triggers of a load of any of these models."""
-    return not {*stored_by(task_id, context, NEW_DATA).get("models", ())}.isdisjoint(models)
+def has_new_data(task_id: str, trigger_id: str, context: Context) -> bool:
+    """Whether a task of this run has new data for this trigger task."""
+    return trigger_id in stored_by(task_id, context, NEW_DATA).get("triggers", ())

@@ -135,14 +135,23 @@ def own_condition(owner: Settings, asker: Settings) -> str | None:
     return owner.condition if is_usual else "trigger_rule"
 
 
-def ingests_above(tasks: Mapping[str, TaskFacts], start: str | None) -> dict[str, list[str]]:
-    """By model: the user's tasks and the sensors above it that come after no model.
+def ingests_above(
+    tasks: Mapping[str, TaskFacts], start: str | None, source_readers: Collection[str]
+) -> dict[str, list[str]]:
+    """By model: the user's tasks and the sensors above it that may bring new rows.
 
-    Those above the start task are left out, since they end before the run's models begin.
+    Left out are those above the start task, which end before the run's models begin, and checks
+    between two models, of which the second reads no source.
     """
     upstream = {key: task.upstream for key, task in tasks.items()}
     owners = (key for key, task in tasks.items() if task.kind is Kind.OWNER)
-    left_out = reach(owners, inverted(upstream)) | reach([start] if start else [], upstream)
+    fed = (
+        t
+        for t in tasks.values()
+        if t.kind is Kind.SENSOR or any(m in source_readers for m in t.models)
+    )
+    checks = reach(owners, inverted(upstream)) - {key for task in fed for key in task.upstream}
+    left_out = checks | reach([start] if start else [], upstream)
     above: dict[str, frozenset[str]] = {}
     for key in TopologicalSorter(upstream).static_order():
         is_ingest = tasks[key].kind in (Kind.USER, Kind.SENSOR) and key not in left_out

@@ -161,7 +161,7 @@ class TaskGraph:
         )
 
     def clocks(self, models: Collection[str]) -> dict[str, list[str]]:
-        above = ingests_above(self.facts, self._pipeline.start_task)
+        above = ingests_above(self.facts, self._pipeline.start_task, self._lineage.source_readers)
         return {name: above.get(name, []) for name in models}
 
     def channels(self) -> dict[str, list[str]]:
@@ -198,7 +198,15 @@ class TaskGraph:
         claiming = (task.task_id for task in our_tasks(self._dag) if task.makes_claims)
         tick = self._pipeline.tick(self._context)
         length = tick.end - (tick.start or tick.end)
-        return Claims(self._task.task_id, models, frozenset(gated), frozenset(claiming), length)
+        passing = {n: below for n, below in self._lineage.children.items() if n not in owners}
+        readers = {name: sorted(reach([name], passing) & owners.keys()) for name in sorted(gated)}
+        return Claims(self._task.task_id, models, readers, frozenset(claiming), length)
+
+    def owned(self) -> frozenset[str]:
+        """Returns the models that have a task in any DAG of this file."""
+        tasks = (task for dag in (self._dag, *self._elsewhere) for task in self._own_tasks(dag))
+        owners = (task for task in tasks if _KINDS.get(task.command) is Kind.OWNER)
+        return frozenset(name for task in owners for name in self._models(task))
 
     def _own_tasks(self, dag: DAG) -> list[SQLMeshTask]:
         paths = self._workspace.config.sqlmesh.paths

@@ -19,6 +19,7 @@ from sqlmesh_dag_generator.engine.internals.context import (
 )
 from sqlmesh_dag_generator.engine.intervals.calendar import sending_states_after
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
+from sqlmesh_dag_generator.engine.intervals.planner import is_empty
 from sqlmesh_dag_generator.engine.plans.apply import (
     apply,
     changes_of,
@@ -29,8 +30,8 @@ from sqlmesh_dag_generator.engine.plans.apply import (
 )
 from sqlmesh_dag_generator.engine.plans.hold import Checkout, reason_to_hold
 from sqlmesh_dag_generator.engine.plans.policy import PlanPolicy
-from sqlmesh_dag_generator.engine.records.announcements import note_load
-from sqlmesh_dag_generator.engine.records.claims import ClaimReader, gated_elsewhere
+from sqlmesh_dag_generator.engine.records.announcements import load_rows
+from sqlmesh_dag_generator.engine.records.claims import ANY_CHANNEL, ClaimReader, gated_elsewhere
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import NotDeployed, ProjectError, RunError
 from sqlmesh_dag_generator.protocol.messages import WarningKind
@@ -58,7 +59,7 @@ def deploy(session: Session, request: Deploy) -> PlanResult:
         if not plan.has_changes and not (request.backfill_all and plan.requires_backfill):
             return unchanged
         live = None if request.force else live_planner(session)
-        policy = PlanPolicy(plan, _gated(session, request), live)
+        policy = PlanPolicy(plan, _gated(session, request, plan), live)
         changes = changes_of(plan, policy)
         if not request.plan_only and (held := reason_to_hold(session, request, plan, policy)):
             log.warning("%s", held[1])
@@ -89,13 +90,23 @@ def deploy(session: Session, request: Deploy) -> PlanResult:
     )
 
 
-def _gated(session: Session, request: Deploy) -> set[str]:
+def _gated(session: Session, request: Deploy, plan: Plan) -> set[str]:
     """Adds what DAGs in other files have behind their users' tasks."""
     if not session.state or request.only_changed:
         return {*request.gated}
     # Only such a plan would load the due time of models that it does not change.
     loads_all = request.backfill_all and request.in_run
-    return {*request.gated, *gated_elsewhere(session.records, request.dag_id, loads_all)}
+    gated = gated_elsewhere(session.records, request.dag_id, loads_all)
+    # One of those DAGs may have got an ingest for a new model, and not have run since.
+    added = (plan.snapshots[each] for each in plan.context_diff.added) if gated else ()
+    built = {each.name for each in plan.snapshots.values() if not each.is_external}
+    unfed = {
+        each.name
+        for each in added
+        if each.name not in request.owned
+        and any(is_empty(session, t, each.model_gateway) for t in each.node.depends_on - built)
+    }
+    return {*request.gated, *gated, *unfed}
 
 
 def _note_loads(session: Session, request: Deploy, plan: Plan, changes: Changes) -> None:
@@ -105,10 +116,13 @@ def _note_loads(session: Session, request: Deploy, plan: Plan, changes: Changes)
         del session.state
     claims = ClaimReader(session.records)
     claims.read(changes.backfill)
+    rows = []
     for snapshot in plan.snapshots.values():
         if spans := changes.backfill.get(snapshot.name):
             channels = claims.channels(snapshot.name, request.channels)
-            note_load(session.records, snapshot, spans, channels)
+            is_known = channels or snapshot.name in request.owned or claims.of(snapshot.name)
+            rows += load_rows(snapshot, spans, channels if is_known else [ANY_CHANNEL])
+    session.records.add(rows)
 
 
 def _held_back(session: Session, reason: Reason, summary: str, changes: Changes) -> PlanResult:

@@ -16,11 +16,11 @@ from sqlmesh_dag_generator.engine.intervals.executor import Job, ParallelExecuto
 from sqlmesh_dag_generator.engine.intervals.loader import LoadContext, Loader
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.observe.recorder import attributing, for_model
-from sqlmesh_dag_generator.engine.records.announcements import take_loads
+from sqlmesh_dag_generator.engine.records.announcements import open_loads, take_loads
 from sqlmesh_dag_generator.engine.records.claims import record_claims
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.protocol.requests import FinishRun, Load
+from sqlmesh_dag_generator.protocol.requests import FinishRun, Load, TakeLoads
 from sqlmesh_dag_generator.protocol.results import LoadResult, ModelResult, Outcome, Reason
 
 
@@ -30,7 +30,13 @@ def load(session: Session, request: Load) -> LoadResult:
         deployment = shared.deployments.current
         record_claims(session.records, request.policy.dag_id, request.claims, deployment)
     if not request.is_whole_run:
-        return _summary(_load_each(shared))
+        outcomes = _load_each(shared)
+        succeeded = all(_succeeds(request, each.result) for each in outcomes)
+        return (
+            _with_receipts(session, request, _summary(outcomes))
+            if succeeded
+            else _summary(outcomes)
+        )
     if request.waits_for_other_dags and (dag_ids := _awaited_dags(shared)):
         summary = f"Waiting for {other_dags(dag_ids)}, without holding a worker."
         return LoadResult.skipped(Reason.WAITING_ON_UPSTREAM, summary, awaited_dags=dag_ids)
@@ -46,7 +52,22 @@ def load(session: Session, request: Load) -> LoadResult:
     # A task that is about to fail emits nothing, so it leaves the loads to its next try.
     if any(not each.result or each.result.must_wait(False) for each in outcomes):
         return result
-    return replace(result, new_data=take_loads(session, request.receipts, ()))
+    result = replace(result, new_data=take_loads(session, request.receipts, ()))
+    return _with_receipts(session, request, result)
+
+
+def take(session: Session, request: TakeLoads) -> LoadResult:
+    new_data = take_loads(session, request.receipts, request.void_receipts)
+    return LoadResult(f"Loads to announce: {counted(len(new_data), 'model')}.", new_data=new_data)
+
+
+def _with_receipts(session: Session, request: Load, result: LoadResult) -> LoadResult:
+    if not request.claims:
+        return result
+    own = {receipt for each in request.receipts.values() for receipt in each.values()}
+    return replace(
+        result, receipts=sorted(open_loads(session.records, request.receipts)[1].keys() - own)
+    )
 
 
 def _awaited_dags(shared: LoadContext) -> list[str]:

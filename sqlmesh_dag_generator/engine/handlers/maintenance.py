@@ -107,10 +107,13 @@ def invalidate_range(session: Session, request: InvalidateRange) -> InvalidateRe
         # As in SQLMesh, only an incremental parent passes on more than the window.
         own = snapshot.get_removal_interval(*map(times.to_datetime, window), strict=False)
         wider = [own, *(spans[parent.name] for parent in parents if parent.is_incremental)]
-        span = spans[snapshot.name] = calendar.fitted(snapshot, _hull(wider))
-        recorded = calendar.recorded(snapshot)
         # What an earlier restatement left pending counts as time that the model has.
-        had = times.merge([*recorded, *snapshot.pending_restatement_intervals])
+        pending = snapshot.pending_restatement_intervals
+        had = times.merge([*calendar.recorded(snapshot), *pending])
+        if snapshot.depends_on_past:
+            # Its history is rebuilt in order, so no part of that may be left for later.
+            wider += had if snapshot.full_history_restatement_only else pending
+        span = spans[snapshot.name] = calendar.fitted(snapshot, _hull(wider))
         if snapshot.evaluatable and (stale := times.intersect([span], had)):
             marked[snapshot] = stale
         if snapshot.evaluatable and had and not is_rebuilt_whole(snapshot):

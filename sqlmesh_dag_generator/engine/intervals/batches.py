@@ -22,7 +22,7 @@ from sqlmesh_dag_generator.engine.internals.scheduler import (
 from sqlmesh_dag_generator.engine.intervals.invalidation import Invalidator
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.observe.console import explain_failures
-from sqlmesh_dag_generator.engine.records.announcements import note_load
+from sqlmesh_dag_generator.engine.records.announcements import load_rows
 from sqlmesh_dag_generator.engine.records.execution_time import ExecutionTime
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import RunError
@@ -182,4 +182,4 @@ class ModelScheduler(BatchScheduler):
 
     def before_recording(self, snapshot: Snapshot, batch: Span, timestamp: int) -> None:
         self._execution_time.note(timestamp)
-        note_load(self._session.records, snapshot, [batch], self._channels)
+        self._session.records.add(load_rows(snapshot, [batch], self._channels))

@@ -95,7 +95,15 @@ class Loader:
             return [i for i in self.planner.calendar.missing(snapshot) if times.overlaps(i, spans)]
         if self._request.older_gaps_only:
             return self.planner.recoverable(snapshot)
-        return self.planner.wanted(snapshot, needed)
+        wanted, capped = self.planner.wanted(snapshot, needed), self._request.capped
+        if (
+            wanted
+            and capped is not None
+            and (snapshot.name in capped or self._shared.claims.gates([snapshot.name]))
+        ):
+            last = self.planner.calendar.last_recorded(snapshot) or (0, 0)
+            return [interval for interval in wanted if interval[1] <= last[1]]
+        return wanted
 
     def _load(self, job: Job, name: str, needed: Sequence[Span]) -> ModelLoad:
         snapshot, *inputs = self.deployment.read([name, *self.deployment.inputs(name)])
@@ -183,12 +191,35 @@ class Loader:
             return {}
         claims = dict(self._shared.claims.of(parent.name))
         claims.pop(self._policy.dag_id, None)
+        if not claims:
+            return dict.fromkeys(self._dags_yet_to_ingest(parent), Claim())
         # A view of models has no rows to wait for. Those models are inputs of the child too.
         entries = self.deployment.entries
         kinds = {entries.get(name, {}).get("kind_name") for name in parent.node.depends_on}
         if parent.is_view and kinds.isdisjoint({None, "EXTERNAL", "EMBEDDED"}):
             return {dag_id: claim for dag_id, claim in claims.items() if not claim.placement}
         return claims
+
+    def _dags_yet_to_ingest(self, parent: Snapshot) -> list[str]:
+        """Returns the other DAGs that have an unowned model, or its source, behind an ingest.
+
+        Such an ingest has run once any model that follows it there has what is due.
+        """
+        deployment, calendar = self.deployment, self.planner.calendar
+        views = (
+            s for s in deployment.read(deployment.inputs(parent.name)) if s.is_view or s.is_embedded
+        )
+        read = {name for each in (parent, *views) for name in each.node.depends_on}
+        sources = (n for n in read if n not in deployment or deployment[n].is_external)
+        gaps, found = calendar.gaps(parent), []
+        for dag_id, names in self._shared.claims.gates([parent.name, *sources]):
+            readers = deployment.read(name for name in names if name in deployment)
+            deployment.refresh(readers)
+            is_behind = any(times.intersect(calendar.gaps(reader), gaps) for reader in readers)
+            through = max((end for r in readers for _, end in calendar.recorded(r)), default=0)
+            if dag_id != self._policy.dag_id and is_behind and through < gaps[-1][1]:
+                found.append(dag_id)
+        return found
 
     def awaited_dags(self) -> list[str]:
         """Returns the other DAGs that must load a parent before all that is due can be loaded."""

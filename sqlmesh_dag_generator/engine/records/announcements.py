@@ -1,12 +1,13 @@
 """Loads that are yet to be announced, by an asset event or by starting a DAG.
 
 Whichever task loads a model leaves a row for each of the model's channels. The task that
-announces them takes the rows under a receipt, which names that task. A retry has the same
-receipt and finds them again, and any other task takes them for announced.
+announces them takes the rows under a receipt. Another task leaves those rows alone, unless it is
+told that their receipt is void.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
@@ -21,11 +22,9 @@ from sqlmesh_dag_generator.protocol.messages import new_id
 from sqlmesh_dag_generator.protocol.results import NewData
 
 
-def note_load(
-    records: Records, snapshot: Snapshot, spans: list[Span], channels: Iterable[str]
-) -> None:
+def load_rows(snapshot: Snapshot, spans: list[Span], channels: Iterable[str]) -> list[Row]:
     payload = {"spans": spans, "receipt": None}
-    records.add(Row(Kind.LOAD, snapshot.name, each, payload, expiry(snapshot)) for each in channels)
+    return [Row(Kind.LOAD, snapshot.name, each, payload, expiry(snapshot)) for each in channels]
 
 
 def take_loads(
@@ -42,25 +41,27 @@ def take_loads(
 def _take(
     records: Records, receipts: Mapping[str, Mapping[str, str]], void: Collection[str]
 ) -> dict[str, NewData]:
-    taken: dict[tuple[str, str], list[Row]] = {}
+    taken: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    others: dict[tuple[str, str], list[Row]] = defaultdict(list)
     rows = [
         row for row in records.read(Kind.LOAD, names=receipts) if row.holder in receipts[row.name]
     ]
-    for row in rows:
+    for row in sorted(rows, key=lambda row: row.payload.get("taken_at", 0)):
         receipt = row.payload["receipt"]
-        if receipt in (None, receipts[row.name][row.holder]) or receipt in void:
-            taken.setdefault((row.name, row.holder), []).append(row)
+        is_mine = receipt in (None, receipts[row.name][row.holder]) or receipt in void
+        (taken if is_mine else others)[row.name, row.holder].append(row)
 
     new_data: dict[str, NewData] = {}
     merged = []
     for (name, channel), own in taken.items():
         spans = times.merge((start, end) for row in own for start, end in row.payload["spans"])
         new_data.setdefault(name, {})[channel] = spans
-        payload = {"spans": spans, "receipt": receipts[name][channel]}
+        payload = {"spans": spans, "receipt": receipts[name][channel], "taken_at": times.now()}
         merged.append(replace(own[0], payload=payload, id=new_id()))
     records.add(merged)
-    # With nothing new, another task's receipt stays: that task may yet be retried.
-    records.delete(row for row in rows if (row.name, row.holder) in taken)
+    # The latest other receipt stays, since its task may yet be retried or turn out to have failed.
+    done = [row for key, own in others.items() if key in taken for row in own[:-1]]
+    records.delete([*done, *(row for own in taken.values() for row in own)])
     return new_data
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from sqlmesh.core.snapshot import Snapshot
 from sqlmesh.utils.date import to_timestamp
@@ -11,10 +12,13 @@ from sqlmesh.utils.date import to_timestamp
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.records import Kind, Records, Row
+from sqlmesh_dag_generator.protocol.messages import new_id
 from sqlmesh_dag_generator.protocol.requests import Claim, Claims
 
 #: A claim ends when its DAG has not run for this long, and for this many periods.
 _LIFETIME, _PERIODS = 31 * times.DAY, 6
+#: In place of a channel, for a load of a model that no DAG has claimed yet.
+ANY_CHANNEL = "*"
 
 
 def expiry(snapshot: Snapshot | None, tick: int = 0) -> int:
@@ -37,7 +41,10 @@ def record_claims(records: Records, dag_id: str, claims: Claims, deployment: Dep
             by_cron[cron] = expiry(snapshot, claims.tick)
         wanted.append(Row(Kind.CLAIM, name, dag_id, {**task, **vars(claim)}, by_cron[cron]))
     longest = max([expiry(None, claims.tick), *by_cron.values()])
-    wanted += [Row(Kind.GATE, name, dag_id, task, longest) for name in sorted(claims.gated)]
+    wanted += [
+        Row(Kind.GATE, name, dag_id, {**task, "readers": readers}, longest)
+        for name, readers in claims.gated.items()
+    ]
 
     def content(row: Row) -> str:
         return json.dumps([row.kind, row.name, row.payload, row.expires], sort_keys=True)
@@ -49,8 +56,14 @@ def record_claims(records: Records, dag_id: str, claims: Claims, deployment: Dep
             continue
         if new.pop(content(row), None) is None:
             ended.append(row)
-    records.add(new.values())
-    records.delete(ended)
+    unaddressed = records.read(Kind.LOAD, names=claims.models, holder=ANY_CHANNEL) if new else []
+    addressed = (
+        replace(row, holder=channel, id=new_id())
+        for row in unaddressed
+        for channel in claims.models[row.name].channels
+    )
+    records.add([*new.values(), *addressed])
+    records.delete([*ended, *unaddressed])
 
 
 def gated_elsewhere(records: Records, dag_id: str, with_claims: bool) -> set[str]:
@@ -77,6 +90,12 @@ class ClaimReader:
         """Returns each claim on the model, with the id of its DAG."""
         self.read([name])
         return self._claims[name]
+
+    def gates(self, names: Iterable[str]) -> list[tuple[str, list[str]]]:
+        """Returns each DAG that has one of these behind a user's task, with its readers there."""
+        return [
+            (r.holder, r.payload["readers"]) for r in self._records.read(Kind.GATE, names={*names})
+        ]
 
     def channels(self, name: str, known: Mapping[str, Iterable[str]]) -> set[str]:
         """Where the model's loads are announced. `known` is what the asking DAG's file shows."""
