@@ -213,7 +213,7 @@ from sqlmesh_dag_generator.protocol import requests as r
 assert not os.access(sys.argv[1], os.W_OK)
 workspace = SQLMeshDAGGenerator(sys.argv[1])._workspace
 models, project = list(workspace.models), workspace.project_for_work()
-perform(project, r.Restate(models[:1], 1, None))
+assert perform(project, r.Deploy(backfill_all=True, plan_only=True))["status"] == "plan_only"
 request = r.Load(models[1:], r.Window(times.now()), r.Policy())
 print(perform(project, request)["status"])
 """

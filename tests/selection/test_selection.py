@@ -80,7 +80,7 @@ def test_selects(selector, expected):
         ("source:raw.loose", "only undeclared sources"),
         ("selector:x", "names no selector"),
         ("state:new", "needs a manifest"),
-        ("regex:(", "no regular expression"),
+        ("regex:(", "not a regular expression"),
         ("x" * 200_001, "longer than 200,000"),
     ],
     ids=lambda value: value[:20],
