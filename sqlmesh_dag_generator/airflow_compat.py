@@ -385,7 +385,7 @@ def xcom_in(dag_id: str, run_id: str, task_id: str, key: str) -> Any:
 
 
 def set_xcom_in(dag_id: str, run_id: str, task_id: str, key: str, value: Any) -> None:
-    """Airflow 3 would store the XCom of a trigger's event as text, and past a custom backend."""
+    """For another task, or for a trigger, whose event's XCom Airflow 3 would store as text."""
     _xcom().set(key=key, value=value, dag_id=dag_id, run_id=run_id, task_id=task_id)
 
 

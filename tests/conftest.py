@@ -165,6 +165,12 @@ def sqlmesh_examples(tmp_path_factory):
 
 
 @pytest.fixture
+def no_transactions(monkeypatch):
+    """Makes DuckDB stand for a warehouse that has none, which is what SQLMesh takes it for."""
+    monkeypatch.setattr("sqlmesh_dag_generator.engine.writes.method.TRANSACTIONS", {})
+
+
+@pytest.fixture
 def no_wait(monkeypatch):
     """For tests that remove a model, and are not about the half minute that a plan then waits."""
     monkeypatch.setattr("sqlmesh_dag_generator.engine.plans.hold.STILL_SECONDS", 0)

@@ -21,7 +21,7 @@ from sqlmesh_dag_generator.config.generation import ModelChecks
 from sqlmesh_dag_generator.config.section import airflow_id
 from sqlmesh_dag_generator.errors import ProjectError, SQLMeshDagError
 from sqlmesh_dag_generator.graph.files import LOCKING_STORES, absolute, project_files
-from sqlmesh_dag_generator.graph.model import IntervalUnit, Lineage, Model, reach
+from sqlmesh_dag_generator.graph.model import IntervalUnit, Model
 from sqlmesh_dag_generator.project.workspace import Workspace, project_of
 from sqlmesh_dag_generator.runners.base import check_runner
 
@@ -78,9 +78,6 @@ def _examine_project(workspace: Workspace, report: Report) -> None:
         models = workspace.models
     report.problems += broken_rules(models.values(), settings.model_checks)
     report.problems += missing_merges(models.values())
-    report.problems += _without_start(models.values(), graph.lineage)
-    if settings.upstream_coverage != "strict":
-        report.problems += _outrunning_parents(models.values(), graph.lineage)
 
     inventory = workspace.inventory
     fix = "Rename one of them, so that each task's id is its model's name."
@@ -137,40 +134,6 @@ def _state_store(workspace: Workspace, report: Report) -> None:
             f"State is in {state_type}, which has no locks, so tasks lock through a table there. "
             "A Postgres or MySQL state_connection is quicker."
         )
-
-
-def _without_start(models: Iterable[Model], lineage: Lineage) -> list[tuple[str, str]]:
-    anchored = reach(
-        (name for name, model in lineage.nodes.items() if model.start), lineage.children
-    )
-    return [
-        (
-            f"{model.display_name} is incremental and has no start, nor has any ancestor. SQLMesh "
-            "then looks only at the latest period, and what an outage misses is never loaded.",
-            f"Add `start '<date>'` to {model.home}, or to model_defaults.",
-        )
-        for model in models
-        if model.is_incremental and model.name not in anchored
-    ]
-
-
-def _outrunning_parents(models: Iterable[Model], lineage: Lineage) -> list[tuple[str, str]]:
-    see_through = {n: m.dependencies for n, m in lineage.nodes.items() if m.is_see_through}
-    return [
-        (
-            f"{model.display_name} ({model.interval_unit.name}) reads {parent.display_name} "
-            f"({parent.interval_unit.name}), which is coarser. It records intervals as done "
-            "before the parent has their rows, and never gets them.",
-            "Give both the same cron, or set upstream_coverage: strict.",
-        )
-        for model in models
-        if model.kind == "INCREMENTAL_BY_TIME_RANGE" and model.interval_unit
-        for parent in (
-            lineage.nodes[name] for name in sorted(reach(model.dependencies, see_through))
-        )
-        if parent.kind == model.kind and parent.interval_unit
-        if parent.interval_unit.minutes > model.interval_unit.minutes
-    ]
 
 
 def _stray_external_models(roots: Iterable[str]) -> list[tuple[str, str]]:

@@ -175,6 +175,14 @@ class Warned(Message):
 
 
 @record
+class RowsKept(Message):
+    """A table holds the rows that a blocking audit has rejected."""
+
+    model: str
+    query: str
+
+
+@record
 class ModelState:
     """What state holds of a model, and all that is needed to tell later what it then lacks."""
 

@@ -169,6 +169,9 @@ class TakeLoads(Request[results.LoadResult]):
 class InvalidateWindow(IntervalRequest[results.InvalidateResult]):
     """Marks what came due in a run as pending, for the one model in `models` and downstream."""
 
+    #: The same for all tries after one clear, of which only one does the marking.
+    clear: str
+
 
 @record
 class InvalidateRange(IntervalRequest[results.InvalidateResult]):
@@ -243,6 +246,7 @@ class Deploy(Request[results.PlanResult]):
     gated: frozenset[str] = frozenset()
     #: As in `Policy`.
     dag_id: str = ""
+    strict: bool = False
     channels: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: The models that have a task in a DAG of the same file.
     owned: frozenset[str] = frozenset()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sqlmesh_dag_generator.common.formatting import audit_finds
-from sqlmesh_dag_generator.protocol.messages import Message, Warned, WarningKind
+from sqlmesh_dag_generator.protocol.messages import Message, RowsKept, Warned, WarningKind
 from sqlmesh_dag_generator.reporting.events import Event
 from sqlmesh_dag_generator.reporting.story import step_key
 
@@ -37,6 +37,10 @@ class Incidents:
         if isinstance(message, Warned):
             model = message.model and self._name_of(message.model)
             self._warnings.append(_warning(message.kind, model, message.text))
+        audited = self.failure.get("audit") and self.failure["model"]
+        if isinstance(message, RowsKept) and audited == self._name_of(message.model):
+            # The audit's own query finds nothing once the batch has been rolled back.
+            self.failure["statement"] = message.query
 
     def take_over(self, warnings: list[dict[str, Any]], failure: Mapping[str, Any]) -> None:
         """What another task saw on this one's behalf."""

@@ -112,9 +112,7 @@ class Story:
     def _audit(self, event: Event, detail: Mapping[str, Any]) -> None:
         audit = {**event["payload"], "sql": detail["sql"]}
         if audit["status"] == "failed":
-            self._keep_evidence(
-                event, f"This query finds the rows that fail {audit['name']}", audit["sql"]
-            )
+            self._keep_evidence(event, f"The query of the audit {audit['name']}", audit["sql"])
         if notes := self._notes.get(step_key(event)):
             notes.audits.append(audit)
         else:

@@ -12,8 +12,6 @@ pytestmark = pytest.mark.cluster
 
 
 EXECUTIONS = {"per_model": {}, "together": {"mode": "together", "deferrable": True}}
-#: The last layer's models that do not depend on m.l1_0.
-FREE = [f"m.l4_{column}" for column in range(1, 7)]
 
 
 @pytest.fixture(scope="module", params=EXECUTIONS)
@@ -45,16 +43,6 @@ def reach_the_gate(cluster):
     return run
 
 
-def leave_only_the_gate(cluster):
-    """So that a kill meets m.l1_0 in mid-write, and no other model between commit and record.
-
-    There an append-only model gets its rows twice, as the guarantees say.
-    """
-    run = reach_the_gate(cluster)
-    watch(cluster, [run], lambda: {cluster.tasks(run)[name][0] for name in FREE} == {"success"})
-    return run
-
-
 def assert_ends_as_the_twin(cluster, *runs):
     seen = watch(cluster, runs, lambda: all(map(cluster.state, runs)))
     assert {cluster.state(run) for run in runs} == {"success"}
@@ -67,7 +55,7 @@ def assert_ends_as_the_twin(cluster, *runs):
 
 def test_a_worker_is_killed_in_mid_model(cluster):
     with cluster.gate_closed():
-        run = leave_only_the_gate(cluster)
+        run = reach_the_gate(cluster)
         cluster.services.restart(cluster.kill_the_worker_at_the_gate())
 
     assert_ends_as_the_twin(cluster, run)
@@ -77,7 +65,7 @@ def test_a_worker_is_killed_in_mid_model(cluster):
 
 def test_the_process_that_loads_is_killed(cluster):
     with cluster.gate_closed():
-        run = leave_only_the_gate(cluster)
+        run = reach_the_gate(cluster)
         cluster.kill_the_process_at_the_gate()
 
     assert_ends_as_the_twin(cluster, run)

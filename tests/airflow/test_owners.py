@@ -303,7 +303,8 @@ def test_a_restatement_loads_nothing_upstream(airflow, duck, clock, mode):
     assert airflow.tick(generator.build_dag(), DAY).state_of("raw_feed") == "up_for_reschedule"
     feed(project, "2026-03-01 23:00", version=2)
 
-    airflow.trigger(restate, {"models": "m.total", "start": "2026-03-01"}).succeeded()
+    conf = {"models": "m.total", "start": "2026-03-01", "end": "2026-03-02"}
+    airflow.trigger(restate, conf).succeeded()
 
     assert project.recorded()["m.a"] == ["03-01 00:00/03-02 00:00"]
     assert project.sql("FROM m.total") == [(24, 2)]

@@ -10,7 +10,7 @@ from sqlmesh_dag_generator import ConfigError, SQLMeshDAGGenerator
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow_compat import DAG, PythonOperator, TaskGroup
 from tests.engine.test_concurrency import DEPLOYED, locks, sleepers
-from tests.support.killing import Killer
+from tests.support.faults import Faults
 from tests.support.projects import BY_TIME, HOURS, moment, reads, ticks
 from tests.support.servers import PASSWORD
 
@@ -168,13 +168,13 @@ def test_after_a_dead_loader_each_task_loads_its_own_model(airflow, duck, monkey
     models = {"m.a": ticks(), "m.b": reads("m.a"), "m.c": reads("m.b", kind=APPEND)}
     project, killer = (
         deployed(duck, models, after_all=["INSERT INTO raw.done VALUES (1)"]),
-        Killer(monkeypatch),
+        Faults(monkeypatch),
     )
-    killer.at = at
+    killer.arm("kill", at, after="m__b__", is_for=lambda asked: getattr(asked, "logs_by_model", 0))
 
     run = airflow.tick(together(project, emit_datasets=True).build_dag(), TICK).succeeded()
 
-    assert (killer.kills, run.state_of("sqlmesh_load")) == (1, "failed")
+    assert (killer.fired, run.state_of("sqlmesh_load")) == (1, "failed")
     assert [project.count(name) for name in models] == [48] * 3
     assert len(run.asset_events()) == 3
     assert run.xcom("sqlmesh_finish")["failed_tasks"] == []

@@ -209,9 +209,7 @@ def test_the_doctor_reports_every_problem_at_once(cli, duck, example):
     assert not project.generator().validate()
     assert cli("-p", project.path, "--validate-only", "-s", "*", "tag:typo") == 1
     for finding in (
-        "m.daily is incremental and has no start",
         "does not read models/external_models.yaml",
-        "m.hourly (HOUR) reads m.daily (DAY)",
         "in-memory DuckDB",
         "m.merged has when_matched",
         "trigger_conf:<key>=<value>",
@@ -219,7 +217,7 @@ def test_the_doctor_reports_every_problem_at_once(cli, duck, example):
         "a_b_c is wanted twice",
     ):
         assert finding in cli.out
-    assert cli.out.endswith("8 problems.\n")
+    assert cli.out.endswith("6 problems.\n")
     assert cli("-p", example.path, "--validate-only") == 0
 
 

@@ -2,8 +2,7 @@
 
 import pytest
 
-from sqlmesh_dag_generator.engine.handlers import maintenance
-from sqlmesh_dag_generator.errors import RunError
+from tests.support.faults import Faults
 from tests.support.projects import IN_WINDOW, carries, feed, moment
 
 DAY = {"start": "2026-03-02", "end": "2026-03-02"}
@@ -96,16 +95,32 @@ def test_a_retry_never_reloads(airflow, ran):
     assert project.sql("SELECT DISTINCT v FROM m.a WHERE DAY(ts) = 2") == [(3,)]
 
 
-def test_a_clear_that_could_not_begin_is_not_turned_green_by_a_retry(ran, monkeypatch):
-    def refuse(*_):
-        raise RunError("State is down.")
-
+def test_a_retry_reloads_if_the_cleared_try_ended_before_it_marked_its_window(ran, monkeypatch):
     project, run = ran(on_clear="restate", default_args={"retries": 1, "retry_delay": 0})
-    monkeypatch.setattr(maintenance, "mark_pending", refuse)
+    faults = Faults(monkeypatch)
+    faults.arm("kill")
 
-    assert run.clear(run.id("m_a")).state_of("m_a") == "failed"
-    assert "Nothing was reloaded. Clear the task again." in run.error("m_a")
-    assert new_days(project, "m.a") == []
+    run.clear(run.id("m_a")).succeeded()
+
+    assert (faults.kills, new_days(project, "m.a")) == (1, [2])
+
+
+@pytest.mark.slow
+def test_a_cleared_child_that_never_ran_follows_its_parent(airflow, duck, clock, mode):
+    clock("2026-03-02 00:10")
+    project = feed(duck(CHAIN), "2026-03-09").plan()
+    dag = project.dag(on_clear="restate", auto_replan_on_change=False, **mode)
+    parent = dag.get_task("sqlmesh_wh_m_a")
+    parent._post_execute_hook, parent.retries = lambda *_: 1 / 0, 0
+    clock("2026-03-03 00:10")
+    run = airflow.tick(dag, "2026-03-03")
+    assert run.state_of("m_b") == "upstream_failed"
+    parent._post_execute_hook = None
+    feed(project, "2026-03-09", version=2)
+
+    run.clear(run.id("m_a"), run.id("m_b")).succeeded()
+
+    assert new_days(project, "m.a") == new_days(project, "m.b") == [2]
 
 
 @pytest.mark.slow

@@ -67,7 +67,7 @@ def test_bad_data_fails_its_model_with_the_cause_and_a_rerun_loads_the_rest_once
     assert run.xcom("warned")["audits"] == {"not_null": {"status": "warned", "failing_rows": 1}}
     assert "audit not_null found 1 row; it does not block" in run.log("warned")
     assert "The statement that failed:\nINSERT INTO" in run.log("m_sql")
-    assert "This query finds the rows that fail not_null:\nSELECT" in run.log("m_audit")
+    assert "The query of the audit not_null:\nSELECT" in run.log("m_audit")
     assert CAUSES["sql"] in run.logs[run.id("m_sql")][-1]
 
     project.sql("UPDATE raw.feed SET word = '2' WHERE word = 'oops'")

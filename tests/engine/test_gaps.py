@@ -217,7 +217,7 @@ def test_a_failed_audit_stays_red_and_unread_until_its_rows_are_mended(
 
 @pytest.mark.slow
 def test_a_reader_in_another_dag_does_not_run_over_rows_that_a_later_run_rejected(
-    airflow, tick, audited
+    airflow, tick, audited, no_transactions
 ):
     project = audited()
     parent, readers = project.dag(select="a"), project.dag(exclude="a", dag_id="readers")
@@ -236,7 +236,9 @@ def test_a_reader_in_another_dag_does_not_run_over_rows_that_a_later_run_rejecte
 @pytest.mark.parametrize(
     ("name", "outcome", "rows"), [("m.new", "applied", 0), ("m.full", "waiting_on_upstream", 5)]
 )
-def test_our_plan_builds_no_model_over_rejected_rows(tick, audited, name, outcome, rows):
+def test_our_plan_builds_no_model_over_rejected_rows(
+    tick, audited, no_transactions, name, outcome, rows
+):
     project = audited()
     project.sql("INSERT INTO raw.bad VALUES ('2026-03-01 05:00')")
     assert tick(project.dag(), "2026-03-01 06:00").state == "failed"

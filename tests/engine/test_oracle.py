@@ -1,160 +1,162 @@
-"""Whatever happens to a random project, its scheduled runs end as `sqlmesh run` leaves it.
+"""Whatever happens to a random project, its tables end as a rebuild from the sources gives them.
 
 Set ORACLE_SEEDS, such as to 0:500, for more seeds than the few that always run.
 """
 
 import os
 import random
-import re
+from collections import Counter
 from datetime import timedelta
 
 import pytest
 
-from tests.support.killing import Killer
-from tests.support.oracle import CHECKED, HOURLY, WIDENED, World
+from sqlmesh_dag_generator.airflow_compat import DAG
+from sqlmesh_dag_generator.protocol.requests import Deploy, Load
+from tests.support.faults import Faults
+from tests.support.oracle import SEE_THROUGH, START, World, literal
 from tests.support.projects import moment
 
-SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", "0:3").split(":")))
-TICKS = 5
-
-pytestmark = pytest.mark.slow
-
-
-def run_natively(twin, caplog, has_start):
-    """Between a weekly model's due days, a sliding start gives SQLMesh a reversed interval."""
-    caplog.clear()
-    with twin.native(load=False) as context:
-        if context.run().is_failure:
-            assert not has_start
-            assert "can't be greater than end date" in caplog.text
+SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", "0:4").split(":")))
+#: Each cron has a tick between the first deploy and this, and between this and the end.
+FIRST_ROUND, LAST_ROUND = moment("2026-04-05 00:00"), moment("2026-04-12 00:00")
 
 
-def begin_trouble(world, kind):
-    """Returns the model whose rows are to be rejected, if any."""
-    rng, now = world.rng, f"TIMESTAMP '{world.now:%Y-%m-%d %H:%M}'"
-    checked = [model.name for model in world.models if model.kind in CHECKED]
-    if kind == "ingest" and "sources" in world.settings:
-        world.ingest_is_late = True
-    elif kind == "ingest":
-        world.ingest_fails = True
-    elif kind == "error":
-        world.ours.sql(f"INSERT INTO raw.faults VALUES ('{rng.choice(world.models).name}')")
-    elif kind == "signal" and checked:
-        world.ours.sql(f"INSERT INTO raw.late VALUES ('{rng.choice(checked)}', {now})")
-    elif kind == "audit" and checked:
-        victim = rng.choice(checked)
-        world.ours.sql(f"INSERT INTO raw.bad VALUES ('{victim}', DATE_TRUNC('hour', {now}))")
-        return victim
-    return None
+class Play:
+    def __init__(self, world, faults):
+        self.world, self.faults, self.rng = world, faults, world.rng
+        self.runs, self.seen, faults.around_child = [], Counter(), world.closed
+
+    def begin_trouble(self, kind):
+        world, since = self.world, literal(self.world.now - timedelta(hours=12))
+        tables = [m for m in world.models if m.kind not in SEE_THROUGH]
+        victim = self.rng.choice(tables).name
+        if kind == "ingest":
+            world.ingest_is_late = "sources" in world.settings
+            world.ingest_fails = not world.ingest_is_late
+        elif kind == "error":
+            world.project.sql(f"INSERT INTO raw.faults VALUES ('{victim}')")
+        else:
+            table = {"signal": "raw.late", "audit": "raw.bad"}[kind]
+            world.project.sql(f"INSERT INTO {table} VALUES ('{victim}', {since})")
+
+    def end_trouble(self):
+        self.world.project.sql("DELETE FROM raw.faults; DELETE FROM raw.late; DELETE FROM raw.bad")
+        self.world.ingest_fails = self.world.ingest_is_late = False
+
+    def arm(self, how):
+        """The fault comes within the statements of a batch or two."""
+        if not self.faults.is_armed:
+            first = 'INSERT INTO "wh"."raw"'
+            self.faults.arm(
+                how, self.rng.randrange(24), first, lambda r: isinstance(r, (Load, Deploy))
+            )
+            self.seen[f"armed {how}"] += 1
+
+    def round(self, dags):
+        """Each DAG's latest tick. One that has waited for another DAG then looks again."""
+        world, runs = self.world, [run for run in map(self.world.tick, dags) if run]
+        if waiting := [run for run in runs if run.state == "running"]:
+            world.clock(world.now + timedelta(minutes=10))
+            self.seen["waits"] += len([run.finish() for run in waiting])
+        for run in runs:
+            self.check(run)
+        self.runs += runs
+        return runs
+
+    def check(self, run):
+        failed = {t for t, state in run.states.items() if state in ("failed", "upstream_failed")}
+        assert run.state != "success" or failed <= {"sqlmesh_load"}
+        text = "\n".join([*map(str, run.errors.values()), *map("\n".join, run.logs.values())])
+        for name, words in {"error": ": planted", "audit": "audit forall found"}.items():
+            self.seen[name] += words in text
+        for name, rows in self.world.tables().items():
+            assert all(row[-1] > 0 for row in rows), f"{name} has rejected rows"
+            assert len({row[-2] for row in rows}) == len(rows), f"{name} has rows twice"
+
+    def restate(self):
+        """It may fail, or be refused. The scheduled runs must then put all right."""
+        world = self.world
+        with DAG("restate", schedule=None, start_date=START) as dag:
+            world.generator.create_restate_task(dag)
+        start = START + timedelta(days=self.rng.randrange(6))
+        name = self.rng.choice([m.name for m in world.models if m.name in self._selected()])
+        conf = {"models": [name], "start": f"{start:%F}", "end": f"{start + timedelta(1):%F}"}
+        run = world.airflow.trigger(dag, conf)
+        self.seen[f"restate {run.state}"] += 1
+        self.check(run)
+
+    def _selected(self):
+        return {model.display_name for model in self.world.generator.models.values()}
 
 
-def end_trouble(world):
-    world.ours.sql("DELETE FROM raw.faults; DELETE FROM raw.late; DELETE FROM raw.bad")
-    world.ingest_fails = world.ingest_is_late = False
-
-
-def play(seed, airflow, duck, clock, caplog, before_run=lambda: None, **settings):
+def play(seed, airflow, duck, clock, monkeypatch, **settings):
     rng = random.Random(seed)
-    # Rows show when they were loaded, unless trouble may last, which shifts that for us only.
-    lasting = rng.random() < 0.65
-    # A start that slides forgets what such trouble missed, as it does in SQLMesh.
-    has_start = lasting or rng.random() < 0.7
-    world = World(rng, airflow, duck, clock, has_start, settings)
-    ours, twin = world.ours, world.twin
-    planned_first = deployed = not has_start or rng.random() < 0.5
-    for project in (ours, twin) if deployed else ():
-        world.ingest(project)
-        # With sliding starts and mixed crons, SQLMesh's first backfill can leave out a table.
-        project.plan(skip_backfill=not has_start)
-    long_outage = rng.randrange(1, 3) if lasting and rng.random() < 0.2 else None
-    runs, trouble_ends, victim = [], 0, None
+    world = World(rng, airflow, duck, clock, settings)
+    game = Play(world, Faults(monkeypatch))
+    # SQLMesh's own plan would load such a model ahead of its parent, for good.
+    if rng.random() < 0.5 and not any(m.must_wait(world.now) for m in world.models):
+        world.ingest(world.project)
+        world.project.plan()
+    else:
+        game.round(world.dags)
 
-    for number in range(TICKS):
-        last = number == TICKS - 1
-        if number >= trouble_ends or number >= TICKS - 2 + (not long_outage):
-            end_trouble(world)
-            victim = None
-            if lasting and number < TICKS - 2 and rng.random() < 0.7:
-                trouble_ends = number + rng.randint(1, 3)
-                kind = rng.choice(["ingest", "error", "signal", "audit", "audit"])
-                kind = "ingest" if "sources" in settings and rng.random() < 0.7 else kind
-                victim = begin_trouble(world, kind)
-                # An earlier victim cannot mend its rows while this one, above it, is red.
-                unmended = {*world.tables_with_bad_rows()} - {victim} if victim else set()
-        if has_start and deployed and number < TICKS - 2 and rng.random() < 0.25:
-            world.change_files(source_changes=not lasting)
-            deployed = False
-        if last and long_outage:
-            world.backfill_roots()
-        world.pass_time(33 * 24 if number == long_outage else rng.choice([1, 1, 5, 9, 24, 50, 100]))
-        fate = "none" if lasting else rng.choice(["none", "none", "retry", "clear"])
-        for project in () if lasting else (ours, twin):
-            project.sql("UPDATE raw.version SET v = v + 1")
-        if fate != "none":
-            begin_trouble(world, "error")
-        world.mend_on_retry = fate == "retry"
+    # An outage, after which one model fails and one process is killed.
+    game.begin_trouble(rng.choice(["error", "audit", "audit", "signal", "ingest"]))
+    game.arm("kill")
+    world.pass_time((FIRST_ROUND - world.now).total_seconds() / 3600 + rng.choice([0, 7, 33]))
+    game.round(rng.sample(world.dags, len(world.dags)))
 
-        before_run()
-        run = airflow.tick(world.dag, world.now)
+    if rng.random() < 0.6:
+        game.end_trouble()
+    game.arm(rng.choice(["kill", "error", "lost_reply"]))
+    event = rng.choice(["tick", "deploy", "restate", "clear"])
+    if event == "restate":
+        game.restate()
+    elif event == "clear":
+        game.check(rng.choice(game.runs).clear())
+    else:
+        if event == "deploy":
+            world.add_model()
+        world.pass_time(rng.choice([1, 9, 24, 50]))
+        game.round(rng.sample(world.dags, len(world.dags)))
 
-        failed = [t for t, state in run.states.items() if state in ("failed", "upstream_failed")]
-        if run.errors.get("sqlmesh_load") and run.state_of("sqlmesh_load") == "failed":
-            assert run.error("sqlmesh_load") == "killed"
-            failed.remove("sqlmesh_load")
-        assert (run.state == "failed") == bool(failed)
-        if victim and (spoilt := {*world.tables_with_bad_rows()} - unmended):
-            assert (spoilt, run.state) == ({victim}, "failed"), "rejected rows were let through"
-        if not lasting:
-            end_trouble(world)
-            assert not failed or fate == "clear", str(run.errors)
-            run = run.clear(*failed).succeeded() if failed else run
-        if last or not (lasting and deployed):
-            world.ingest(twin)
-            if not deployed and (number or planned_first):
-                # A plan that finds prod behind can take a new model past its parents.
-                run_natively(twin, caplog, has_start)
-            run_natively(twin if deployed else twin.plan(), caplog, has_start)
-            deployed = True
-        # Clearing an old run rightly loads what SQLMesh never records or comes back to: a partial
-        # interval, or an auto-restated one that a sliding start has left behind.
-        kinds = {model.kind for model in world.models}
-        old_runs_have_work = "partial" in kinds or ("restated" in kinds and not has_start)
-        runs = [old for old in runs if old.dag is world.dag]
-        if runs and rng.random() < 0.15 and not (old_runs_have_work or number < trouble_ends):
-            rng.choice(runs).clear().succeeded()
-        runs.append(run)
+    game.end_trouble()
+    world.pass_time((LAST_ROUND - world.now).total_seconds() / 3600)
+    for run in game.round(world.dags):
+        run.succeeded()
 
-    run.succeeded()
-    assert ours.recorded() == twin.recorded()
-    assert ours.tables() == twin.tables()
+    assert world.differences() == {}, world.describe()
+    assert game.faults.fired, "no fault came"
+    leftovers = "information_schema.tables WHERE REGEXP_MATCHES(table_name, '^(rejected|__temp)')"
+    assert world.project.count(leftovers) == 0
+    return {
+        **game.seen,
+        "faults": game.faults.fired,
+        "kills": game.faults.kills,
+        "dags": len(world.dags),
+        "coarser parents": sum(model.is_ahead_of_a_parent() for model in world.models),
+    }
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_with_default_settings_rows_and_intervals_equal_a_native_twin(
-    seed, airflow, duck, clock, caplog
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 0)) for seed in SEEDS]
+)
+def test_with_default_settings_the_tables_equal_a_rebuild(
+    seed, airflow, duck, clock, monkeypatch, record_property
 ):
-    play(seed, airflow, duck, clock, caplog)
+    mode = {"execution": {"mode": "together"}} if seed % 2 else {}
+    seen = play(seed, airflow, duck, clock, monkeypatch, **mode)
+    assert seen["kills"]
+    record_property("seen", seen)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_together_with_a_loader_that_is_killed_at_random_gives_the_same(
-    seed, airflow, duck, clock, caplog, monkeypatch, record_property
-):
-    killer, rng = Killer(monkeypatch), random.Random(f"kills {seed}")
-
-    def choose_a_moment():
-        killer.at = rng.randrange(60) if rng.random() < 0.5 else None
-
-    execution = {"mode": "together", "concurrency": rng.choice([1, 3])}
-    play(seed, airflow, duck, clock, caplog, choose_a_moment, execution=execution)
-    record_property("kills", killer.kills)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
         {"interval_window": "sqlmesh", "no_auto_upstream": True},
-        {"mark_skipped": True, "schedule_interval": "30 */6 * * *"},
+        {"mark_skipped": True, "schedule_interval": "0 */6 * * *"},
+        {"execution": {"mode": "together", "concurrency": 3}},
         {
             "sources": {
                 "select": "raw.ingested",
@@ -164,53 +166,8 @@ def test_together_with_a_loader_that_is_killed_at_random_gives_the_same(
             }
         },
     ],
-    ids=["sqlmesh_window", "skips", "late_source"],
+    ids=["sqlmesh_window", "skips", "threads", "late_source"],
 )
-@pytest.mark.parametrize("seed", SEEDS[::4])
-def test_other_ways_to_run_give_the_same(seed, settings, airflow, duck, clock, caplog):
-    play(seed + 10_000, airflow, duck, clock, caplog, **settings)
-
-
-@pytest.mark.parametrize("seed", SEEDS[::2])
-def test_a_clear_that_restates_ends_as_a_twin_that_restates(
-    seed, airflow, duck, clock, caplog, record_property
-):
-    rng = random.Random(f"clears {seed}")
-    execution = {"mode": rng.choice(["per_model", "together"])}
-    world = World(rng, airflow, duck, clock, True, {"on_clear": "restate", "execution": execution})
-    ours, twin, runs, restated = world.ours, world.twin, [], 0
-    for project in (ours, twin):
-        world.ingest(project)
-        project.plan()
-
-    for number in range(4):
-        world.pass_time(rng.choice([1, 24, 24, 100]))
-        runs.append(airflow.tick(world.dag, world.now).succeeded())
-        world.ingest(twin)
-        run_natively(twin, caplog, has_start=True)
-        if number in (0, 3):
-            continue
-        for project in (ours, twin):
-            project.sql("UPDATE raw.version SET v = v + 1")
-        run, model = rng.choice(runs), rng.choice(world.models)
-        task = model.name.replace(".", "_")
-        if model.kind not in ("embedded", "partial") and run.clear(run.id(task)).state == "failed":
-            assert world.widens(model), run.error(task)
-            runs.remove(run)
-        elif reloads := re.search(
-            r"Reloading (.{16}) → (.{16})(.*)", "\n".join(run.logs.pop(run.id(task), ""))
-        ):
-            # One that SQLMesh would widen may be downstream, if it does not have that time yet.
-            following = [m for m in world.models if m is model or m.name in reloads[3]]
-            assert not [m for m in following if m.kind in WIDENED]
-            start, end = moment(reloads[1]), moment(reloads[2])
-            start -= timedelta(
-                hours=2 * (1 if model.cron == HOURLY else 24) * (model.kind == "lookback")
-            )
-            assert end <= world.now
-            twin.plan(restate_models=[model.name], start=start, end=end)
-            restated += 1
-
-    assert ours.recorded() == twin.recorded()
-    assert ours.tables() == twin.tables()
-    record_property("restated", restated)
+@pytest.mark.parametrize("seed", SEEDS[::50])
+def test_other_ways_to_run_give_the_same(seed, settings, airflow, duck, clock, monkeypatch):
+    play(seed + 10_000, airflow, duck, clock, monkeypatch, **settings)

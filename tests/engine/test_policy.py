@@ -38,7 +38,7 @@ def test_the_recovery_bound(length, period, bound, expected):
 
 
 @pytest.mark.parametrize(
-    ("bound", "left_by_deploy", "within_bound", "has_rows", "expected"),
+    ("bound", "left_by_deploy", "within_bound", "was_tried", "expected"),
     [
         (None, True, True, None, GapAction.LEAVE),
         (Bound(), True, False, None, GapAction.CATCH_UP),
@@ -50,9 +50,9 @@ def test_the_recovery_bound(length, period, bound, expected):
         (Bound(recovers=False), False, True, False, GapAction.LEAVE),
     ],
 )
-def test_what_becomes_of_a_gap(bound, left_by_deploy, within_bound, has_rows, expected):
-    """Where `has_rows` is None, the warehouse must not be asked."""
-    ask = None if has_rows is None else lambda: has_rows
+def test_what_becomes_of_a_gap(bound, left_by_deploy, within_bound, was_tried, expected):
+    """Where `was_tried` is None, the warehouse must not be asked."""
+    ask = None if was_tried is None else lambda: was_tried
     assert policy.gap_action(bound, left_by_deploy, within_bound, ask) is expected
 
 
@@ -74,7 +74,7 @@ def test_which_missing_intervals_are_wanted(missing, recorded, left, needed, loo
 
 
 @pytest.mark.parametrize(
-    ("order", "parent", "latest", "ready", "held", "can_wait"),
+    ("order", "parent", "must_reach", "ready", "held", "can_wait"),
     [
         (Order.INDEPENDENT, {}, "", "123", "", False),
         (Order.INDEPENDENT, {"lacking": "2"}, "", "13", "2", True),
@@ -87,12 +87,19 @@ def test_which_missing_intervals_are_wanted(missing, recorded, left, needed, loo
         (Order.REBUILT, {"lacking": "2", "abandoned": "2"}, "", "13", "2", False),
         # A table that is rebuilt never goes back in time.
         (Order.REBUILT, {}, "8", "1238", "", False),
-        (Order.INDEPENDENT, {}, "8", "123", "", False),
+        (Order.REBUILT, {"stale": "8"}, "8", "", "123", True),
+        # Nor does one that is loaded again from its start.
+        (Order.SEQUENTIAL, {}, "3", "123", "", False),
+        (Order.SEQUENTIAL, {"lacking": "3"}, "3", "", "123", True),
+        # A query may look back at time that its parent is about to load again.
+        (Order.INDEPENDENT, {"stale": "2"}, "", "1", "23", True),
+        (Order.INDEPENDENT, {"stale": "4"}, "", "123", "", False),
+        (Order.INDEPENDENT, {"stale": "0", "abandoned": "0"}, "", "123", "", False),
     ],
 )
-def test_what_a_parent_holds_back(order, parent, latest, ready, held, can_wait):
+def test_what_a_parent_holds_back(order, parent, must_reach, ready, held, can_wait):
     upstream = Upstream("p", **{key: days(value) for key, value in parent.items()})
-    split = policy.split_by_upstream(days("123"), [upstream], order, *days(latest))
+    split = policy.split_by_upstream(days("123"), [upstream], order, *days(must_reach))
     assert (split.ready, split.held, split.can_wait) == (days(ready), days(held), can_wait)
 
 

@@ -111,10 +111,8 @@ def test_a_parent_in_the_dag_that_did_not_load_is_filled_unless_told_not_to(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("coverage", "rows"), [("native", 42), ("strict", 48)])
-def test_an_hourly_child_of_a_daily_parent_loses_rows_as_in_sqlmesh_unless_strict(
-    airflow, duck, clock, coverage, rows
-):
+@pytest.mark.parametrize("coverage", ["native", "strict"])
+def test_an_hourly_child_of_a_daily_parent_gets_the_parents_rows(airflow, duck, clock, coverage):
     clock("2026-03-02 00:10")
     project = duck({"m.daily": ticks(), "m.hourly": reads("m.daily", HOURLY)}).plan()
     dag = project.dag(upstream_coverage=coverage, **QUICK)
@@ -127,7 +125,48 @@ def test_an_hourly_child_of_a_daily_parent_loses_rows_as_in_sqlmesh_unless_stric
         morning.outcome("hourly")
         == {"native": "success", "strict": "waiting_on_upstream"}[coverage]
     )
-    assert project.count("m.hourly") == rows
+    assert project.count("m.hourly") == 48
+
+
+@pytest.mark.slow
+def test_a_model_that_cannot_reload_waits_for_a_coarser_ancestor_also_in_a_plan(
+    airflow, duck, clock, mode
+):
+    appends = reads("m.hourly", HOURLY, kind="kind INCREMENTAL_UNMANAGED")
+    project = duck({"m.daily": ticks(), "m.hourly": reads("m.daily", HOURLY), "m.log": appends})
+    dag = project.dag(**mode)
+
+    for tick in ("2026-03-02 06:00", "2026-03-02 07:00"):
+        clock(tick)
+        run = airflow.tick(dag, tick).succeeded()
+    assert "m.hourly has nothing after 2026-03-02 00:00" in run.log("m_log")
+    clock("2026-03-03 00:00")
+    airflow.tick(dag, "2026-03-03 00:00").succeeded()
+
+    assert project.count("m.hourly") == project.count("m.log") == 48
+
+
+@pytest.mark.slow
+def test_a_child_that_is_due_before_its_parent_follows_in_the_parents_run(
+    airflow, duck, clock, mode
+):
+    clock("2026-03-02 07:00")
+    project = duck({"m.late": ticks("cron '30 6 * * *'"), "m.early": reads("m.late")}).plan()
+    dag = project.dag(**QUICK, **mode)
+
+    for tick in ("2026-03-03 00:00", "2026-03-03 06:30"):
+        clock(tick)
+        airflow.tick(dag, tick).succeeded()
+
+    assert project.count("m.early") == 48
+
+
+@pytest.mark.slow
+def test_a_plan_keeps_to_strict_coverage(airflow, duck, clock):
+    clock("2026-03-02 06:00")
+    project = duck({"m.daily": ticks(), "m.hourly": reads("m.daily", HOURLY)})
+    airflow.tick(project.dag(upstream_coverage="strict"), "2026-03-02 06:00").succeeded()
+    assert project.recorded()["m.hourly"] == ["03-01 00:00/03-02 00:00"]
 
 
 NOTIFYING_CONFIG = """

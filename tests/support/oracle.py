@@ -1,22 +1,23 @@
-"""A random project on which things happen, and a twin of it that only SQLMesh drives."""
+"""A random project on which things happen, and what a rebuild from its sources gives."""
 
+from contextlib import contextmanager
 from datetime import timedelta
 
 import duckdb
 import pendulum
 
-from sqlmesh_dag_generator.airflow_compat import DAG, PythonOperator
+from sqlmesh_dag_generator.airflow_compat import PythonOperator
 from tests.support.projects import HOURS, IN_WINDOW, moment
 
-HOURLY, DAILY, MORNING = "@hourly", "@daily", "30 6 * * *"
-#: Each cron, and the others that its parents may have: those that are due no later. SQLMesh
-#: itself loses rows otherwise, and which ones then depends on when it happened to run.
+START = moment("2026-03-28")
+HOURLY, DAILY, MORNING, WEEKLY, TWICE = "@hourly", "@daily", "30 6 * * *", "@weekly", "0 9 * * 1,4"
+#: Each cron, and the others that are due no later.
 CRONS = {
     HOURLY: [],
     DAILY: [HOURLY],
     MORNING: [HOURLY, DAILY],
-    "@weekly": [HOURLY, DAILY],
-    "0 9 * * 1,4": [HOURLY, DAILY, MORNING],
+    WEEKLY: [HOURLY, DAILY],
+    TWICE: [HOURLY, DAILY, MORNING],
     "@monthly": [HOURLY, DAILY],
 }
 #: A FULL model reads only this far, or its rows would show at what time it happened to be built.
@@ -24,14 +25,14 @@ DUE_THROUGH = {
     HOURLY: "%s",
     DAILY: "(%s)::DATE",
     MORNING: "(%s - INTERVAL 390 MINUTE)::DATE",
-    "@weekly": "DATE_TRUNC('week', (%s + INTERVAL 1 DAY)::DATE) - INTERVAL 1 DAY",
+    WEEKLY: "DATE_TRUNC('week', (%s + INTERVAL 1 DAY)::DATE) - INTERVAL 1 DAY",
     "@monthly": "DATE_TRUNC('month', (%s)::DATE)",
 }
 BY_TIME = "INCREMENTAL_BY_TIME_RANGE (time_column ts%s)"
 KINDS = {
     "time": BY_TIME % "",
     "lookback": BY_TIME % ", lookback 2",
-    "batched": BY_TIME % ", batch_size 40",
+    "batched": BY_TIME % ", lookback 1, batch_size 60",
     "restated": BY_TIME % ", auto_restatement_cron '0 3 * * *', auto_restatement_intervals 3",
     "partial": BY_TIME % "" + ", allow_partials true, interval_unit 'day'",
     "rolling": BY_TIME % "",
@@ -44,14 +45,16 @@ KINDS = {
     "view": "VIEW",
     "embedded": "EMBEDDED",
 }
-DAILY_AT_LEAST = ("self", "scd")
-WHOLE = ("full", "view", "embedded")
+#: These are loaded one day at a time.
+DAY_BY_DAY = ("self", "scd")
+SEE_THROUGH = ("view", "embedded")
+WHOLE = ("full", *SEE_THROUGH)
 #: These have no row for each hour, or not only whole intervals, so no model reads them.
 LEAVES = ("partial", "self", "key", "scd")
 #: SQLMesh restates all their history.
 WIDENED = ("key", "partition", "self")
-#: These can be loaded twice, so they get an audit and a signal.
-CHECKED = ("time", "lookback", "batched", "rolling")
+#: These cannot load a part of their time again.
+IN_ORDER = (*WIDENED, "append", "scd")
 
 FAULT = "INSERT INTO raw.version SELECT ERROR('planted') FROM raw.faults WHERE model = '%s'"
 SIGNAL = """
@@ -67,7 +70,7 @@ RAW = """
 CREATE SCHEMA raw;
 CREATE TABLE raw.version AS SELECT 1 AS v;
 CREATE TABLE raw.faults (model TEXT);
-CREATE TABLE raw.bad (model TEXT, ts TIMESTAMP);
+CREATE TABLE raw.bad (model TEXT, since TIMESTAMP);
 CREATE TABLE raw.late (model TEXT, since TIMESTAMP);
 CREATE TABLE raw.ingested (ts TIMESTAMP);
 """
@@ -78,46 +81,71 @@ WHERE ts NOT IN (SELECT ts FROM raw.ingested)
 """
 
 
+def literal(when):
+    return f"TIMESTAMP '{when:%Y-%m-%d %H:%M:%S}'"
+
+
+def due_through(cron, now):
+    """The end of the last whole interval that the cron has made due. It does not ask SQLMesh."""
+    midnight = now.replace(hour=0, minute=0, second=0, microsecond=0)
+    if cron in (HOURLY, "@monthly"):
+        return midnight.replace(hour=now.hour) if cron == HOURLY else midnight.replace(day=1)
+    delay = timedelta(hours={MORNING: 6.5, TWICE: 9}.get(cron, 0))
+    weekdays = {WEEKLY: [6], TWICE: [0, 3]}.get(cron, range(7))
+    days = (midnight - timedelta(days=back) for back in range(8))
+    return next(day for day in days if day.weekday() in weekdays and day + delay <= now)
+
+
 class Model:
-    def __init__(self, rng, earlier, with_ingest):
+    def __init__(self, rng, earlier, with_ingest, any_parent):
+        """Without `any_parent`, each is due no later than its child, as native SQLMesh needs."""
         self.name = f"m.m{len(earlier)}"
-        self.kind = rng.choice([*KINDS, "time", "time", "full"])
-        crons = [*CRONS, HOURLY, HOURLY, DAILY]
-        self.cron = rng.choice([c for c in crons if c != HOURLY or self.kind not in DAILY_AT_LEAST])
+        self.kind = rng.choice([*KINDS, "time", "time", "full", "append"])
+        crons = [*CRONS, HOURLY, HOURLY, HOURLY, DAILY, DAILY]
+        self.cron = rng.choice([c for c in crons if c != HOURLY or self.kind not in DAY_BY_DAY])
         self.cron = HOURLY if self.kind == "partial" else self.cron
-        # SQLMesh's plan makes no table for a model of which nothing is due yet, and then fails.
-        self.start = ", start '2026-02-28'" if self.cron == "@monthly" else ""
-        fit = [
-            model
-            for model in earlier
-            if model.kind not in LEAVES and model.cron in (self.cron, *CRONS[self.cron])
-        ]
+        self.start = moment("2026-02-01") if self.cron == "@monthly" else START
+        fit = [model for model in earlier if self._can_read(model, any_parent)]
         self.parents = rng.sample(fit, min(len(fit), rng.randint(1, 2)))
         if self.kind in (*WHOLE, "rolling") and not self.parents:
             self.kind = "time"
         if self.kind == "full" and self.cron not in DUE_THROUGH:
             self.kind = "view"
         self.ingested = with_ingest and not self.parents and rng.random() < 0.7
-        self.reloads = self.kind in ("lookback", "restated") or any(p.reloads for p in self.parents)
-        self.read = "v"
 
-    def can_be_hourly(self):
-        own = self.cron != HOURLY and self.kind not in DAILY_AT_LEAST
-        return own and all(parent.cron == HOURLY for parent in self.parents)
+    def _can_read(self, parent, any_parent):
+        if parent.kind in LEAVES:
+            return False
+        if not any_parent:
+            return self._is_no_earlier_than(parent)
+        # A FULL model is a snapshot of its own time, for which no reader waits.
+        full = [model for model in (parent, *parent.ancestors()) if model.kind == "full"]
+        if self.kind in IN_ORDER:
+            full += [above for model in full for above in model.ancestors()]
+        return all(map(self._is_no_earlier_than, full))
 
-    def definition(self):
+    def _is_no_earlier_than(self, other):
+        return other.cron in (self.cron, *CRONS[self.cron])
+
+    def ancestors(self):
+        return [above for parent in self.parents for above in (parent, *parent.ancestors())]
+
+    def is_ahead_of_a_parent(self):
+        tables = (parent for parent in self.parents if parent.kind not in SEE_THROUGH)
+        return self.kind not in SEE_THROUGH and not all(map(self._is_no_earlier_than, tables))
+
+    def query(self):
         name, kind = self.name, self.kind
-        source = " UNION ALL ".join(f"SELECT ts, {self.read} FROM {p.name}" for p in self.parents)
+        source = " UNION ALL ".join(f"SELECT ts, v FROM {parent.name}" for parent in self.parents)
         hours = "raw.ingested" if self.ingested else HOURS
         source = source or f"SELECT ts, (SELECT v FROM raw.version) AS v FROM {hours}"
-        value, more = "SUM(v)", ""
+        value = "SUM(v)"
         if kind == "rolling":
             before = "p.ts BETWEEN s.ts - INTERVAL 30 HOUR AND s.ts"
             value += f" + (SELECT COUNT(*) FROM {self.parents[0].name} AS p WHERE {before})"
-        if kind in CHECKED:
-            bad = f"(SELECT COUNT(*) FROM raw.bad AS b WHERE b.model = '{name}' AND b.ts = s.ts)"
-            value += f" - 1000000 * {bad}"
-            more = ", audits forall(criteria := (v > 0)), signals (landed())"
+        if kind not in SEE_THROUGH:
+            bad = f"b.model = '{name}' AND b.since <= s.ts"
+            value += f" - 1000000 * (SELECT COUNT(*) FROM raw.bad AS b WHERE {bad})"
         window = "" if kind in WHOLE else IN_WINDOW
         if kind == "full":
             window = f"WHERE ts < {DUE_THROUGH[self.cron] % '@execution_ts::TIMESTAMP'}"
@@ -126,111 +154,124 @@ class Model:
             "GROUP BY s.ts"
         )
         if kind in ("key", "scd"):
-            query = (
+            return (
                 "SELECT HOUR(ts)::INT AS hour, MAX(ts)::TIMESTAMP AS ts, ARG_MAX(v, "
                 f"ts)::INT AS v FROM ({query}) AS q GROUP BY 1"
             )
-        elif kind == "self":
-            query = (
+        if kind == "self":
+            return (
                 f"SELECT ts::TIMESTAMP AS ts, (v + (SELECT COUNT(*) FROM {name} WHERE ts < "
                 f"@start_ts))::INT AS v FROM ({query}) AS q"
             )
-        if kind != "embedded":
-            query = f"{FAULT % name};\n{query}"
-        return f"kind {KINDS[kind]}, cron '{self.cron}'{more}{self.start}", query
+        return query
+
+    def definition(self):
+        properties = f"kind {KINDS[self.kind]}, cron '{self.cron}', start '{self.start:%Y-%m-%d}'"
+        if self.kind not in SEE_THROUGH:
+            properties += ", audits forall(criteria := (v > 0)), signals (landed())"
+        before = "" if self.kind == "embedded" else f"{FAULT % self.name};\n"
+        return properties, before + self.query()
+
+    def has_through(self, now):
+        """A model that cannot reload stops where its parents' rows are final."""
+        return self._final_through(now) if self.kind in IN_ORDER else due_through(self.cron, now)
+
+    def must_wait(self, now):
+        return self.has_through(now) < due_through(self.cron, now)
+
+    def _final_through(self, now):
+        if self.kind == "full":
+            return now
+        own = now if self.kind in SEE_THROUGH else due_through(self.cron, now)
+        final = min([own, *(parent._final_through(now) for parent in self.parents)])
+        return final.replace(day=1, hour=0) if self.cron == "@monthly" and own != now else final
 
 
 class World:
-    """The twin gets the same files and the same source, and none of the trouble."""
-
-    def __init__(self, rng, airflow, duck, clock, has_start, settings):
+    def __init__(self, rng, airflow, duck, clock, settings, any_parent=True):
         self.rng, self.airflow, self.clock, self.settings = rng, airflow, clock, settings
-        self.with_ingest = has_start and rng.random() < 0.6
+        self._any_parent, self._with_ingest = any_parent, rng.random() < 0.5
         self.models = []
         for _ in range(4):
-            self.models.append(Model(rng, self.models, self.with_ingest))
-        defaults = {"dialect": "duckdb", **({"start": "2026-03-28"} if has_start else {})}
+            self.models.append(Model(rng, self.models, self._with_ingest, any_parent))
         models = {model.name: model.definition() for model in self.models}
         # Inferring reads every installed package's metadata, in each plan.
-        self.ours = duck(models, model_defaults=defaults, infer_python_dependencies=False)
-        self.ours.write("signals/__init__.py", SIGNAL)
-        self.ours.sql(RAW)
+        self.project = duck(models, infer_python_dependencies=False)
+        self.project.write("signals/__init__.py", SIGNAL)
+        self.project.sql(RAW)
+        self._open()
         self.now = moment("2026-03-30 12:00")
         clock(self.now + timedelta(minutes=1))
-        self.twin = self.ours.twin()
-        # While these are open, no task pays for opening and checkpointing its database.
-        self._open = [duckdb.connect(str(p.path / "wh.duckdb")) for p in (self.ours, self.twin)]
-        for connection in self._open:
-            connection.execute("SET threads = 1")
-        self.ingest_fails = self.ingest_is_late = self.mend_on_retry = False
-        self.ingest_id = rng.choice(["slow_ingest", "slow_ingest", "ingest"])
+        self.ingest_fails = self.ingest_is_late = False
+        self._ingest_id = rng.choice(["slow_ingest", "slow_ingest", "ingest"])
+        #: How many of the models the first of two DAGs has. None for a single DAG.
+        self._cut = rng.choice([None, 1, 2, 3]) if any_parent else None
+        self._last_ticks = {}
         self.parse()
 
+    def _open(self):
+        """While it is open, no task pays for opening and checkpointing the database."""
+        self._database = duckdb.connect(str(self.project.path / "wh.duckdb"))
+        self._database.execute("SET threads = 1")
+
+    @contextmanager
+    def closed(self):
+        self._database.close()
+        yield
+        self._open()
+
     def parse(self):
-        has_ingest, settings = any(model.ingested for model in self.models), {**self.settings}
-        if not has_ingest:
+        """Each DAG has a generator of its own, as it would in a file of its own."""
+        parts = {"core": self.models[: self._cut], "marts": self.models[self._cut :]}
+        if not all(any(m.kind not in SEE_THROUGH for m in part) for part in parts.values()):
+            self._cut = None
+        if not self._cut:
+            parts = {"core": self.models}
+        self.dags = [self._dag(dag_id, models) for dag_id, models in parts.items()]
+
+    def _dag(self, dag_id, models):
+        fed, settings = [model.name for model in models if model.ingested], {**self.settings}
+        if not fed:
             settings.pop("sources", None)
-        self.generator = self.ours.generator(
-            default_args={"retries": 1, "retry_delay": 0}, **settings
+        if self._cut:
+            settings["select"] = [model.name for model in models]
+        self.generator = generator = self.project.generator(
+            dag_id=dag_id, default_args={"retries": 1, "retry_delay": 0}, **settings
         )
-        self.dag = self.generator.build_dag()
-        if has_ingest:
-            ingest = PythonOperator(
-                task_id=self.ingest_id, python_callable=self._ingest, dag=self.dag
-            )
-            ingest >> self.generator.select_tasks("source:raw.ingested")
-        for task in self.dag.tasks:
-            task.on_retry_callback = [
-                lambda _: self.mend_on_retry and self.ours.sql("DELETE FROM raw.faults")
-            ]
+        dag = generator.build_dag()
+        if fed:
+            ingest = PythonOperator(task_id=self._ingest_id, python_callable=self._ingest, dag=dag)
+            ingest >> generator.select_tasks("source:raw.ingested")
+        return dag
 
     def _ingest(self):
         if self.ingest_fails:
-            raise RuntimeError("the ingest failed")
+            raise RuntimeError("planted: the ingest failed")
         if not self.ingest_is_late:
-            self.ingest(self.ours)
+            self.ingest(self.project)
 
     def ingest(self, project):
         project.sql(INGEST % f"{self.now:%Y-%m-%d %H:%M}")
 
     def pass_time(self, hours):
-        """On to a tick of the DAG: the last within that time, or else the next."""
-        timetable = self.airflow.register(self.dag).timetable
-        moment = self.now
-        while True:
-            moment += timedelta(hours=hours)
-            tick = timetable.infer_manual_data_interval(run_after=pendulum.instance(moment)).end
-            if tick > self.now:
-                self.now = tick
-                return self.clock(tick + timedelta(minutes=1))
+        self.now += timedelta(hours=hours)
+        self.clock(self.now + timedelta(minutes=1))
 
-    def change_files(self, source_changes):
-        """Adds a model, or gives one a finer cron."""
-        coarse = [model for model in self.models if model.can_be_hourly()]
-        if source_changes:
-            # Its table is built anew. As below, a slower reader would see that in only one of us.
-            slower = [p for m in self.models for p in m.parents if p.cron != m.cron]
-            coarse = [model for model in coarse if model not in slower]
-        if coarse and self.rng.random() < 0.5:
-            model = self.rng.choice(coarse)
-            model.cron = HOURLY
-        else:
-            model = Model(self.rng, self.models, self.with_ingest)
-            self.models.append(model)
-            # We plan and then run, and the twin the other way round. Only one of the two would
-            # see the source's version from before a parent loaded its rows again.
-            if source_changes and any(parent.reloads for parent in model.parents):
-                model.read = "SIGN(v) AS v"
-        for project in (self.ours, self.twin):
-            project.model(model.name, *model.definition())
+    def last_tick(self, timetable):
+        return timetable.infer_manual_data_interval(run_after=pendulum.instance(self.now)).end
+
+    def tick(self, dag):
+        """Runs the DAG's latest tick, unless it has been run."""
+        tick = self.last_tick(self.airflow.register(dag).timetable)
+        if tick <= self._last_ticks.get(dag.dag_id, START):
+            return None
+        self._last_ticks[dag.dag_id] = tick
+        return self.airflow.tick(dag, tick)
+
+    def add_model(self):
+        self.models.append(Model(self.rng, self.models, self._with_ingest, self._any_parent))
+        self.project.model(self.models[-1].name, *self.models[-1].definition())
         self.parse()
-
-    def backfill_roots(self):
-        """What the guard asks for, but only for the models at the top."""
-        with DAG("backfill", schedule=None, start_date=moment("2026-01-01")) as dag:
-            roots = [model.name for model in self.models if not model.parents]
-            self.generator.create_manual_backfill_task(dag, default_models=roots)
-        self.airflow.trigger(dag).succeeded()
 
     def widens(self, model):
         """Whether SQLMesh, restating this model, would reload more of one than was asked for."""
@@ -239,11 +280,55 @@ class World:
         children = [other for other in self.models if model in other.parents]
         return model.kind in WIDENED or any(map(self.widens, children))
 
-    def tables_with_bad_rows(self):
-        tables = [m.name for m in self.models if m.kind not in ("view", "embedded")]
-        found = self.ours.tables()
-        return [
-            name
-            for name in tables
-            if any(isinstance(v, int) and v < 0 for row in found.get(name, ()) for v in row)
-        ]
+    def tables(self):
+        """An SCD table's own columns depend on when its rows were loaded, and are left out."""
+        scd = {model.name for model in self.models if model.kind == "scd"}
+        found = self.project.tables()
+        return {n: sorted(r[:3] if n in scd else r for r in rows) for n, rows in found.items()}
+
+    def differences(self):
+        """For each table, the first and last of the rows that it lacks, and of those too many."""
+        ours, rebuilt = self.tables(), self.rebuild()
+        assert ours.keys() == rebuilt.keys()
+        return {
+            name: [
+                [str(row) for row in (extra[:1] + extra[-1:])]
+                for a, b in ((rebuilt[name], rows), (rows, rebuilt[name]))
+                for extra in [sorted({*a} - {*b})]
+            ]
+            for name, rows in ours.items()
+            if rows != rebuilt[name]
+        }
+
+    def describe(self):
+        parts = (f"{m.name} {m.kind} '{m.cron}' {[p.name for p in m.parents]}" for m in self.models)
+        return f"{'; '.join(parts)}; the first DAG has {self._cut or 'all'}"
+
+    def rebuild(self):
+        """Runs each model's query over all its time, in a plain DuckDB with only the sources."""
+        with duckdb.connect(config={"threads": 1}) as database:
+            database.execute(f"{RAW} CREATE SCHEMA m; {INGEST % f'{self.now:%Y-%m-%d %H:%M}'}")
+            for model in self.models:
+                self._rebuild(database, model)
+            return {
+                model.name: sorted(database.execute(f"SELECT * FROM {model.name}").fetchall())
+                for model in self.models
+                if model.kind != "embedded"
+            }
+
+    def _rebuild(self, database, model):
+        start, through = model.start, model.has_through(self.now)
+        step = timedelta(days=1) if model.kind in DAY_BY_DAY else through - start
+        if model.cron == "@monthly" and model.kind in DAY_BY_DAY:
+            step = None
+        columns = "hour INT, " * (model.kind in ("key", "scd"))
+        database.execute(f"CREATE TABLE {model.name} ({columns} ts TIMESTAMP, v INT)")
+        while start < through or model.kind in WHOLE:
+            end = start + step if step else (start + timedelta(days=32)).replace(day=1)
+            query = model.query().replace("@execution_ts", literal(self.now))
+            query = query.replace("@start_ts", literal(start))
+            query = query.replace("@end_ts", literal(end - timedelta(seconds=1)))
+            database.execute(f"INSERT INTO {model.name} {query}")
+            if model.kind in WHOLE:
+                return
+            start = end

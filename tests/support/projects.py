@@ -124,7 +124,10 @@ class Project:
             assert not context.run(**options).is_failure
 
     def recorded(self):
-        """Each deployed model's intervals, as `from/to` without the year."""
+        """Each deployed model's intervals that are not pending, as `from/to` without the year."""
+        from sqlmesh_dag_generator.engine.records import Kind, Records
+        from sqlmesh_dag_generator.engine.records.marks import pending_time
+
         with self.native(load=False) as context:
             state = context.state_sync
             snapshots = state.get_snapshots(state.get_environment("prod").snapshots).values()
@@ -132,8 +135,11 @@ class Project:
             for snapshot in snapshots:
                 snapshot.pending_restatement_intervals = []
             state.state_sync.refresh_snapshot_intervals(snapshots)
-            for snapshot in snapshots:
-                snapshot.apply_pending_restatement_intervals()
+            marks = Records(state.state_sync.engine_adapter, "sqlmesh", "").read(Kind.MARK)
+            for s in snapshots:
+                s.apply_pending_restatement_intervals()
+                own = [row for row in marks if (row.name, row.holder) == (s.name, s.version)]
+                s.intervals = times.subtract(s.intervals, pending_time(s, s.intervals, own))
         return {
             s.node.name: [
                 "/".join(times.describe_moment(t)[5:] for t in span) for span in s.intervals

@@ -90,6 +90,7 @@ class SQLMeshPlanOperator(InEnvironment):
                 log_details=settings.log_plan_details,
                 gated=tasks.gated() if tasks else frozenset(),
                 dag_id=self.dag_id,
+                strict=self.pipeline.policy.strict,
                 owned=tasks.owned() if tasks else frozenset(),
                 channels=tasks.channels() if tasks else {},
                 in_run=bool(self.pipeline.plan_task),

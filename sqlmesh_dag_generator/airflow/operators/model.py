@@ -25,6 +25,7 @@ from sqlmesh_dag_generator.airflow_compat import Context, EmptyOperator
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import duration, listed, nothing_done, other_dags
 from sqlmesh_dag_generator.errors import ConfigError, PermanentError, RunError
+from sqlmesh_dag_generator.graph.files import digest
 from sqlmesh_dag_generator.graph.model import Model
 from sqlmesh_dag_generator.protocol.messages import resource_id
 from sqlmesh_dag_generator.protocol.requests import InvalidateWindow, Load
@@ -168,10 +169,11 @@ class SQLMeshModelOperator(SQLMeshOperator):
             return self.not_selected()
         repeats = is_repeat(context)
         restates = repeats and self.on_clear == "restate"
-        if restates and not compat.first_rescheduled_at(context):
+        pipeline.note_clear(context)
+        if restates:
             self._invalidate_window(attempt)
         found = {} if restates else pipeline.start_result(context)
-        if name in pipeline.idle(found):
+        if name in pipeline.idle(found) and not pipeline.has_clear(context):
             return self.not_due()
         whole, [outcome] = attempt.load(self._request(context))
         result = self.completed(result_of(outcome), found)
@@ -211,14 +213,14 @@ class SQLMeshModelOperator(SQLMeshOperator):
         return compat.may_be_rescheduled(self) and bool(compat.first_rescheduled_at(context))
 
     def _invalidate_window(self, attempt: TaskAttempt) -> None:
+        context, pipeline = attempt.context, self.pipeline
+        task = [self.dag_id, context["run_id"], self.task_id, context["ti"].map_index]
+        # A run that was deleted and made again has the same id and tries, and a later start.
+        clear = digest([*task, first_try(context), str(context["dag_run"].start_date)])
         request = InvalidateWindow(
-            [self._model.name], self.pipeline.tick(attempt.context), self.pipeline.policy
+            [self._model.name], pipeline.tick(context), pipeline.policy, clear
         )
-        try:
-            log.info("%s", attempt.perform(request).summary)
-        except RunError as error:
-            # A retry would find the window loaded, and turn green.
-            raise PermanentError(f"{error}\nNothing was reloaded. Clear the task again.") from None
+        log.info("%s", attempt.perform(request).summary)
 
     def waits_on(self, result: ModelResult) -> bool:
         return result.must_wait(self.wait_minutes is not None)

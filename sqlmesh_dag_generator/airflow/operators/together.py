@@ -271,7 +271,11 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
             self.start_from_trigger = True
             self.start_trigger_args = compat.StartTriggerArgs(
                 trigger_cls=_TRIGGER,
-                trigger_kwargs={"loader": self.pipeline.load_task, "model": self.model},
+                trigger_kwargs={
+                    "loader": self.pipeline.load_task,
+                    "model": self.model,
+                    "start": self.pipeline.start_task,
+                },
                 next_method="execute_complete",
             )
 
@@ -286,7 +290,8 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
             from sqlmesh_dag_generator.airflow.triggers.together import ReportTrigger
 
             run = [self.dag_id, context["run_id"]]
-            trigger = ReportTrigger(str(self.pipeline.load_task), self.model, run)
+            loader, start = str(self.pipeline.load_task), str(self.pipeline.start_task)
+            trigger = ReportTrigger(loader, start, self.model, run)
             self.defer(trigger=trigger, method_name="execute_complete")
         return self._returned(context)
 
@@ -340,10 +345,14 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
             lambda key: context["ti"].xcom_pull(task_ids=self.pipeline.load_task, key=key)
         )
         inbox.refresh()
-        return inbox.report_on(self.model)
+        report = inbox.report_on(self.model)
+        # A parent may have been loaded again since.
+        return None if report and self.pipeline.has_clear(context) else report
 
     def _loader_may_report(self, context: Context) -> bool:
         if not self.pipeline.is_first_try(context) or compat.runs_alone(context):
+            return False
+        if self.pipeline.has_clear(context):
             return False
         loader = str(self.pipeline.load_task)
         return bool(compat.task_states(context, [loader]).get(loader, set()) - compat.ENDED)

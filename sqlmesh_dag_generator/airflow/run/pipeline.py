@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.run.assets import Announcement
 from sqlmesh_dag_generator.airflow.run.conf import Narrowing, narrowing_of, require_matches
-from sqlmesh_dag_generator.airflow.run.xcom import stored_by
+from sqlmesh_dag_generator.airflow.run.xcom import CLEARED, stored_by
 from sqlmesh_dag_generator.airflow_compat import DAG, Context
 from sqlmesh_dag_generator.blueprint.inventory import watched_sources
 from sqlmesh_dag_generator.common import times
@@ -80,9 +80,9 @@ def first_try(context: Context) -> int:
 
 
 def is_repeat(context: Context) -> bool:
-    """Whether this try follows a clear or begins a backfill. A retry does neither."""
-    is_first = context["ti"].try_number == first_try(context) and not compat.is_task_test(context)
-    return is_first and (first_try(context) > 1 or compat.is_backfill(context))
+    """Whether the task was cleared or is part of a backfill. Its retries give the same answer."""
+    is_again = first_try(context) > 1 or compat.is_backfill(context)
+    return is_again and not compat.is_task_test(context)
 
 
 @dataclass(eq=False, repr=False)
@@ -213,6 +213,16 @@ class Pipeline:
             return {}
         found = self.at_start(context)
         return {} if context["ti"].task_id in found.get("skipped", ()) else found
+
+    def note_clear(self, context: Context) -> None:
+        """Tells the tasks that have not run yet that what was found for them is out of date."""
+        if self.start_task and first_try(context) > 1 and not compat.is_task_test(context):
+            run = context["ti"].dag_id, context["run_id"]
+            compat.set_xcom_in(*run, self.start_task, CLEARED, True)
+
+    def has_clear(self, context: Context) -> bool:
+        pull = context["ti"].xcom_pull
+        return bool(self.start_task and pull(task_ids=self.start_task, key=CLEARED))
 
     def idle(self, at_start: Mapping[str, Any]) -> Collection[str]:
         """Returns the models that need not ask SQLMesh."""

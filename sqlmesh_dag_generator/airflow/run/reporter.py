@@ -17,7 +17,13 @@ from sqlmesh_dag_generator.airflow.run.reports import Outbox, Report
 from sqlmesh_dag_generator.airflow.telemetry import Findings, report_lateness
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.protocol import wire
-from sqlmesh_dag_generator.protocol.messages import EngineEvent, Message, ModelLog, resource_id
+from sqlmesh_dag_generator.protocol.messages import (
+    EngineEvent,
+    Message,
+    ModelLog,
+    RowsKept,
+    resource_id,
+)
 from sqlmesh_dag_generator.protocol.results import ModelResult, Outcome
 from sqlmesh_dag_generator.reporting.incidents import Incidents
 from sqlmesh_dag_generator.reporting.story import Transcript
@@ -66,6 +72,8 @@ class Reporter:
                 self._ended.append(message)
             elif isinstance(message, ModelLog):
                 self._views(message.model)[0].log.log(message.level, "%s", message.text)
+            elif isinstance(message, RowsKept):
+                self._views(message.model)[2].take(message)
             elif isinstance(message, EngineEvent) and message.model:
                 self._show(message.model, message)
 

@@ -11,6 +11,8 @@ from typing import Any
 from sqlmesh_dag_generator.airflow_compat import Context
 
 _MAX_CHARACTERS = 60_000
+#: The start task has this key once a model's task of its run has been cleared and has run again.
+CLEARED = "sqlmesh_cleared"
 
 
 def storable(values: dict[str, Any], context: Context, key: str = "return_value") -> dict[str, Any]:

@@ -13,6 +13,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.run.reports import Inbox, Report
+from sqlmesh_dag_generator.airflow.run.xcom import CLEARED
 
 #: A loader that gets no slot for so long may be waiting for the very tasks that wait for it.
 PATIENCE_SECONDS = 300
@@ -29,7 +30,9 @@ def _pause(since: float) -> float:
 class _Loader:
     """All of a run's triggers in one triggerer share its requests, which Airflow serves in turn."""
 
-    def __init__(self, dag_id: str, run_id: str, task_id: str) -> None:
+    def __init__(self, dag_id: str, run_id: str, task_id: str, start: str) -> None:
+        self._ask_if_cleared = partial(compat.xcom_in, dag_id, run_id, start, CLEARED)
+        self._is_cleared = False
         self._ask_state = partial(compat.states_in, dag_id, run_id, [task_id])
         self._task_id = task_id
         self._inbox = Inbox(partial(compat.xcom_in, dag_id, run_id, task_id))
@@ -43,8 +46,10 @@ class _Loader:
         while True:
             async with self._asking:
                 is_stale = time.monotonic() - self._asked_at >= _pause(began)
-                if is_stale and not self._inbox.may_have(model):
+                if is_stale:
                     await compat.off_the_loop(self._ask)
+                if self._is_cleared:
+                    return None
                 if self._inbox.may_have(model) and (
                     report := await compat.off_the_loop(self._inbox.report_on, model)
                 ):
@@ -60,6 +65,7 @@ class _Loader:
         # The state first, so that a loader that has ended has no report on its way.
         self._states = self._ask_state().get(self._task_id, set())
         self._inbox.refresh()
+        self._is_cleared = bool(self._ask_if_cleared())
         self._asked_at = time.monotonic()
 
 
@@ -72,12 +78,19 @@ class ReportTrigger(BaseTrigger):
     `run` is the DAG's id and the run's. A task that began in the triggerer could not give it.
     """
 
-    def __init__(self, loader: str, model: str, run: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, loader: str, start: str, model: str, run: Sequence[str] | None = None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._loader, self._model, self._run = loader, model, run
+        self._loader, self._model, self._run, self._start = loader, model, run, start
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        arguments = {"loader": self._loader, "model": self._model, "run": self._run}
+        arguments = {
+            "loader": self._loader,
+            "model": self._model,
+            "run": self._run,
+            "start": self._start,
+        }
         return f"{__name__}.ReportTrigger", arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
@@ -103,7 +116,7 @@ class ReportTrigger(BaseTrigger):
             if instance.try_number > 1:
                 return None
             run = instance.dag_id, instance.run_id
-        key = (*run, self._loader)
+        key = (*run, self._loader, self._start)
         return await _loaders.setdefault(key, _Loader(*key)).report_on(self._model)
 
 

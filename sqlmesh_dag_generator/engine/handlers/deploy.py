@@ -59,7 +59,7 @@ def deploy(session: Session, request: Deploy) -> PlanResult:
         if not plan.has_changes and not (request.backfill_all and plan.requires_backfill):
             return unchanged
         live = None if request.force else live_planner(session)
-        policy = PlanPolicy(plan, _gated(session, request, plan), live)
+        policy = PlanPolicy(plan, _gated(session, request, plan), live, request.strict)
         changes = changes_of(plan, policy)
         if not request.plan_only and (held := reason_to_hold(session, request, plan, policy)):
             log.warning("%s", held[1])

@@ -36,7 +36,7 @@ from sqlmesh_dag_generator.protocol.results import GraphResult
 def read_graph(session: Session, request: ReadGraph, files: OpenedFiles) -> GraphResult:
     context = session.context
     ignore_other_projects(context)
-    for gateway, connection in session.gateways().items():
+    for gateway, connection in session.gateways.items():
         keep_offline(connection, gateway)
     caches = [
         (path / (config.cache_dir or constants.CACHE)).expanduser()

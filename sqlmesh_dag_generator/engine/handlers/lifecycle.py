@@ -19,17 +19,26 @@ from sqlmesh_dag_generator.common.formatting import (
     so_many,
     unquoted,
 )
-from sqlmesh_dag_generator.engine.intervals.calendar import send_all_states
+from sqlmesh_dag_generator.common.times import Span
+from sqlmesh_dag_generator.engine.intervals.calendar import Calendar, send_all_states
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.intervals.policy import Gap, GapAction
 from sqlmesh_dag_generator.engine.records.announcements import open_loads
 from sqlmesh_dag_generator.engine.records.claims import record_claims
 from sqlmesh_dag_generator.engine.records.execution_time import clock, loaded_in
+from sqlmesh_dag_generator.engine.records.marks import (
+    Cause,
+    add_marks,
+    follows_input,
+    is_sliced,
+    mark,
+    table_key,
+)
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ProjectError
 from sqlmesh_dag_generator.protocol.messages import WarningKind
-from sqlmesh_dag_generator.protocol.requests import FindGaps, FinishRun, Policy, StartRun
+from sqlmesh_dag_generator.protocol.requests import FindGaps, FinishRun, Policy, StartRun, Window
 from sqlmesh_dag_generator.protocol.results import (
     FinishResult,
     GapReport,
@@ -71,7 +80,7 @@ def start_run(session: Session, request: StartRun) -> StartResult:
 
     own = {name: policy.channels[name] for name in request.models if name in policy.channels}
     unannounced, receipts = open_loads(records, own)
-    busy = {*due, *(snapshot.name for snapshot in behind)}
+    busy = {*due, *(snapshot.name for snapshot in behind), *_ahead_of(due, planner, snapshots)}
     idle = [] if request.reloads else [s.name for s in snapshots if s.name not in busy]
     summary = (
         f"Up to {times.describe_moment(request.window.end)} UTC, "
@@ -90,6 +99,24 @@ def start_run(session: Session, request: StartRun) -> StartResult:
         receipts=receipts,
         drift=drift,
     )
+
+
+def _ahead_of(
+    due: dict[str, list[Span]], planner: LoadPlanner, snapshots: list[Snapshot]
+) -> set[str]:
+    """Returns the models that this run may make due again. `snapshots` has parents first."""
+    deployment, calendar, ahead = planner.deployment, planner.calendar, set()
+    # For each model, the earliest time that it or an ancestor is about to load for the first time.
+    new_from: dict[str, int] = {}
+    for snapshot in snapshots:
+        written = calendar.written(snapshot)
+        above = [new_from[name] for name in deployment.inputs(snapshot.name) if name in new_from]
+        if above and written and min(above) < written[-1][1] and follows_input(snapshot):
+            ahead.add(snapshot.name)
+        own = times.subtract(due.get(snapshot.name, ()), written) if is_sliced(snapshot) else []
+        if starts := [*above, *(start for start, _ in own)]:
+            new_from[snapshot.name] = min(starts)
+    return ahead
 
 
 def _drift(session: Session, deployment: Deployment, request: StartRun) -> dict[str, str]:
@@ -134,13 +161,20 @@ def _auto_restate(session: Session, deployment: Deployment) -> None:
         fresh = Deployment(session)
         snapshots = fresh.read(fresh.entries)
         restated, _ = apply_auto_restatements(fresh.by_id(), times.now())
-        session.state.add_snapshots_intervals(restated)
+        calendar, spans = Calendar(fresh, Window(times.now())), {}
+        for model in restated:
+            written = calendar.written(fresh[model.name])
+            if stale := times.intersect(model.pending_restatement_intervals, written):
+                spans[model.name] = stale
+        marks = [mark(n, table_key(fresh[n]), Cause.RESTATE, own) for n, own in spans.items()]
+        add_marks(session.table_records, marks)
         session.state.update_auto_restatements(
             {snapshot.name_version: snapshot.next_auto_restatement_ts for snapshot in snapshots}
         )
-    for model in restated:
-        spans = times.describe(model.pending_restatement_intervals)
-        log.info("Auto-restatement makes %s due again for %s.", unquoted(model.name), spans)
+    for name, stale in spans.items():
+        log.info(
+            "Auto-restatement makes %s due again for %s.", unquoted(name), times.describe(stale)
+        )
     deployment.refresh(list(deployment.by_id().values()))
 
 
@@ -189,7 +223,7 @@ def _outlook(planner: LoadPlanner, snapshot: Snapshot, gap: Gap, policy: Policy)
         if times.overlaps(gap.span, times.subtract(planner.abandoned(parent), needs)):
             return f"This run cannot fill it, since {display_name(parent)} lacks that time too"
     if gap.action is GapAction.RETRY:
-        return "The table holds rows of an earlier try, so the model's task tries it again"
+        return "An earlier load of it failed, so the model's task tries it again"
     if snapshot.name in policy.off_limits:
         return "The model's task fills it, if the tasks above it succeed"
     # The model, and the ancestors that lack the same time.

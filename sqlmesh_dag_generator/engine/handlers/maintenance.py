@@ -21,15 +21,18 @@ from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.internals.context import never_expire
 from sqlmesh_dag_generator.engine.intervals.calendar import (
     Calendar,
-    is_rebuilt_whole,
     order_of,
     send_invalidated,
 )
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
-from sqlmesh_dag_generator.engine.intervals.invalidation import mark_pending
+from sqlmesh_dag_generator.engine.intervals.invalidation import marks_for
 from sqlmesh_dag_generator.engine.intervals.policy import Order
 from sqlmesh_dag_generator.engine.plans.apply import only_plan
+from sqlmesh_dag_generator.engine.records import Kind, Row
+from sqlmesh_dag_generator.engine.records.claims import expiry
+from sqlmesh_dag_generator.engine.records.marks import Cause, add_marks, is_rebuilt_whole
 from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.engine.writes.leftovers import remove_leftovers
 from sqlmesh_dag_generator.errors import ConfigError, PermanentError, ProjectError
 from sqlmesh_dag_generator.graph.model import reach
 from sqlmesh_dag_generator.protocol.requests import (
@@ -60,6 +63,7 @@ def clean_up(session: Session, request: CleanUp) -> Result:
     # Two janitors that compact at once would record intervals twice.
     with session.locks.hold("the janitor's lock", "janitor"):
         run_janitor(request.ignore_ttl, **only)  # type: ignore[arg-type]
+        remove_leftovers(session)
     what = (
         f"the environment {request.environment}, if it had expired"
         if only
@@ -109,7 +113,7 @@ def invalidate_range(session: Session, request: InvalidateRange) -> InvalidateRe
         wider = [own, *(spans[parent.name] for parent in parents if parent.is_incremental)]
         # What an earlier restatement left pending counts as time that the model has.
         pending = snapshot.pending_restatement_intervals
-        had = times.merge([*calendar.recorded(snapshot), *pending])
+        had = times.merge([*calendar.written(snapshot), *calendar.stale(snapshot)])
         if snapshot.depends_on_past:
             # Its history is rebuilt in order, so no part of that may be left for later.
             wider += had if snapshot.full_history_restatement_only else pending
@@ -165,13 +169,25 @@ def _require_named(
 
 def invalidate_window(session: Session, request: InvalidateWindow) -> InvalidateResult:
     """For a cleared task with `on_clear: restate`. It never reloads more than the run's window."""
-    [name] = request.models
     deployment = Deployment.settled(session, request.policy.plan_wait_seconds)
+    if session.records.read(Kind.CLEAR, names=[request.clear]):
+        summary = "An earlier try has made this run's window due again."
+        return InvalidateResult.skipped(Reason.UP_TO_DATE, summary)
+    result = _invalidate_window(session, request, deployment)
+    # After the marks. A try that ends in between costs a needless reload, and loses none.
+    session.records.add([Row(Kind.CLEAR, request.clear, "", {}, expiry(None))])
+    return result
+
+
+def _invalidate_window(
+    session: Session, request: InvalidateWindow, deployment: Deployment
+) -> InvalidateResult:
+    [name] = request.models
     if name not in deployment:
         return InvalidateResult.skipped(Reason.NOT_DEPLOYED, "There is nothing to reload.")
     snapshot, calendar = deployment[name], Calendar(deployment, request.window)
     start, end = calendar.came_due(snapshot)
-    loaded = times.intersect([(start, end)], calendar.recorded(snapshot))
+    loaded = times.intersect([(start, end)], calendar.written(snapshot))
     if why := _why_not_reloaded(snapshot, start < end, bool(loaded)):
         return InvalidateResult.skipped(Reason.UP_TO_DATE, f"Nothing is reloaded: {why}.")
     if not loaded:
@@ -226,10 +242,10 @@ def _stale_downstream(
             continue
         span = calendar.fitted(reader, _hull(spans))
         passed_on[reader.name] = span if reader.is_incremental and span[0] < span[1] else window
-        recorded = calendar.recorded(reader) if reader.evaluatable else []
-        if stale := times.intersect([span], recorded):
+        written = calendar.written(reader) if reader.evaluatable else []
+        if stale := times.intersect([span], written):
             due[reader] = stale
-        elif is_rebuilt_whole(reader) and (latest := calendar.last_recorded(reader)):
+        elif is_rebuilt_whole(reader) and (latest := calendar.last_written(reader)):
             due[reader] = [latest]
     return due
 
@@ -247,15 +263,14 @@ def _hull(spans: list[Span]) -> Span:
 
 
 def _mark(session: Session, calendar: Calendar, spans: Mapping[Snapshot, list[Span]]) -> None:
-    # A preview shares its version with prod, whose intervals must stay as they are.
+    with session.table_records.transaction():
+        add_marks(session.table_records, marks_for(session, calendar, spans, Cause.RESTATE))
     is_deployable = calendar.deployment.deployability.is_deployable
-    spans = {snapshot: own for snapshot, own in spans.items() if is_deployable(snapshot)}
-    mark_pending(session.state, spans)
-    send_invalidated(session, calendar, spans)
+    send_invalidated(session, calendar, {s: own for s, own in spans.items() if is_deployable(s)})
 
 
 def _invalidate_other_versions(session: Session, prod: Deployment, spans: dict[str, Span]) -> None:
-    """Otherwise deploying a version that another environment built would bring old rows back."""
+    """As SQLMesh does it, so that a plan loads that time before it deploys such a version."""
     if len(session.state.get_environments_summary()) < 2:
         return
     found = identify_restatement_intervals_across_snapshot_versions(

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext, suppress
+from copy import copy
 from typing import Any
 
 from sqlmesh.core.config import Config
@@ -17,7 +18,7 @@ from sqlmesh_dag_generator.errors import ProjectConfigError
 
 relies_on(ConnectionConfig, "_connection_factory_with_kwargs _engine_adapter")
 relies_on(BaseDuckDBConnectionConfig, "_data_file_to_adapter")
-relies_on(EngineAdapter, "_connection_pool _pre_ping")
+relies_on(EngineAdapter, "_connection_pool _pre_ping _data_object_cache")
 relies_on(ThreadLocalConnectionPool, "_thread_cursors _thread_cursors_lock _thread_attributes")
 relies_on(ThreadLocalConnectionPool, "_thread_connections _thread_connections_lock")
 relies_on(ThreadLocalConnectionPool, "_discard_transaction _connection_factory")
@@ -39,6 +40,30 @@ def adapter_class(config: ConnectionConfig) -> type[EngineAdapter]:
 def pool_of(adapter: EngineAdapter) -> Any:
     """Returns the adapter's connection pool, which its clones share."""
     return adapter._connection_pool
+
+
+def in_transaction(adapter: EngineAdapter) -> bool:
+    return pool_of(adapter).is_transaction_active
+
+
+@contextmanager
+def transaction(adapter: EngineAdapter) -> Iterator[None]:
+    """As SQLMesh's, but on DuckDB too, and it never leaves a transaction open."""
+    if in_transaction(adapter):
+        yield
+        return
+    able = copy(adapter)
+    vars(able)["SUPPORTS_TRANSACTIONS"] = adapter.SUPPORTS_TRANSACTIONS or able.DIALECT == "duckdb"
+    try:
+        with able.transaction():
+            yield
+    except BaseException:
+        # It may remember a table whose creation was rolled back.
+        adapter._data_object_cache.clear()
+        # SQLMesh rolls back only on `Exception`, and a stopped task may send no statement.
+        if in_transaction(adapter):
+            pool_of(adapter).close()
+        raise
 
 
 def ping_before_use(adapter: EngineAdapter) -> None:

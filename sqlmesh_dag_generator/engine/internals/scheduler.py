@@ -10,13 +10,11 @@ from sqlmesh.core.context import ExecutionContext
 from sqlmesh.core.engine_adapter.base import EngineAdapter
 from sqlmesh.core.scheduler import Scheduler
 from sqlmesh.core.snapshot import DeployabilityIndex, Snapshot, SnapshotEvaluator
-from sqlmesh.core.state_sync import StateSync
 
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.internals import relies_on
 
 relies_on(Scheduler, "_check_ready_intervals")
-relies_on(StateSync, "add_interval")
 relies_on(ExecutionContext, "_parent_intervals snapshots")
 relies_on(SnapshotEvaluator, "get_snapshots_to_create ddl_concurrent_tasks")
 relies_on(EngineAdapter, "_data_object_cache")
@@ -33,19 +31,6 @@ class FilteringScheduler(Scheduler):
     ) -> Any:
         chosen = self.before_signals(snapshot, intervals, context)
         return chosen and super()._check_ready_intervals(snapshot, chosen, context, *args, **kwargs)
-
-
-class WithoutRecording:
-    """State for a scheduler whose subclass records each interval itself."""
-
-    def __init__(self, state: Any) -> None:
-        self._state = state
-
-    def add_interval(self, *args: Any, **kwargs: Any) -> None:
-        """`Scheduler.evaluate` calls this after the audits."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._state, name)
 
 
 def show_to_signals(context: Any, snapshots: Any, parent_intervals: list[Span]) -> None:

@@ -5,27 +5,32 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from sqlmesh.core.snapshot import Snapshot, SnapshotEvaluator, SnapshotIdBatch
-from sqlmesh.utils.errors import CircuitBreakerError, NodeAuditsErrors
+from sqlmesh.core.snapshot import DeployabilityIndex, Snapshot, SnapshotEvaluator, SnapshotIdBatch
+from sqlmesh.utils.errors import CircuitBreakerError
 
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.times import Span
-from sqlmesh_dag_generator.engine.internals.scheduler import (
-    FilteringScheduler,
-    WithoutRecording,
-    show_to_signals,
-)
+from sqlmesh_dag_generator.engine.internals.scheduler import FilteringScheduler, show_to_signals
+from sqlmesh_dag_generator.engine.internals.strategy import SteeredScheduler, SteeredState
 from sqlmesh_dag_generator.engine.intervals.invalidation import Invalidator
-from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
+from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner, has_blocking_audits
 from sqlmesh_dag_generator.engine.observe.console import explain_failures
+from sqlmesh_dag_generator.engine.records import Records, Row
 from sqlmesh_dag_generator.engine.records.announcements import load_rows
 from sqlmesh_dag_generator.engine.records.execution_time import ExecutionTime
+from sqlmesh_dag_generator.engine.records.marks import add_marks, is_rebuilt_whole
 from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.engine.writes.batch import Batch, Rejected
+from sqlmesh_dag_generator.engine.writes.ledger import Ledger
+from sqlmesh_dag_generator.engine.writes.method import Method, Shape, is_idempotent, shape_of
+from sqlmesh_dag_generator.engine.writes.tables import Target
 from sqlmesh_dag_generator.errors import RunError
+from sqlmesh_dag_generator.protocol.messages import RowsKept
 from sqlmesh_dag_generator.protocol.results import AuditResult, AuditStatus
 
 #: Waits for one of the slots that limit how many batches run at once.
@@ -57,7 +62,20 @@ class Redeployed(Exception):
     """A plan changed the environment under the task, which must read state again."""
 
 
-class BatchScheduler(FilteringScheduler):
+@dataclass
+class _Table:
+    """What the batches of one table share."""
+
+    ledger: Ledger
+    #: The time that it had before the first of them.
+    written: list[Span]
+    #: Earlier time that the one batch of a table which is rebuilt whole also stands for.
+    implied: list[Span] = field(default_factory=list)
+    #: For batches that must not run side by side.
+    turn: threading.Lock = field(default_factory=threading.Lock)
+
+
+class BatchScheduler(SteeredScheduler, FilteringScheduler):
     """Every batch of every task and plan goes through here. `tallies` is by the model's name."""
 
     def __init__(
@@ -66,50 +84,112 @@ class BatchScheduler(FilteringScheduler):
         snapshots: Iterable[Snapshot],
         evaluator: SnapshotEvaluator,
         state: Any,
+        records: Records,
         invalidator: Invalidator | None,
     ) -> None:
-        """There is no `invalidator` before the first deploy, when nothing can have been read."""
+        """`records` shares its connection with `state`. A first deploy has no `invalidator`."""
         context = session.context
-        without_recording: Any = WithoutRecording(state)
+        steered: Any = SteeredState(state)
         super().__init__(
             snapshots,
             evaluator,
-            without_recording,
+            steered,
             default_catalog=context.default_catalog,
             max_workers=session.concurrent_tasks,
             console=session.console,
             notification_target_manager=context.notification_target_manager,
         )
         self.tallies: dict[str, Tally] = defaultdict(Tally)
-        self._session, self._state, self._invalidator = session, state, invalidator
-        self._recording = threading.Lock()
+        self._session, self._state, self._records = session, state, records
+        self._invalidator = invalidator
+        self._tables: dict[str, _Table] = {}
 
-    def before_recording(self, snapshot: Snapshot, batch: Span, timestamp: int) -> None:
-        """Called for a batch that has been written and has passed its audits."""
+    def open_table(
+        self, snapshot: Snapshot, index: DeployabilityIndex, rows: list[Row], written: list[Span]
+    ) -> Ledger:
+        """Called for each model before its batches. `rows` are ours about its tables."""
+        adapter = self.snapshot_evaluator.get_adapter(snapshot.model_gateway)
+        target = Target(snapshot, index.is_deployable(snapshot), adapter)
+        companion = partial(self._companion, snapshot)
+        ledger = Ledger(
+            self._records, self._state, target, self._session.environment, rows, companion
+        )
+        self._tables[snapshot.name] = _Table(ledger, written)
+        return ledger
+
+    def marks_after(self, snapshot: Snapshot, loaded: list[Span]) -> list[Row]:
+        return self._invalidator.marks_after(snapshot, loaded) if self._invalidator else []
+
+    def with_record(self, snapshot: Snapshot, loaded: list[Span], timestamp: int) -> None:
+        """Called in the transaction that records a batch."""
+
+    def _companion(self, snapshot: Snapshot, loaded: list[Span]) -> Callable[[int], None]:
+        marks = self.marks_after(snapshot, loaded)
+
+        def write(timestamp: int) -> None:
+            add_marks(self._records, marks)
+            self.with_record(snapshot, loaded, timestamp)
+
+        return write
+
+    def batch_intervals(self, *args: Any, **kwargs: Any) -> Any:
+        batches = super().batch_intervals(*args, **kwargs)
+        for snapshot, own in batches.items():
+            table = self._tables[snapshot.name]
+            if len(own) > 1 and is_rebuilt_whole(snapshot):
+                # An earlier batch would take the table back in time, for a while or for good.
+                table.implied, batches[snapshot] = own[:-1], own[-1:]
+            elif len(own) > 1 and _is_marked_ahead(snapshot):
+                # Once a later batch is recorded, nothing else shows that a lookback is owed.
+                table.ledger.mark(times.intersect(own, table.written))
+        return batches
 
     def evaluate(self, snapshot: Snapshot, start: Any, end: Any, *args: Any, **kwargs: Any) -> Any:
-        tally, batch = self.tallies[snapshot.name], (start, end)
+        tally, table = self.tallies[snapshot.name], self._tables[snapshot.name]
+        spans = [*table.implied, (start, end)]
+        has = snapshot.intervals if table.ledger.target.is_deployable else snapshot.dev_intervals
+        batch = Batch(
+            table.ledger,
+            spans,
+            table.written,
+            self._transactional_dialect(snapshot),
+            exists=bool(kwargs["target_table_exists"]),
+            is_first_insert=not has and kwargs["batch_index"] == 0,
+        )
+        if _is_marked_ahead(snapshot):
+            table.ledger.mark(spans)
+        elif batch.method is Method.DIRECT and has_blocking_audits(snapshot):
+            # This tells the tasks of earlier runs that the table may hold rejected rows.
+            table.ledger.mark(times.subtract(spans, table.written))
         try:
-            results = super().evaluate(snapshot, start, end, *args, **kwargs)
-        except NodeAuditsErrors as error:
+            with nullcontext() if is_idempotent(snapshot) else table.turn:
+                results = batch.run(
+                    partial(super().evaluate, snapshot, start, end, *args, **kwargs)
+                )
+        except Rejected as error:
             tally.rejected_by += [each.audit_name for each in error.errors]
-            if self._invalidator:
-                self._invalidator.after_rejecting(snapshot, batch)
+            if error.table:
+                self._session.recorder.send(RowsKept(snapshot.name, f"SELECT * FROM {error.table}"))
             raise
-        is_dev = not kwargs["deployability_index"].is_deployable(snapshot)
-        with self._recording:
-            self.before_recording(snapshot, batch, now := times.now())
-            self._state.add_interval(snapshot, start, end, is_dev=is_dev, last_altered_ts=now)
-        if self._invalidator:
-            self._invalidator.after_loading(snapshot, batch)
 
-        tally.intervals.append(batch)
+        tally.intervals += spans
         tally.audits += [(r.audit.name, int(r.count or 0)) for r in results if not r.skipped]
         key = SnapshotIdBatch(snapshot_id=snapshot.snapshot_id, batch_id=kwargs["batch_index"])
         tracked = self.snapshot_evaluator.execution_tracker.get_execution_context(key)
         if tracked and tracked.stats.total_rows_processed is not None:
             tally.rows.append(tracked.stats.total_rows_processed)
         return results
+
+    def _transactional_dialect(self, snapshot: Snapshot) -> str | None:
+        adapter = self.snapshot_evaluator.get_adapter(snapshot.model_gateway)
+        gateway = snapshot.model_gateway or self._session.context.selected_gateway
+        commits_each = getattr(self._session.gateways.get(gateway), "autocommit", False)
+        return None if commits_each else adapter.DIALECT
+
+
+def _is_marked_ahead(snapshot: Snapshot) -> bool:
+    """A model that loads in order needs no mark, since it never leaves a gap behind."""
+    return shape_of(snapshot) is not Shape.NONE and not snapshot.depends_on_past
 
 
 class ModelScheduler(BatchScheduler):
@@ -127,12 +207,17 @@ class ModelScheduler(BatchScheduler):
         deployment = planner.deployment
         family = [snapshot, *deployment.read(deployment.parents(snapshot.name))]
         invalidator = Invalidator(session, planner)
-        super().__init__(session, family, session.evaluator, session.state, invalidator)
+        state, records = session.state, session.table_records
+        super().__init__(session, family, session.evaluator, state, records, invalidator)
         # A console follows one piece of work at a time.
         self.console = session.new_console()
         self._deployment, self._snapshot, self._slot = deployment, snapshot, slot
         self._execution_time, self._channels = execution_time, channels
         self._stoppable = session.stop.inherited()
+        self._must_reach = planner.calendar.must_reach(snapshot)
+        table, is_deployable = deployment.table(snapshot), deployment.deployability.is_deployable
+        written = table.written if is_deployable(snapshot) else table.dev_written
+        self.ledger = self.open_table(snapshot, deployment.deployability, table.rows, written)
 
     def load(self, intervals: list[Span], tally: Tally) -> None:
         snapshot, deployment, stop = self._snapshot, self._deployment, self._session.stop
@@ -158,7 +243,11 @@ class ModelScheduler(BatchScheduler):
 
     def batch_intervals(self, *args: Any, **kwargs: Any) -> Any:
         batches = super().batch_intervals(*args, **kwargs)
-        if sum(map(len, batches.values())) < 2:
+        own, last = batches[self._snapshot], self._must_reach
+        if own and last and own[-1][1] < last[1]:
+            # A signal holds the rest back.
+            own.clear()
+        if len(own) < 2:
             # The batch then runs on this thread, which has its connections open.
             self.max_workers = 1
         return batches
@@ -180,6 +269,6 @@ class ModelScheduler(BatchScheduler):
         with self._stoppable(), self._slot():
             return super().evaluate(*args, **kwargs)
 
-    def before_recording(self, snapshot: Snapshot, batch: Span, timestamp: int) -> None:
+    def with_record(self, snapshot: Snapshot, loaded: list[Span], timestamp: int) -> None:
         self._execution_time.note(timestamp)
-        self._session.records.add(load_rows(snapshot, [batch], self._channels))
+        self._session.records.add(load_rows(snapshot, loaded, self._channels))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from sqlmesh.core.snapshot import Snapshot
@@ -13,7 +14,8 @@ from sqlmesh.utils.date import make_exclusive, to_timestamp
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
-from sqlmesh_dag_generator.engine.intervals.policy import Order
+from sqlmesh_dag_generator.engine.intervals.policy import Order, with_lookback
+from sqlmesh_dag_generator.engine.records.marks import Cause, is_rebuilt_whole, marked
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.messages import ModelState, StateUpdate
 from sqlmesh_dag_generator.protocol.requests import Window
@@ -31,12 +33,40 @@ class Calendar:
         representative = self.deployment.deployability.is_representative(snapshot)
         return snapshot.intervals if representative else snapshot.dev_intervals
 
+    def written(self, snapshot: Snapshot) -> list[Span]:
+        """As `recorded`, with the time that the table has and that is pending."""
+        table = self.deployment.table(snapshot)
+        representative = self.deployment.deployability.is_representative(snapshot)
+        return table.written if representative else table.dev_written
+
+    def stale(self, snapshot: Snapshot) -> list[Span]:
+        """The time that the model has had, and is to load again. It may lie past the window."""
+        spans = times.subtract(self.written(snapshot), self.recorded(snapshot))
+        return times.merge([*spans, *marked(self.deployment.marks(snapshot), Cause.RESTATE)])
+
+    def must_reach(self, snapshot: Snapshot) -> Span | None:
+        """The interval that a load must not stop short of, or the table would lose time."""
+        last = self.last_written(snapshot)
+        if not last or is_rebuilt_whole(snapshot):
+            return last
+        is_replayed = not times.covered((last[0], last[0] + 1), self.recorded(snapshot))
+        return last if is_replayed and snapshot.depends_on_past else None
+
     def first_moment(self, snapshot: Snapshot) -> int:
-        """The model's own start, else its ancestors' earliest, else one that slides."""
+        """The model's own start, else its ancestors' earliest, else where it began to load."""
         if snapshot.node.start:
             return to_timestamp(snapshot.node.start)
+        # SQLMesh's answer slides with this time, and so would forget what an outage has missed.
         as_of = self.window.chosen_at or self.window.end
-        return to_timestamp(start_date(snapshot, self.deployment.by_id(), relative_to=as_of))
+        written = self.written(snapshot)
+        if snapshot.unpaused_ts and not written:
+            as_of = min(as_of, snapshot.unpaused_ts)
+        start = to_timestamp(start_date(snapshot, self.deployment.by_id(), relative_to=as_of))
+        # A hole that was forgotten stays so in a model that must load in order.
+        began = written[-1:] if len(written) > 1 and snapshot.depends_on_past else written[:1]
+        return min(
+            [start, *(span[0] for span in (*began, *snapshot.pending_restatement_intervals))]
+        )
 
     def lifetime(self, snapshot: Snapshot) -> tuple[int, int | None]:
         """Where its first interval starts and, if it has a last one, where that ends."""
@@ -75,9 +105,11 @@ class Calendar:
         start = self._floor(snapshot, moment)
         return start, to_timestamp(snapshot.node.interval_unit.cron_next(times.to_datetime(start)))
 
-    def last_recorded(self, snapshot: Snapshot) -> Span | None:
-        recorded = self.recorded(snapshot)
-        return self.interval_at(snapshot, recorded[-1][1] - 1000) if recorded else None
+    def last_written(self, snapshot: Snapshot) -> Span | None:
+        if not (written := self.written(snapshot)):
+            return None
+        # With `allow_partials`, it is only a part of an interval.
+        return self.interval_at(snapshot, written[-1][1] - 1)[0], written[-1][1]
 
     def came_due(self, snapshot: Snapshot) -> Span:
         """What the model's cron made due within the window. With no start, its latest period."""
@@ -103,9 +135,11 @@ class Calendar:
         return span[1] <= done
 
     def missing(self, snapshot: Snapshot) -> list[Span]:
-        """What `sqlmesh run` would have found missing at the window's end."""
+        """What `sqlmesh run` would have found missing at the window's end, and what is pending."""
         node, window, recorded = snapshot.node, self.window, self.recorded(snapshot)
-        start, end = self.first_moment(snapshot), window.end
+        start, end, as_of = self.first_moment(snapshot), window.end, window.chosen_at or window.end
+        if not is_rebuilt_whole(snapshot) and (last := self.must_reach(snapshot)) and last[1] > end:
+            end, as_of = last[1], max(as_of, self.due_at(snapshot, last))
         whole = self._floor(snapshot, start), self._floor(snapshot, end)
         if not snapshot.allow_partials and times.covered(whole, recorded):
             return []
@@ -118,12 +152,24 @@ class Calendar:
         found = snapshot.missing_intervals(
             times.to_datetime(start),
             node.end if node.end and ended else times.to_datetime(end),
-            execution_time=times.to_datetime(window.chosen_at or window.end),
+            execution_time=times.to_datetime(as_of),
             deployability_index=self.deployment.deployability,
         )
         # SQLMesh rounds a past end up, which would take work from a later run. And it makes a
         # reversed interval of a start that lies after the last due boundary.
-        return [(low, high) for low, high in found if low < high <= end]
+        found = [(low, high) for low, high in found if low < high <= end]
+        return self._without_second_lookback(snapshot, found)
+
+    def _without_second_lookback(self, snapshot: Snapshot, missing: list[Span]) -> list[Span]:
+        """A failed batch has its lookback in it. Each further failure would reach further back."""
+        marks = self.deployment.marks(snapshot)
+        failed = times.intersect(marked(marks, Cause.LOAD), self.written(snapshot)) if marks else []
+        if not failed:
+            return missing
+        done = times.merge([*self.recorded(snapshot), *failed])
+        new = [interval for interval in missing if not times.covered(interval, done)]
+        kept = {*with_lookback(missing, new, partial(self.look_back, snapshot))}
+        return [each for each in missing if each in kept or times.overlaps(each, failed)]
 
     def _floor(self, snapshot: Snapshot, moment: int) -> int:
         unit: Any = snapshot.node.interval_unit
@@ -135,10 +181,6 @@ class Calendar:
         for _ in range((snapshot.model.lookback if snapshot.is_model else 0) + more):
             moment = self._floor(snapshot, moment - 1000)
         return moment
-
-
-def is_rebuilt_whole(snapshot: Snapshot) -> bool:
-    return snapshot.is_full or snapshot.is_view or snapshot.is_managed
 
 
 def order_of(snapshot: Snapshot) -> Order:

@@ -6,14 +6,32 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from sqlmesh.core.snapshot import DeployabilityIndex, Snapshot, SnapshotFingerprint, SnapshotId
+from sqlmesh.core.snapshot import (
+    DeployabilityIndex,
+    Snapshot,
+    SnapshotFingerprint,
+    SnapshotId,
+    SnapshotNameVersion,
+)
 
+from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import unquoted
 from sqlmesh_dag_generator.common.gc_tuning import gc_paused
+from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.internals.context import fetch_snapshots
+from sqlmesh_dag_generator.engine.records import Kind, Row
+from sqlmesh_dag_generator.engine.records.marks import (
+    TABLE_KINDS,
+    Cause,
+    marked,
+    pending_time,
+    table_key,
+    widened,
+)
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import NotDeployed, RunError
 from sqlmesh_dag_generator.graph.model import SEE_THROUGH, inverted, reach
@@ -49,6 +67,16 @@ def _not_deployed(session: Session) -> NotDeployed:
     )
 
 
+@dataclass(frozen=True)
+class TableState:
+    """A snapshot's intervals leave pending time out. These have it, as the table does."""
+
+    written: list[Span]
+    dev_written: list[Span]
+    #: Our rows about the model's tables, of any version.
+    rows: list[Row]
+
+
 class Deployment(Mapping[str, Snapshot]):
     """An environment as one plan left it. Snapshots are by name, and are read on first use."""
 
@@ -63,6 +91,7 @@ class Deployment(Mapping[str, Snapshot]):
             e["name"]: e for e in environment.snapshot_dicts()
         }
         self._snapshots: dict[str, Snapshot] = {}
+        self._tables: dict[str, TableState] = {}
         session.lock_duckdb_files(
             e.get("model_gateway")
             for e in self.entries.values()
@@ -102,7 +131,7 @@ class Deployment(Mapping[str, Snapshot]):
         )
 
     def __getitem__(self, name: str) -> Snapshot:
-        return self._snapshots.get(name) or self.read([name])[0]
+        return self._snapshots[name] if name in self._tables else self.read([name])[0]
 
     def __contains__(self, name: object) -> bool:
         return name in self.entries
@@ -144,7 +173,9 @@ class Deployment(Mapping[str, Snapshot]):
     def read(self, names: Iterable[str]) -> list[Snapshot]:
         """Also reads their intervals, and the ancestors that a missing `start` is taken from."""
         asked = list(names)
-        self.refresh(self._read_new(asked))
+        new = {snapshot.name for snapshot in self._read_new(asked)}
+        # Also those that were read only for a copy.
+        self.refresh([self._snapshots[n] for n in sorted({*new, *asked} - self._tables.keys())])
         return [self._snapshots[name] for name in asked]
 
     def _read_new(self, names: list[str]) -> list[Snapshot]:
@@ -163,12 +194,42 @@ class Deployment(Mapping[str, Snapshot]):
         return {snapshot.snapshot_id: snapshot for snapshot in list(self._snapshots.values())}
 
     def refresh(self, snapshots: list[Snapshot]) -> None:
+        if not snapshots:
+            return
         for snapshot in snapshots:
             snapshot.pending_restatement_intervals = []
         self._session.state.refresh_snapshot_intervals(snapshots)
+        rows: dict[str, list[Row]] = {snapshot.name: [] for snapshot in snapshots}
+        for row in self._session.table_records.read(*TABLE_KINDS, names=rows):
+            rows[row.name].append(row)
         for snapshot in snapshots:
-            # Until this is called, intervals that wait for auto-restatement count as loaded.
-            snapshot.apply_pending_restatement_intervals()
+            own = rows[snapshot.name]
+            self._tables[snapshot.name] = TableState(
+                snapshot.intervals, snapshot.dev_intervals, own
+            )
+            if own or snapshot.pending_restatement_intervals:
+                _take_pending_out(snapshot, own)
+
+    def has_reader_past(self, name: str, moment: int) -> bool:
+        """Whether one has or is loading later time. This reads none of their snapshots."""
+        versions = {reader: self.entries[reader]["version"] for reader in self.readers(name)}
+        if not versions:
+            return False
+        # The marks first, since a batch's mark ends as its interval is recorded.
+        rows = self._session.table_records.read(Kind.MARK, names=versions)
+        in_progress = marked((r for r in rows if r.holder == versions[r.name]), Cause.LOAD)
+        keys = [SnapshotNameVersion(name=key, version=each) for key, each in versions.items()]
+        ends = self._session.state.interval_state.max_interval_end_per_model(keys).values()
+        return any(end > moment for end in (*ends, *(end for _, end in in_progress)))
+
+    def table(self, snapshot: Snapshot) -> TableState:
+        return self._tables[snapshot.name]
+
+    def marks(self, snapshot: Snapshot) -> list[Row]:
+        """Our rows about the table that this environment loads."""
+        rows = self.table(snapshot).rows
+        key = rows and table_key(snapshot, self.deployability.is_deployable(snapshot))
+        return [row for row in rows if row.holder == key]
 
     def has_auto_restatement(self) -> bool:
         return any(s.is_model and s.model.auto_restatement_cron for s in self.values())
@@ -207,6 +268,21 @@ class Deployment(Mapping[str, Snapshot]):
         return found
 
 
+def _take_pending_out(snapshot: Snapshot, rows: list[Row]) -> None:
+    """Beside our marks there are SQLMesh's own, which `sqlmesh run` makes."""
+
+    def pending(written: list[Span], key: str, native: list[Span]) -> list[Span]:
+        ours = pending_time(snapshot, written, [row for row in rows if row.holder == key])
+        return widened(snapshot, written, times.merge([*ours, *native]))
+
+    native = [] if snapshot.disable_restatement else snapshot.pending_restatement_intervals
+    spans = pending(snapshot.intervals, table_key(snapshot), native)
+    snapshot.pending_restatement_intervals = spans
+    snapshot.intervals = times.subtract(snapshot.intervals, spans)
+    in_preview = pending(snapshot.dev_intervals, table_key(snapshot, is_deployable=False), [])
+    snapshot.dev_intervals = times.subtract(snapshot.dev_intervals, in_preview)
+
+
 class SharedDeployment:
     """Reads and parses each snapshot once, for all the threads that load models."""
 
@@ -226,7 +302,7 @@ class SharedDeployment:
 class _Copy(Deployment):
     def __init__(self, original: Deployment, lock: threading.Lock) -> None:
         vars(self).update(vars(original))
-        self._original, self._lock, self._snapshots = original, lock, {}
+        self._original, self._lock, self._snapshots, self._tables = original, lock, {}, {}
 
     def _read_new(self, names: list[str]) -> list[Snapshot]:
         unread = [name for name in names if name not in self._snapshots]

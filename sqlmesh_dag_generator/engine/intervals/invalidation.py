@@ -1,44 +1,52 @@
-"""Marks time as pending with SQLMesh's own pending restatements, which no recovery bound limits."""
+"""Makes time due again: downstream of a batch that came late, and in a model's other versions."""
 
 from __future__ import annotations
 
 import logging
 import threading
 from collections.abc import Mapping
-from typing import Any
 
-from sqlmesh.core.snapshot import Snapshot, SnapshotIntervals
+from sqlmesh.core.snapshot import Snapshot
 
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import listed
 from sqlmesh_dag_generator.common.times import Span
-from sqlmesh_dag_generator.engine.intervals.calendar import is_rebuilt_whole, send_invalidated
+from sqlmesh_dag_generator.engine.intervals.calendar import Calendar, send_invalidated
 from sqlmesh_dag_generator.engine.intervals.deployment import display_name
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.intervals.policy import GapAction
+from sqlmesh_dag_generator.engine.records import Row
+from sqlmesh_dag_generator.engine.records.marks import (
+    Cause,
+    follows_input,
+    is_sliced,
+    mark,
+    marked,
+    must_wait_for_input,
+    other_versions,
+    table_key,
+)
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.graph.model import reach
 
 log = logging.getLogger(__name__)
 
+Spans = Mapping[Snapshot, list[Span]]
 
-def mark_pending(state: Any, spans: Mapping[Snapshot, list[Span]]) -> None:
-    state.add_snapshots_intervals(
-        [
-            SnapshotIntervals(
-                name=snapshot.name,
-                identifier=None,
-                version=snapshot.version,
-                dev_version=None,
-                pending_restatement_intervals=pending,
-            )
-            for snapshot, pending in spans.items()
-        ]
-    )
+
+def marks_for(session: Session, calendar: Calendar, spans: Spans, cause: Cause) -> list[Row]:
+    """Also marks the other versions, or a deploy or a rollback would bring old rows back."""
+    is_deployable = calendar.deployment.deployability.is_deployable
+    rows = [mark(s.name, table_key(s, is_deployable(s)), cause, own) for s, own in spans.items()]
+    if spans and session.environment == "prod":
+        by_name = {snapshot.name: own for snapshot, own in spans.items()}
+        others = sorted(other_versions(session.state, spans))
+        rows += [mark(name, version, cause, by_name[name]) for name, version in others]
+    return rows
 
 
 class Invalidator:
-    """Marks the downstream time that a late or a rejected batch has made stale."""
+    """Finds the downstream time that a batch makes stale."""
 
     def __init__(self, session: Session, planner: LoadPlanner) -> None:
         self._session = session
@@ -48,41 +56,52 @@ class Invalidator:
         # Batches end on SQLMesh's worker threads.
         self._lock = threading.Lock()
 
-    def after_loading(self, written: Snapshot, batch: Span) -> None:
-        """A gap that is filled late is passed on to its readers."""
+    def marks_after(self, written: Snapshot, loaded: list[Span]) -> list[Row]:
+        """Asked after the commit, so that a task which finds these marks reads the new rows."""
         with self._lock:
-            if not (snapshot := self._live(written)):
-                return
-            recorded = self._calendar.recorded(snapshot)
-            if not (filled := times.subtract([batch], recorded)):
-                return
-            span = filled[0][0], filled[-1][1]
-            # What is due again here was made so for all that lies downstream at the same time.
-            holes = times.subtract(filled, snapshot.pending_restatement_intervals)
-            if holes and recorded and holes[0][0] < recorded[-1][1]:
-                self._mark(snapshot, self._built_on(snapshot, span))
-            elif self._is_late(snapshot, span):
-                readers = self._deployment.read(self._deployment.readers(snapshot.name))
-                self._deployment.refresh(readers)
-                # The readers may also have missed what was loaded while this time was failing.
-                has = times.subtract([*recorded, *filled], [(0, span[0])])
-                left = {r: [s for part in has for s in self._would_leave(r, part)] for r in readers}
-                self._mark(snapshot, left)
+            snapshot = self._live(written)
+            found = self._made_stale(snapshot, loaded) if snapshot else {}
+            spans = {
+                reader: own
+                for reader, wanted in found.items()
+                if self._deployment.deployability.is_deployable(reader)
+                and (own := [span for span in wanted if span[0] < span[1]])
+            }
+            self._tell(written, spans)
+            return marks_for(self._session, self._calendar, spans, Cause.INPUT)
 
-    def after_rejecting(self, written: Snapshot, batch: Span) -> None:
-        """The rows are in the table, in time that state may hold as loaded and sound."""
-        with self._lock:
-            if not (snapshot := self._live(written)):
-                return
-            # Less the lookback, which the next try adds again.
-            start = batch[0]
-            for _ in range(snapshot.model.lookback if snapshot.is_model else 0):
-                if (after := self._calendar.interval_at(snapshot, start)[1]) < batch[1]:
-                    start = after
-            span = start, batch[1]
-            mark_pending(self._session.state, {snapshot: [span]})
-            if any(start < end for _, end in self._calendar.recorded(snapshot)):
-                self._mark(snapshot, self._built_on(snapshot, span))
+    def _made_stale(self, snapshot: Snapshot, loaded: list[Span]) -> Spans:
+        recorded, written = self._calendar.recorded(snapshot), self._calendar.written(snapshot)
+        if not (filled := times.subtract(loaded, recorded)):
+            return {}
+        span = filled[0][0], filled[-1][1]
+        # What is due again here was made so for all that lies downstream at the same time.
+        passed_on = marked(self._deployment.marks(snapshot), Cause.INPUT, Cause.RESTATE)
+        holes = times.subtract(filled, [*written, *passed_on])
+        if holes and written and holes[0][0] < written[-1][1]:
+            return self._built_on(snapshot, span)
+        found = self._left_behind(snapshot, filled) if self._is_late(snapshot, span) else {}
+        # A reader with a finer cron has loaded this time before the model had it.
+        new = times.subtract(filled, written) if is_sliced(snapshot) else []
+        if new and self._deployment.has_reader_past(snapshot.name, new[0][0]):
+            for reader, own in self._built_on(snapshot, (new[0][0], new[-1][1])).items():
+                ahead = times.intersect(own, self._had(reader))
+                found[reader] = [*found.get(reader, ()), *ahead]
+                early = times.intersect(new, self._calendar.written(reader))
+                if early and must_wait_for_input(reader):
+                    log.warning(
+                        "%s was loaded for %s before %s had that time, and cannot load it again "
+                        "by itself. If it lacks rows, restate it.",
+                        *(display_name(reader), times.describe(early), display_name(snapshot)),
+                    )
+        return found
+
+    def _left_behind(self, snapshot: Snapshot, filled: list[Span]) -> dict[Snapshot, list[Span]]:
+        readers = self._deployment.read(self._deployment.readers(snapshot.name))
+        self._deployment.refresh(readers)
+        # The readers may also have missed what was loaded while this time was failing.
+        has = times.subtract([*self._calendar.recorded(snapshot), *filled], [(0, filled[0][0])])
+        return {r: [s for part in has for s in self._would_leave(r, part)] for r in readers}
 
     def _live(self, written: Snapshot) -> Snapshot | None:
         """The deployed snapshot, as it was before this load, if the batch went to its table."""
@@ -102,42 +121,38 @@ class Invalidator:
         if reader.depends_on_past:
             return []
         lacking = times.subtract(
-            [self._calendar.fitted(reader, span)], self._calendar.recorded(reader)
+            [self._calendar.fitted(reader, span)], self._calendar.written(reader)
         )
         if not (self._calendar.window.bound and self._calendar.window.start):
             return lacking
         return times.intersect(lacking, self._planner.gaps_to(GapAction.LEAVE, reader))
 
-    def _built_on(self, snapshot: Snapshot, span: Span) -> dict[Snapshot, list[Span]]:
+    def _built_on(self, snapshot: Snapshot, span: Span) -> Spans:
         """Downstream: that time, and all after it, since a query may look back at any length."""
         below = reach([snapshot.name], self._deployment.children) - {snapshot.name}
         readers = [reader for reader in self._deployment.read(sorted(below)) if reader.evaluatable]
         self._deployment.refresh(readers)
         spans = {}
         for reader in readers:
-            recorded = self._calendar.recorded(reader)
-            repeatable = is_rebuilt_whole(reader) or not reader.depends_on_past
-            if recorded and repeatable and reader.is_model and not reader.disable_restatement:
-                onward = span[0], max(span[1], recorded[-1][1])
+            if (had := self._had(reader)) and follows_input(reader):
+                onward = span[0], max(span[1], had[-1][1])
                 spans[reader] = [self._calendar.fitted(reader, onward)]
             else:
                 spans[reader] = self._would_leave(reader, span)
         return spans
 
-    def _mark(self, cause: Snapshot, spans: Mapping[Snapshot, list[Span]]) -> None:
+    def _had(self, reader: Snapshot) -> list[Span]:
+        """With a batch that is in progress, which may have read its parent before the commit."""
+        in_progress = marked(self._deployment.marks(reader), Cause.LOAD)
+        return times.merge([*self._calendar.written(reader), *in_progress])
+
+    def _tell(self, cause: Snapshot, spans: Spans) -> None:
         new = {
             reader: fresh
-            for reader, wanted in spans.items()
-            if self._deployment.deployability.is_deployable(reader)
-            and (
-                fresh := times.subtract(
-                    (span for span in wanted if span[0] < span[1]),
-                    reader.pending_restatement_intervals,
-                )
-            )
+            for reader, own in spans.items()
+            if (fresh := times.subtract(own, reader.pending_restatement_intervals))
         }
         if new:
-            mark_pending(self._session.state, new)
             send_invalidated(self._session, self._calendar, new)
             log.info(
                 "These read %s, and will load from %s on, in this run or the next: %s.",

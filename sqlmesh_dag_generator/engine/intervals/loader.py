@@ -24,6 +24,7 @@ from sqlmesh_dag_generator.engine.intervals.executor import Job
 from sqlmesh_dag_generator.engine.intervals.outcomes import ModelLoad
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.intervals.policy import GapAction
+from sqlmesh_dag_generator.engine.records import Kind
 from sqlmesh_dag_generator.engine.records.claims import ClaimReader
 from sqlmesh_dag_generator.engine.records.execution_time import ExecutionTime, clock
 from sqlmesh_dag_generator.engine.session.context import Session
@@ -90,7 +91,7 @@ class Loader:
         if self._request.exactly is not None:
             spans = self._request.exactly[snapshot.name]
             for span in spans:
-                # State holds no pending restatements for a table that is only a preview.
+                # A preview whose intervals are read from prod's table has no marks that count.
                 snapshot.remove_interval(span)
             return [i for i in self.planner.calendar.missing(snapshot) if times.overlaps(i, spans)]
         if self._request.older_gaps_only:
@@ -101,7 +102,7 @@ class Loader:
             and capped is not None
             and (snapshot.name in capped or self._shared.claims.gates([snapshot.name]))
         ):
-            last = self.planner.calendar.last_recorded(snapshot) or (0, 0)
+            last = self.planner.calendar.last_written(snapshot) or (0, 0)
             return [interval for interval in wanted if interval[1] <= last[1]]
         return wanted
 
@@ -119,6 +120,8 @@ class Loader:
             display_name(snapshot), "model", name, snapshot.version or ""
         ):
             self.deployment.refresh([snapshot, *inputs])
+            if any(row.kind is Kind.WRITE for row in self.deployment.marks(snapshot)):
+                self._settle(job, load, inputs)
             load.split = self.planner.split_by_upstream(snapshot, self._wanted(snapshot, needed))
             if load.split.can_wait:
                 load.awaited_dags = self._awaited_dags(snapshot, load.split.held)
@@ -141,15 +144,27 @@ class Loader:
             "Auditing" if is_only_audited(snapshot) else "Loading",
             *(counted(len(ready), "interval"), display_name(snapshot), times.describe(ready)),
         )
-        earliest = self._shared.earliest_time(self._name)
-        moment = ExecutionTime(session.records, self._policy.run, earliest, [snapshot, *inputs])
-        channels = self._shared.claims.channels(snapshot.name, self._policy.channels)
-        scheduler = ModelScheduler(session, self.planner, snapshot, job.slot, moment, channels)
         try:
-            scheduler.load(ready, load.tally)
+            self._scheduler(job, snapshot, inputs).load(ready, load.tally)
         finally:
             if not session.stop.requested:
                 self.deployment.refresh([snapshot])
+
+    def _settle(self, job: Job, load: ModelLoad, inputs: list[Snapshot]) -> None:
+        if landed := self._scheduler(job, load.snapshot, inputs).ledger.settle():
+            log.info(
+                "An earlier try wrote %s of %s, and ended before it recorded that. It is recorded "
+                "now, and not written again.",
+                *(times.describe(landed), display_name(load.snapshot)),
+            )
+            load.tally.intervals += landed
+        self.deployment.refresh([load.snapshot])
+
+    def _scheduler(self, job: Job, snapshot: Snapshot, inputs: list[Snapshot]) -> ModelScheduler:
+        session, earliest = self._session, self._shared.earliest_time(self._name)
+        moment = ExecutionTime(session.records, self._policy.run, earliest, [snapshot, *inputs])
+        channels = self._shared.claims.channels(snapshot.name, self._policy.channels)
+        return ModelScheduler(session, self.planner, snapshot, job.slot, moment, channels)
 
     def _send_state(self, load: ModelLoad, seconds: float = 0, error: str | None = None) -> None:
         snapshot, name = load.snapshot, load.snapshot.name
@@ -238,6 +253,7 @@ class Loader:
             for parent in parents:
                 # Only what is due, since with `strict` a child also lacks what is not due yet.
                 lacking = times.intersect(self.planner.calendar.gaps(parent), intervals)
+                lacking += times.intersect(self.planner.stale(parent), [(0, intervals[-1][1])])
                 if lacking and not child.depends_on_past:
                     lacking = times.subtract(lacking, self.planner.abandoned(parent))
                 if lacking and (claims := self._foreign_claims(parent)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,12 +25,19 @@ from sqlmesh_dag_generator.engine.intervals.policy import (
     Upstream,
 )
 from sqlmesh_dag_generator.engine.observe.scope import observer_scope
+from sqlmesh_dag_generator.engine.records.marks import (
+    Cause,
+    follows_input,
+    is_sliced,
+    marked,
+    must_wait_for_input,
+)
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.requests import Window
 
 
 class LoadPlanner:
-    """With `strict`, a model never passes the time that its parents have."""
+    """With `strict`, no model passes the time that its parents have, even if it can reload."""
 
     def __init__(
         self, session: Session, deployment: Deployment, window: Window, strict: bool = False
@@ -72,6 +79,8 @@ class LoadPlanner:
         if opening is None:
             return []
         pending = [] if self._window.chosen_at else snapshot.pending_restatement_intervals
+        # A batch that failed has left a gap like any other, except that no bound abandons it.
+        pending = pending and times.subtract(pending, self._tried(snapshot))
         older = [gap for gap in gaps if gap[1] <= opening and not times.overlaps(gap, pending)]
         # Asked last, since SQLMesh renders the model's query to answer it.
         if not older or snapshot.depends_on_past:
@@ -107,22 +116,38 @@ class LoadPlanner:
     def split_by_upstream(self, snapshot: Snapshot, wanted: list[Span]) -> ReadyIntervals:
         upstreams = []
         for parent in self.deployment.read(self.deployment.inputs(snapshot.name) if wanted else ()):
-            lacking = self.lacks(parent)
+            lacking = self.lacks(parent, must_wait_for_input(snapshot))
             abandoned = self.abandoned(parent) if lacking else []
-            name = display_name(parent)
-            upstreams.append(Upstream(name, lacking, abandoned, self.rejected(parent)))
-        latest = self.calendar.last_recorded(snapshot)
-        return policy.split_by_upstream(wanted, upstreams, order_of(snapshot), latest)
+            name, rejected = display_name(parent), self.rejected(parent)
+            upstreams.append(Upstream(name, lacking, abandoned, rejected, self.stale(parent)))
+        must_reach = self.calendar.must_reach(snapshot)
+        return policy.split_by_upstream(wanted, upstreams, order_of(snapshot), must_reach)
 
-    def lacks(self, parent: Snapshot) -> list[Span]:
-        """Returns the time for which the children of `parent` must wait."""
-        spans = times.merge(self.calendar.gaps(parent))
+    def stale(self, parent: Snapshot) -> list[Span]:
+        """Returns the time that `parent` is due to load again, also past this run's window."""
+        spans = self.calendar.stale(parent)
+        return spans and times.intersect(spans, self._gaps_by_now(parent))
+
+    def _gaps_by_now(self, snapshot: Snapshot) -> list[Span]:
+        return Calendar(self.deployment, Window(times.now())).gaps(snapshot)
+
+    def lacks(self, parent: Snapshot, for_good: bool = False) -> list[Span]:
+        """Returns the time for which a child must wait, and longer if it loads it `for_good`."""
+        spans, ends = times.merge(self.calendar.gaps(parent)), []
         if self._strict and parent.is_materialized and not parent.is_seed:
-            recorded = self.calendar.recorded(parent)
-            through = recorded[-1][1] if recorded else self.calendar.first_moment(parent)
-            if not parent.node.end or through < to_timestamp(make_exclusive(parent.node.end)):
-                spans.append((through, sys.maxsize))
-        return spans
+            ends.append(self._has_through(parent))
+        if for_good and is_sliced(parent):
+            ends += map(self._has_through, sliced_ancestors(parent, self._inputs))
+        through = min(ends, default=sys.maxsize)
+        return spans if through == sys.maxsize else [*spans, (through, sys.maxsize)]
+
+    def _inputs(self, snapshot: Snapshot) -> list[Snapshot]:
+        return self.deployment.read(self.deployment.inputs(snapshot.name))
+
+    def _has_through(self, snapshot: Snapshot) -> int:
+        written = self.calendar.written(snapshot)
+        through = written[-1][1] if written else self.calendar.first_moment(snapshot)
+        return unless_ended(snapshot, through)
 
     def rejected(self, parent: Snapshot) -> list[Span]:
         """Returns the unrecorded time for which `parent` holds rows that fail a blocking audit."""
@@ -131,8 +156,7 @@ class LoadPlanner:
         suspects = self.calendar.gaps(parent)
         # A later run may have rejected rows past this one's end, and a child can read those too.
         if pending := parent.pending_restatement_intervals:
-            by_now = Calendar(self.deployment, Window(times.now())).gaps(parent)
-            suspects += [gap for gap in by_now if times.overlaps(gap, pending)]
+            suspects += [gap for gap in self._gaps_by_now(parent) if times.overlaps(gap, pending)]
         return [
             span
             for span in times.merge(suspects)
@@ -145,9 +169,14 @@ class LoadPlanner:
             self._window.bound,
             self._left_by_deploy(snapshot, span),
             self.is_within_bound(snapshot, span, intervals),
-            partial(self._holds_rows, snapshot, span),
+            lambda: times.overlaps(span, self._tried(snapshot)) or self._holds_rows(snapshot, span),
         )
         return Gap(span, intervals, action)
+
+    def _tried(self, snapshot: Snapshot) -> list[Span]:
+        """Returns the time that the table never had, and for which a batch has failed."""
+        failed = marked(self.deployment.marks(snapshot), Cause.LOAD)
+        return failed and times.subtract(failed, self.calendar.written(snapshot))
 
     def _left_by_deploy(self, snapshot: Snapshot, gap: Span) -> bool:
         """A gap that had begun when this version was deployed was not caused by an outage."""
@@ -161,6 +190,24 @@ class LoadPlanner:
             found = holds_rows(self._session, self.deployment, snapshot, span)
             self._has_rows[snapshot.name, span] = found
         return self._has_rows[snapshot.name, span]
+
+
+def sliced_ancestors(
+    parent: Snapshot, inputs: Callable[[Snapshot], Iterable[Snapshot]]
+) -> list[Snapshot]:
+    """Returns the parent, and the models above it whose next load makes it load time again."""
+    found, seen = [parent], {parent.name}
+    for model in found:
+        above = [s for s in inputs(model) if s.name not in seen] if follows_input(model) else []
+        seen.update(snapshot.name for snapshot in above)
+        found += filter(is_sliced, above)
+    return found
+
+
+def unless_ended(snapshot: Snapshot, through: int) -> int:
+    """A model that has reached its `end` has all that it will ever have."""
+    has_ended = snapshot.node.end and through >= to_timestamp(make_exclusive(snapshot.node.end))
+    return sys.maxsize if has_ended else through
 
 
 def holds_rows(session: Session, deployment: Deployment, snapshot: Snapshot, span: Span) -> bool:

@@ -20,7 +20,7 @@ class GapAction(Enum):
 
     #: A deploy left it, so the model's task fills it whatever the bound.
     CATCH_UP = "catch_up"
-    #: The table holds rows that were never recorded, so the model's task tries it again.
+    #: An earlier load of it failed, so the model's task tries it again.
     RETRY = "retry"
     RECOVER = "recover"
     LEAVE = "leave"
@@ -54,6 +54,8 @@ class Upstream:
     abandoned: Sequence[Span] = ()
     #: The unrecorded time for which it holds rows that fail a blocking audit.
     rejected: Sequence[Span] = ()
+    #: The time that it is about to load again. A query may look back at that from any later time.
+    stale: Sequence[Span] = ()
 
 
 @dataclass
@@ -85,16 +87,16 @@ def is_within_bound(
 
 
 def gap_action(
-    bound: Bound | None, left_by_deploy: bool, within_bound: bool, has_rows: Callable[[], bool]
+    bound: Bound | None, left_by_deploy: bool, within_bound: bool, was_tried: Callable[[], bool]
 ) -> GapAction:
-    """`has_rows` queries the warehouse, so it is asked last."""
+    """`was_tried` may query the warehouse, so it is asked last."""
     if not bound:
         return GapAction.LEAVE
     if left_by_deploy:
         return GapAction.CATCH_UP
     if bound.recovers and within_bound:
         return GapAction.RECOVER
-    return GapAction.RETRY if has_rows() else GapAction.LEAVE
+    return GapAction.RETRY if was_tried() else GapAction.LEAVE
 
 
 def with_lookback(
@@ -125,32 +127,40 @@ def without_left_gaps(
 
 
 def split_by_upstream(
-    wanted: list[Span], upstreams: Sequence[Upstream], order: Order, latest: Span | None = None
+    wanted: list[Span], upstreams: Sequence[Upstream], order: Order, must_reach: Span | None = None
 ) -> ReadyIntervals:
-    """`latest` is the last interval that the model has recorded."""
+    """`must_reach` is the interval that a load must not stop short of."""
     split = ReadyIntervals(wanted)
-    # The time past which a model that depends on order must not go.
+    # The time that cannot be loaded, and that past which a model that depends on order must not go.
+    blocked: list[Span] = []
     barriers: list[Span] = []
+    end = max(wanted[-1][1], must_reach[1] if must_reach else 0) if wanted else 0
     for parent in upstreams if wanted else ():
         if spans := [span for span in parent.lacking if times.overlaps(span, wanted)]:
             split.lacking[parent.name] = spans
+            blocked += spans
             # An abandoned gap must not freeze a table that is rebuilt each time. The table goes
             # on with that time unrecorded, and so is due again once the gap is filled.
             barriers += times.subtract(spans, parent.abandoned if order is Order.REBUILT else ())
+        if stale := [s for s in times.subtract(parent.stale, parent.abandoned) if s[0] < end]:
+            split.lacking[parent.name] = times.merge([*spans, *stale])
+            blocked.append((stale[0][0], end))
         if parent.rejected:
             split.rejected[parent.name] = list(parent.rejected)
 
-    lacking = [span for spans in split.lacking.values() for span in spans]
     stopped = bool(split.rejected)
     for interval in wanted:
-        if stopped or times.overlaps(interval, lacking):
+        if stopped or times.overlaps(interval, blocked):
             split.held.append(interval)
             stopped |= order is not Order.INDEPENDENT and times.overlaps(interval, barriers)
         else:
             split.ready.append(interval)
-    if order is Order.REBUILT and latest and split.ready and split.ready[-1][1] < latest[1]:
-        # Otherwise a model that reads its `end` would take the table back in time.
-        split.ready.append(latest)
+    if must_reach and split.ready and split.ready[-1][1] < must_reach[1]:
+        if order is Order.REBUILT and not times.overlaps(must_reach, blocked):
+            # Otherwise a model that reads its `end` would take the table back in time.
+            split.ready.append(must_reach)
+        else:
+            split.ready, split.held = [], list(wanted)
 
     abandoned = [span for parent in upstreams for span in parent.abandoned]
     split.can_wait = bool(split.rejected) or not all(

@@ -127,7 +127,7 @@ def explain_failures(errors: Sequence[Any]) -> str:
         where = f" in {times.describe([node.interval])}" if hasattr(node, "interval") else ""
         if isinstance(cause, NodeAuditsErrors):
             audits = [f"audit {e.audit_name} found {counted(e.count, 'row')}" for e in cause.errors]
-            why = ", ".join(audits) + ". The rows were written, and the interval is not recorded."
+            why = f"{', '.join(audits)}. {getattr(cause, 'fate', '')}".strip()
         else:
             why = f"{type(cause).__name__}: {str(cause).strip()}"
         lines.append(f"{name} failed{where}: {why}")

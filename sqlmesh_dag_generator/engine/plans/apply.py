@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from sqlmesh.core.plan import Plan
-from sqlmesh.core.snapshot import Snapshot, SnapshotEvaluator
+from sqlmesh.core.snapshot import DeployabilityIndex, Snapshot, SnapshotEvaluator
 from sqlmesh.utils.errors import ConflictingPlanError, LinterError, PlanError, SQLMeshError
 
 from sqlmesh_dag_generator.common import times
@@ -18,10 +18,13 @@ from sqlmesh_dag_generator.common.formatting import counted, listed, unquoted
 from sqlmesh_dag_generator.engine.internals.context import using_scheduler
 from sqlmesh_dag_generator.engine.intervals.batches import BatchScheduler, Tally
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
-from sqlmesh_dag_generator.engine.intervals.invalidation import Invalidator, mark_pending
+from sqlmesh_dag_generator.engine.intervals.invalidation import Invalidator
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.plans.policy import PlanPolicy
+from sqlmesh_dag_generator.engine.records import Kind, Records, Row
+from sqlmesh_dag_generator.engine.records.marks import TABLE_KINDS, Cause, mark, table_key
 from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.engine.writes.method import is_idempotent
 from sqlmesh_dag_generator.errors import NotDeployed, ProjectError, RunError
 from sqlmesh_dag_generator.protocol.requests import Window
 from sqlmesh_dag_generator.protocol.results import Changes, Spans
@@ -63,11 +66,39 @@ class _PlanScheduler(BatchScheduler):
         # As for a signal that is not ready, SQLMesh makes the table and holds its children back.
         return self.policy.of(snapshot.name, intervals)
 
-    def evaluate(self, snapshot: Snapshot, start: Any, end: Any, *args: Any, **kwargs: Any) -> Any:
-        results = super().evaluate(snapshot, start, end, *args, **kwargs)
-        if snapshot.name in self.policy.provisional:
-            mark_pending(self.state_sync, {snapshot: [(start, end)]})
-        return results
+    def batch_intervals(self, *args: Any, **kwargs: Any) -> Any:
+        merged_intervals, index, *rest = args
+        rows: dict[str, list[Row]] = {snapshot.name: [] for snapshot in merged_intervals}
+        for row in self._records.read(*TABLE_KINDS, names=rows):
+            # A plan does not wait for a parent that is pending, so it clears no mark but its own.
+            if row.kind is not Kind.MARK or row.payload["cause"] == Cause.LOAD:
+                rows[row.name].append(row)
+        wanted = {
+            snapshot: times.subtract(spans, self._open(snapshot, index, rows[snapshot.name]))
+            for snapshot, spans in merged_intervals.items()
+        }
+        return super().batch_intervals(wanted, index, *rest, **kwargs)
+
+    def _open(self, snapshot: Snapshot, index: DeployabilityIndex, rows: list[Row]) -> Spans:
+        """Returns what has landed since the plan was made, and must not be written again."""
+
+        def written(each: Snapshot) -> Spans:
+            return [*(each.intervals if index.is_deployable(each) else each.dev_intervals)]
+
+        before = written(snapshot)
+        ledger = self.open_table(snapshot, index, rows, before)
+        if is_idempotent(snapshot):
+            return []
+        ledger.settle()
+        # SQLMesh evaluates its own copy, and asks that whether the table is to be replaced.
+        self._state.refresh_snapshot_intervals([own := self.snapshots[snapshot.snapshot_id]])
+        return times.subtract(written(own), before)
+
+    def marks_after(self, snapshot: Snapshot, loaded: Spans) -> list[Row]:
+        marks = super().marks_after(snapshot, loaded)
+        if snapshot.name in self.policy.provisional and not snapshot.disable_restatement:
+            marks.append(mark(snapshot.name, table_key(snapshot), Cause.RESTATE, loaded))
+        return marks
 
 
 def apply(session: Session, plan: Plan, policy: PlanPolicy) -> dict[str, Spans]:
@@ -84,9 +115,9 @@ def apply(session: Session, plan: Plan, policy: PlanPolicy) -> dict[str, Spans]:
         invalidator = _invalidator(session, live)
 
         def create_scheduler(snapshots: Iterable[Snapshot], evaluator: SnapshotEvaluator) -> Any:
-            scheduler = _PlanScheduler(
-                session, snapshots, evaluator, context.state_sync, invalidator
-            )
+            state: Any = context.state_sync
+            records = Records(state.state_sync.engine_adapter, state.state_sync.schema, "")
+            scheduler = _PlanScheduler(session, snapshots, evaluator, state, records, invalidator)
             scheduler.policy, scheduler.tallies = policy, tallies
             return scheduler
 

@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
+from graphlib import TopologicalSorter
 
 from sqlmesh.core.plan import Plan
+from sqlmesh.core.snapshot import Snapshot
 from sqlmesh.utils.date import to_timestamp
 
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.times import Span
-from sqlmesh_dag_generator.engine.intervals.calendar import is_rebuilt_whole
-from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner, has_blocking_audits
+from sqlmesh_dag_generator.engine.intervals.planner import (
+    LoadPlanner,
+    has_blocking_audits,
+    sliced_ancestors,
+    unless_ended,
+)
+from sqlmesh_dag_generator.engine.records.marks import (
+    is_rebuilt_whole,
+    is_sliced,
+    must_wait_for_input,
+)
 from sqlmesh_dag_generator.graph.model import inverted, reach
 
 
@@ -22,7 +33,7 @@ class PlanPolicy:
     """
 
     def __init__(
-        self, plan: Plan, gated: Iterable[str] = (), live: LoadPlanner | None = None
+        self, plan: Plan, gated: Iterable[str], live: LoadPlanner | None, strict: bool
     ) -> None:
         """With `live`, which knows what is deployed, no model is built over rejected rows."""
         diff = plan.context_diff
@@ -36,6 +47,7 @@ class PlanPolicy:
         reads = {name: snapshot.node.depends_on for name, snapshot in new.items()}
         children = inverted(reads)
         self._ends = _ends(plan, children)
+        _stop_at_parents(plan, self._ends, strict)
         #: The changed models that would be rebuilt over rejected rows, each with their holder.
         self.on_rejected_rows: dict[str, str] = {}
         for reader, parent in _over_rejected_rows(plan, children, live).items() if live else ():
@@ -101,6 +113,35 @@ def _ends(plan: Plan, children: dict[str, list[str]]) -> dict[str, int]:
             for name in reach([snapshot.name], children) & added & ends.keys():
                 ends[name] = min(ends[name], end)
     return ends
+
+
+def _stop_at_parents(plan: Plan, ends: dict[str, int], strict: bool) -> None:
+    """As in a run, a model that could not load time again does not pass a coarser parent."""
+    snapshots = {snapshot.name: snapshot for snapshot in plan.snapshots.values()}
+    missing = {each.snapshot_id.name: each.intervals for each in plan.missing_intervals}
+
+    def inputs(model: Snapshot) -> list[Snapshot]:
+        found = [snapshots[parent.name] for parent in model.parents]
+        return found + [s for p in found if p.is_view or p.is_embedded for s in inputs(p)]
+
+    def through(model: Snapshot) -> int:
+        end = ends.get(model.name, sys.maxsize)
+        loaded = [span for span in missing.get(model.name, ()) if span[1] <= end]
+        has = [*model.intervals, *model.dev_intervals, *loaded]
+        return unless_ended(model, max((span[1] for span in has), default=sys.maxsize))
+
+    parents = {name: [each.name for each in s.parents] for name, s in snapshots.items()}
+    for name in TopologicalSorter(parents).static_order():
+        model = snapshots[name]
+        if name not in missing or is_rebuilt_whole(model):
+            continue
+        awaited = (
+            [p for p in inputs(model) if p.is_materialized and not p.is_seed] if strict else []
+        )
+        if must_wait_for_input(model):
+            sliced = filter(is_sliced, inputs(model))
+            awaited += [each for parent in sliced for each in sliced_ancestors(parent, inputs)]
+        ends[name] = min([ends.get(name, sys.maxsize), *map(through, awaited)])
 
 
 def _over_rejected_rows(

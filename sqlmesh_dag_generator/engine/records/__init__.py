@@ -1,12 +1,13 @@
 """Our one table beside SQLMesh's state, for the few facts that the state cannot hold.
 
-Every row expires, so the table stays small. `docs/guarantees.md` has its format.
+Every row ends or expires, so the table stays small. `docs/guarantees.md` has its format.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from sqlmesh.core.engine_adapter.base import EngineAdapter
 from sqlmesh.utils.migration import blob_text_type, index_text_type
 
 from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.engine.internals.connections import in_transaction, transaction
 from sqlmesh_dag_generator.errors import ProjectError, RunError, Stopped
 from sqlmesh_dag_generator.protocol.messages import new_id
 
@@ -49,6 +51,14 @@ class Kind(str, Enum):
     EXECUTION = "execution"
     #: A lock, for a state store that has none of its own.
     LOCK = "lock"
+    #: Time of a table that is pending.
+    MARK = "mark"
+    #: A batch that must not be written twice, and may have landed.
+    WRITE = "write"
+    #: A table in the warehouse holds rows that an audit rejected.
+    REJECTED = "rejected"
+    #: A cleared task has marked its window, so its retries must not.
+    CLEAR = "clear"
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,15 @@ class Records:
     def __init__(self, adapter: EngineAdapter, schema: str | None, environment: str) -> None:
         self._adapter, self._schema, self._environment = adapter, schema, environment
         self._table = exp.table_(TABLE, db=schema)
+        self._is_present = False
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """It covers SQLMesh's state too. Where there are none, the order of the writes counts."""
+        if not (self._is_present or self._adapter.get_data_object(self._table)):
+            self._create()
+        with transaction(self._adapter):
+            yield
 
     def read(
         self, *kinds: Kind, names: Collection[str] | None = None, holder: str | None = None
@@ -121,11 +140,17 @@ class Records:
     def _if_present(self, work: Callable[[], T]) -> T | None:
         """Returns None if the table does not exist. Asking first would cost each task a query."""
         try:
-            return work()
+            result = work()
+            self._is_present = True
+            return result
         except Stopped:
             raise
         except Exception:
-            if not self._adapter.table_exists(self._table):
+            # The error has ended the transaction, and all that was written in it.
+            if in_transaction(self._adapter):
+                raise
+            # Not `table_exists`, which on most engines takes any error for a missing table.
+            if not self._adapter.get_data_object(self._table):
                 return None
         # Another task may just have made the table. Any other error comes again.
         return work()
@@ -147,6 +172,7 @@ class Records:
                     f"{str(error).strip()}\nAllow the state connection's user to create tables "
                     "in that schema."
                 ) from None
+        self._is_present = True
 
     def _row(self, key: str, version: int, _: str, *values: Any) -> Row:
         if version > FORMAT:

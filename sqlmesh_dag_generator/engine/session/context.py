@@ -173,7 +173,7 @@ class Session:
         if store.type_ in LOCKING_STORES:
             ping_before_use(state.engine_adapter)
         self._reach(state.engine_adapter, self.state_connection, "state store")
-        if state.get_versions(validate=False).schema_version == 0:
+        if not _is_set_up(state):
             return None
         try:
             state.get_versions()
@@ -190,6 +190,11 @@ class Session:
         return Records(self.state.engine_adapter, self.state.schema, self.environment)
 
     @cached_property
+    def table_records(self) -> Records:
+        """Its rows about the models' tables, which all environments share."""
+        return Records(self.state.engine_adapter, self.state.schema, "")
+
+    @cached_property
     def evaluator(self) -> SnapshotEvaluator:
         """What runs SQL in the warehouse, once that is known to be the right one and reachable."""
         self.lock_duckdb_files()
@@ -198,13 +203,14 @@ class Session:
         warehouses = {}
         for gateway, adapter in self.context.engine_adapters.items():
             self.stop.guard(adapter, before_commit=self.locks.confirm)
-            own = self.gateways()[gateway]
+            own = self.gateways[gateway]
             warehouses[gateway] = {"type": own.type_, **_address(own)}
         self.recorder.send(Connected(warehouses))
         # As `sqlmesh run` marks its queries, so that the warehouse's history leads to this task.
         run = CorrelationId(JobType.RUN, self.recorder.invocation_id)
         return self.context.snapshot_evaluator.set_correlation_id(run)
 
+    @cached_property
     def gateways(self) -> dict[str, ConnectionConfig]:
         """Each gateway's warehouse connection."""
         found = {self.context.selected_gateway: self.context.connection_config}
@@ -261,6 +267,15 @@ class Session:
         close_duckdb_adapters()
         for adapter in vars(self.context).get("engine_adapters", {}).values():
             adapter.close()
+
+
+def _is_set_up(state: Any) -> bool:
+    def has_version() -> bool:
+        return state.get_versions(validate=False).schema_version > 0
+
+    # On most engines, SQLMesh takes a lost connection for a table that does not exist.
+    table = state.version_state.versions_table
+    return has_version() or bool(state.engine_adapter.get_data_object(table) and has_version())
 
 
 def _address(connection: ConnectionConfig) -> dict[str, Any]:

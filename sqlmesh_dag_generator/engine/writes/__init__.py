@@ -1,0 +1,1 @@
+"""How one batch is written: all of it, audited and once, or not at all."""

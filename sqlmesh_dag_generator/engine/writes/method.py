@@ -1,0 +1,116 @@
+"""Which way each kind of model is written on each engine. `docs/guarantees.md` shows the table."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+from sqlglot import exp
+from sqlmesh.core.engine_adapter.base import MERGE_TARGET_ALIAS
+from sqlmesh.core.snapshot import Snapshot
+
+
+class Method(Enum):
+    #: The write and its audits share a transaction.
+    TRANSACTION = "transaction"
+    #: The batch is audited in a staging table, and then published.
+    STAGING = "staging"
+    #: As in SQLMesh. A failure leaves the time pending.
+    DIRECT = "direct"
+
+
+class Shape(Enum):
+    """The statements that SQLMesh sends for a batch."""
+
+    TIME_RANGE = "time range"
+    #: FULL, a seed, and the first batch of any kind below.
+    REPLACE = "replace"
+    MERGE = "merge"
+    PARTITION = "partition"
+    APPEND = "append"
+    SCD = "scd"
+    CUSTOM = "custom"
+    #: A view or a managed table, whose rows the warehouse keeps. Or nothing to write.
+    NONE = "none"
+
+
+_ALL = frozenset(Shape) - {Shape.NONE}
+#: By the adapter's dialect. MySQL and Snowflake commit at each CREATE or DROP.
+TRANSACTIONS = {
+    **dict.fromkeys(("duckdb", "postgres", "redshift", "tsql"), _ALL),
+    "mysql": frozenset({Shape.TIME_RANGE, Shape.REPLACE, Shape.APPEND}),
+    "snowflake": frozenset({Shape.TIME_RANGE, Shape.MERGE, Shape.APPEND}),
+}
+
+
+def shape_of(snapshot: Snapshot, is_first_insert: bool = False) -> Shape:
+    if not (snapshot.is_materialized or snapshot.is_materialized_view) or snapshot.is_managed:
+        return Shape.NONE
+    if snapshot.is_incremental_by_time_range:
+        return Shape.TIME_RANGE
+    if snapshot.is_custom or snapshot.is_dbt_custom or snapshot.is_materialized_view:
+        return Shape.CUSTOM
+    if snapshot.is_scd_type_2:
+        return Shape.SCD
+    if snapshot.is_full or snapshot.is_seed or is_first_insert:
+        return Shape.REPLACE
+    if snapshot.is_incremental_by_unique_key:
+        return Shape.MERGE
+    overwrites = getattr(snapshot.model.kind, "insert_overwrite", True)
+    return Shape.PARTITION if overwrites else Shape.APPEND
+
+
+def method_for(snapshot: Snapshot, shape: Shape, dialect: str | None, exists: bool) -> Method:
+    """`dialect` is None for a connection that commits each statement."""
+    shapes = TRANSACTIONS.get(dialect or "", frozenset())
+    if shape in shapes and (
+        shapes == _ALL or (exists and not _needs_ddl(snapshot, shape, dialect))
+    ):
+        return Method.TRANSACTION
+    # Nobody reads a table that does not exist yet, and the next try would replace it.
+    return Method.STAGING if exists and accumulates(snapshot) else Method.DIRECT
+
+
+def _needs_ddl(snapshot: Snapshot, shape: Shape, dialect: str | None) -> bool:
+    """SQLMesh makes a temporary table for these."""
+    if dialect == "snowflake" and snapshot.model.is_python:
+        return True
+    return shape is Shape.REPLACE and snapshot.depends_on_self
+
+
+def accumulates(snapshot: Snapshot) -> bool:
+    """Whether a second write of a batch would add to the first, instead of replacing it."""
+    shape = shape_of(snapshot)
+    if shape is Shape.MERGE and (clauses := snapshot.model.when_matched):
+        values = (each.expression for u in clauses.find_all(exp.Update) for each in u.expressions)
+        return any(
+            column.table.lower() == MERGE_TARGET_ALIAS.lower()
+            for value in values
+            if value and not isinstance(value, exp.Column)
+            for column in value.find_all(exp.Column)
+        )
+    return shape in (Shape.APPEND, Shape.SCD) or (snapshot.is_full and snapshot.depends_on_self)
+
+
+def is_idempotent(snapshot: Snapshot) -> bool:
+    """Whether a second write of a batch is certain to do no harm."""
+    shape = shape_of(snapshot)
+    if shape in (Shape.NONE, Shape.TIME_RANGE) or snapshot.is_view or snapshot.is_seed:
+        return True
+    if shape is Shape.CUSTOM or (shape is Shape.MERGE and snapshot.model.merge_filter):
+        return False
+    return not (accumulates(snapshot) or snapshot.depends_on_self)
+
+
+def fits_transaction(statement: exp.Expression, dialect: str, catalog: str) -> bool:
+    """Whether a pre- or post-statement can run in the batch's transaction, and leave it open."""
+    if dialect in ("postgres", "redshift", "tsql"):
+        return not isinstance(statement, (exp.Commit, exp.Rollback))
+    if isinstance(statement, exp.Query):
+        return True
+    is_dml = isinstance(statement, (exp.Insert, exp.Update, exp.Delete, exp.Merge))
+    if dialect != "duckdb":
+        return is_dml
+    # A transaction of DuckDB writes to one database, and cannot index rows that it has changed.
+    is_ddl = isinstance(statement, (exp.Create, exp.Drop)) and statement.kind in ("TABLE", "VIEW")
+    target = statement.this.find(exp.Table) if is_dml or is_ddl else None
+    return target is not None and target.catalog.lower() in ("", catalog.lower())
