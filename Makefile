@@ -40,13 +40,15 @@ FACING := $(addprefix tests/,engine/test_twin.py engine/test_failures.py test_ex
 	$(addprefix tests/airflow/test_together.py::test_, \
 		a_failed_models_retry_and_then_its_descendants_do_their_own_work \
 		the_loader_waits_for_an_ingest_and_loads_nothing_behind_a_failed_one)
+CRASHES := tests/engine/test_sweep.py::test_a_batch_is_written_once_or_the_table_is_as_it_was \
+	tests/engine/test_oracle.py::test_with_default_settings_the_tables_equal_a_rebuild
 matrix:  ## Everything on the newest versions, and what faces Airflow and SQLMesh on older ones
 	$(NEWEST) lint test
 	$(NEWEST) test-system TESTS=--ignore=tests/selection/test_dbt.py
 	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 LEFT_OUT=system test TESTS="$(FACING)"
 	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 test-system TESTS=tests/selection/test_dbt.py
 	PYENV_VERSION=3.9 $(MAKE) PYTHON=3.9 STACK=floor LEFT_OUT=system test \
-		TESTS="$(FACING) tests/engine/test_observation.py"
+		TESTS="$(FACING) tests/engine/test_observation.py $(CRASHES)"
 
 cluster-test:  ## Faults in a Celery cluster, in both modes; it needs Postgres and Redis installed
 	$(MAKE) VENV=.venv-cluster EXTRAS=dev,cluster .venv-cluster/.ready

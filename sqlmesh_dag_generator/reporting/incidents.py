@@ -22,6 +22,7 @@ class Incidents:
         self._warnings: list[dict[str, Any]] = []
         self._failing_rows: Counter[tuple[str, str]] = Counter()
         self._sql: dict[str, str] = {}
+        self._kept: dict[str, str] = {}
         #: By step. SQLMesh gets over some statements that fail, so each waits for its step's end.
         self._suspects: dict[Any, dict[str, Any]] = {}
 
@@ -37,10 +38,14 @@ class Incidents:
         if isinstance(message, Warned):
             model = message.model and self._name_of(message.model)
             self._warnings.append(_warning(message.kind, model, message.text))
-        audited = self.failure.get("audit") and self.failure["model"]
-        if isinstance(message, RowsKept) and audited == self._name_of(message.model):
-            # The audit's own query finds nothing once the batch has been rolled back.
-            self.failure["statement"] = message.query
+        elif isinstance(message, RowsKept):
+            self._kept[self._name_of(message.model)] = message.query
+            self._point_to_kept_rows()
+
+    def _point_to_kept_rows(self) -> None:
+        """The audit's own query finds nothing once the batch has been rolled back."""
+        if self.failure.get("audit") and (query := self._kept.get(self.failure["model"])):
+            self.failure["statement"] = query
 
     def take_over(self, warnings: list[dict[str, Any]], failure: Mapping[str, Any]) -> None:
         """What another task saw on this one's behalf."""
@@ -78,6 +83,7 @@ class Incidents:
     def _fail(self, event: Event) -> None:
         facts = {"model": _model_of(event), "interval": event["payload"].get("interval")}
         self.failure = self.failure or {**facts, **self._suspects.get(step_key(event), {})}
+        self._point_to_kept_rows()
 
 
 def _model_of(event: Event) -> str | None:

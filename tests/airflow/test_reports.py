@@ -73,7 +73,7 @@ def test_tasks_share_one_poller_and_give_up_on_a_loader_that_gets_no_slot(monkey
     monkeypatch.setattr(compat, "states_in", lambda *_: asked.append(1) or {"load": {"scheduled"}})
 
     async def first_event(number):
-        trigger = together.ReportTrigger("load", f"m.m{number}", ["dag", "run"])
+        trigger = together.ReportTrigger("load", "start", f"m.m{number}", ["dag", "run"])
         return [event.payload async for event in trigger.run()]
 
     async def all_events():

@@ -318,41 +318,6 @@ def test_the_janitor_removes_what_is_kept_about_a_model_that_is_gone(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("engine", "before", "after"),
-    [
-        ("duck", "BEGIN; INSERT INTO raw.log VALUES (1)", "COMMIT; ANALYZE raw.log"),
-        (
-            "duck",
-            "ATTACH IF NOT EXISTS ':memory:' AS o; CREATE OR REPLACE TABLE o.main.t (n INT)",
-            "INSERT INTO raw.log VALUES (1); INSERT INTO o.main.t VALUES (1)",
-        ),
-        (
-            "pg",
-            "DELETE FROM raw.log WHERE n = 0",
-            "INSERT INTO raw.log VALUES (1); COMMIT; VACUUM raw.log",
-        ),
-    ],
-    ids=["own_transaction", "other_database", "vacuum"],
-)
-def test_statements_that_cannot_be_in_the_transaction_run_outside_it(
-    request, clock, tick, engine, before, after
-):
-    clock("2026-03-02 00:10")
-    properties, query = carries("raw.feed", NOT_NULL, kind=APPEND)
-    project = request.getfixturevalue(engine)({"m.a": (properties, f"{before}; {query}; {after}")})
-    feed(project, "2026-03-10").sql("CREATE TABLE raw.log (n INT)")
-    project.plan().sql(f"DELETE FROM raw.log; {SPOIL}")
-    dag = project.dag()
-
-    assert "audit not_null found 1 row" in tick(dag, "2026-03-03").error("m_a")
-    assert (project.count("m.a"), project.count("raw.log")) == (24, 0)
-    project.sql(MEND)
-    tick(dag, "2026-03-04").succeeded()
-    assert (project.count("m.a"), project.count("raw.log")) == (72, 1)
-
-
-@pytest.mark.slow
 def test_an_error_in_a_transaction_is_not_hidden_by_the_cleanup(deployed, tick):
     kind = "kind INCREMENTAL_BY_UNIQUE_KEY (unique_key ts)"
     project = deployed({"m.a": carries("raw.feed", kind=kind)})

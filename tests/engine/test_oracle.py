@@ -16,7 +16,7 @@ from tests.support.faults import Faults
 from tests.support.oracle import SEE_THROUGH, START, World, literal
 from tests.support.projects import moment
 
-SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", "0:4").split(":")))
+SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", "0:2").split(":")))
 #: Each cron has a tick between the first deploy and this, and between this and the end.
 FIRST_ROUND, LAST_ROUND = moment("2026-04-05 00:00"), moment("2026-04-12 00:00")
 

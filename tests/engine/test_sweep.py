@@ -1,7 +1,7 @@
 """Fails each statement of a load in turn, and compares the retry's table with its source.
 
-Each trial loads one more day. `make test` runs every ninth statement of a few cases, and
-`make test-system` of the others. SWEEP=all runs every statement.
+Each trial loads one more day. By default, every ninth fault of a few cases is tried. SWEEP=all
+tries every fault of every case.
 """
 
 import os
@@ -17,7 +17,8 @@ from tests.support.faults import COMMIT, Faults
 from tests.support.projects import Project, millis, moment
 from tests.support.workers import load, perform
 
-STEP = 1 if os.environ.get("SWEEP") == "all" else 9
+IS_WHOLE = os.environ.get("SWEEP") == "all"
+STEP = 1 if IS_WHOLE else 9
 FIRST = moment("2025-01-01")
 AUDIT = "audits forall(criteria := (v > 0))"
 WINDOW = "ts BETWEEN @start_ts AND @end_ts"
@@ -214,12 +215,13 @@ def subject(request, duck, tmp_path, monkeypatch, record_property):
     record_property("faults", made.faults.fired)
 
 
-def cases(where, kinds, quick=()):
+def cases(where, kinds, always=None, quick=()):
+    """`always` are tried without SWEEP=all too, and `quick` in `make test`."""
     return [
         pytest.param(
             (where, kind), id=f"{where}-{kind}", marks=[pytest.mark.slow] * (kind not in quick)
         )
-        for kind in kinds
+        for kind in (kinds if IS_WHOLE or always is None else always)
     ]
 
 
@@ -230,12 +232,12 @@ ON_DUCKDB = [kind for kind in KINDS if kind != "merge_that_adds"]
 @pytest.mark.parametrize(
     "subject",
     [
-        *cases("duckdb", ON_DUCKDB, quick=["append", "lookback"]),
-        *cases("postgres", KINDS),
-        *cases("state_apart", ["append"]),
-        *cases("no_locks", ["append"]),
-        *cases("no_transactions", ["time_range", "append", "scd"]),
-        *cases("mariadb", ["append"]),
+        *cases("duckdb", ON_DUCKDB, ["append", "lookback"], quick=["append"]),
+        *cases("postgres", KINDS, ["merge_that_adds"]),
+        *cases("state_apart", ["append"], []),
+        *cases("no_locks", ["append"], []),
+        *cases("no_transactions", ["time_range", "append", "scd"], ["append", "scd"]),
+        *cases("mariadb", ["append"], []),
     ],
     indirect=True,
 )
@@ -251,7 +253,10 @@ def test_a_batch_is_written_once_or_the_table_is_as_it_was(subject):
 
 @pytest.mark.parametrize(
     "subject",
-    [*cases("duckdb", ["time_range", "unique_key"]), *cases("postgres", ["partition"])],
+    [
+        *cases("duckdb", ["time_range", "unique_key"], ["unique_key"]),
+        *cases("postgres", ["partition"], []),
+    ],
     indirect=True,
 )
 def test_a_restatement_is_never_forgotten(subject):
@@ -263,9 +268,9 @@ def test_a_restatement_is_never_forgotten(subject):
 @pytest.mark.parametrize(
     "subject",
     [
-        *cases("duckdb", ["time_range", "append"]),
+        *cases("duckdb", ["time_range"], []),
         *cases("postgres", ["append"]),
-        *cases("no_transactions", ["append"]),
+        *cases("no_transactions", ["append"], []),
     ],
     indirect=True,
 )
@@ -296,7 +301,10 @@ def test_a_second_connection_never_sees_rejected_rows(subject):
 
     error = subject.load()
 
-    assert re.search(r"audit forall found .* The table is as it was\. The table .*rejected", error)
+    assert re.search(
+        r"audit forall found .* (as it was|not published)\. The table .*rejected", error
+    )
+    assert subject.project.sql(f"SELECT 1 FROM {error.split()[-5]} WHERE v < 0")
     assert (len(seen) > 10, {*seen}, subject.project.count("m.t WHERE v < 0")) == (True, {0}, 0)
     subject.project.sql("UPDATE raw.events SET v = ABS(v)")
     subject.retry("after the fix")

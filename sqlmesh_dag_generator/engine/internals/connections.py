@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext, suppress
 from copy import copy
@@ -23,6 +24,8 @@ relies_on(ThreadLocalConnectionPool, "_thread_cursors _thread_cursors_lock _thre
 relies_on(ThreadLocalConnectionPool, "_thread_connections _thread_connections_lock")
 relies_on(ThreadLocalConnectionPool, "_discard_transaction _connection_factory")
 relies_on(ThreadLocalConnectionPool, "get get_cursor commit close_all")
+
+_IDLE_SECONDS = 0.5
 
 #: The setting that names the default catalog, where that is not `database`.
 _CATALOG = {
@@ -67,7 +70,15 @@ def transaction(adapter: EngineAdapter) -> Iterator[None]:
 
 
 def ping_before_use(adapter: EngineAdapter) -> None:
-    adapter._pre_ping = True
+    """Makes it connect again if the server has ended a connection that was idle."""
+    ping, used = adapter.ping, threading.local()
+
+    def ping_if_idle() -> None:
+        before, used.at = getattr(used, "at", None), time.monotonic()
+        if before is None or used.at - before > _IDLE_SECONDS:
+            ping()
+
+    adapter._pre_ping, vars(adapter)["ping"] = True, ping_if_idle
 
 
 def close_duckdb_adapters() -> None:

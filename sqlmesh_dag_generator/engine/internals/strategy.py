@@ -1,11 +1,11 @@
-"""Lets a batch's `Write` steer SQLMesh: where the rows go, and when each statement runs."""
+"""Lets a `Batch` steer SQLMesh: where the rows go, and when each statement runs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 from sqlglot import exp
@@ -15,28 +15,39 @@ from sqlmesh.core.snapshot import Snapshot, evaluator
 from sqlmesh.core.state_sync import StateSync
 
 from sqlmesh_dag_generator.engine.internals import relies_on
+from sqlmesh_dag_generator.engine.internals.connections import pool_of
 
 if TYPE_CHECKING:
+    from sqlmesh_dag_generator.engine.writes.batch import Batch
     from sqlmesh_dag_generator.engine.writes.direct import Write
 
-relies_on(evaluator, "_evaluation_strategy PromotableStrategy")
+relies_on(evaluator, "_evaluation_strategy")
 relies_on(evaluator.EvaluationStrategy, "create insert append")
 relies_on(evaluator.EvaluationStrategy, "run_pre_statements run_post_statements")
 relies_on(EngineAdapter, "wap_enabled")
 relies_on(Scheduler, "_audit_snapshot")
 relies_on(StateSync, "add_interval")
 
-#: This thread's write, and what to call once it has passed its audits.
-_batch: ContextVar[tuple[Write, Callable[[], None]]] = ContextVar("sqlmesh_batch")
+#: This thread's batch, and its write for as long as SQLMesh is writing.
+_batch: ContextVar[Batch | None] = ContextVar("sqlmesh_batch", default=None)
+_write: ContextVar[Write | None] = ContextVar("sqlmesh_write", default=None)
 
 
 @contextmanager
-def steered_by(write: Write, when_audited: Callable[[], None]) -> Iterator[None]:
-    token = _batch.set((write, when_audited))
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _batch.reset(token)
+        variable.reset(token)
+
+
+def steered_by(batch: Batch) -> AbstractContextManager[None]:
+    return _setting(_batch, batch)
+
+
+def writing_through(write: Write) -> AbstractContextManager[None]:
+    return _setting(_write, write)
 
 
 class SteeredState:
@@ -47,7 +58,9 @@ class SteeredState:
 
     def add_interval(self, *args: Any, **kwargs: Any) -> None:
         """`Scheduler.evaluate` calls this after the audits."""
-        _batch.get()[1]()
+        batch = _batch.get()
+        assert batch
+        batch.commit_and_record()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._state, name)
@@ -55,18 +68,14 @@ class SteeredState:
 
 class SteeredScheduler(Scheduler):
     def _audit_snapshot(self, snapshot: Snapshot, *args: Any, **kwargs: Any) -> Any:
-        if (write := _write()) and (table := write.table_to_audit()):
+        if (batch := _batch.get()) and (table := batch.write.table_to_audit()):
             mapping = {snapshot.name: table.sql(identify=True)}
             kwargs.update(this_model=table, table_mapping=mapping)
         return super()._audit_snapshot(snapshot, *args, **kwargs)
 
 
-def _write() -> Write | None:
-    return batch[0] if (batch := _batch.get(None)) else None
-
-
 def _steer(strategy: Any, write: Write) -> None:
-    kind, plain = type(strategy), evaluator.PromotableStrategy
+    kind = type(strategy)
 
     def create(*args: Any, **kwargs: Any) -> None:
         write.begin()
@@ -79,20 +88,17 @@ def _steer(strategy: Any, write: Write) -> None:
 
     def run_pre_statements(snapshot: Snapshot, render_kwargs: Any) -> None:
         is_inside = render_kwargs["inside_transaction"]
-        if is_inside and kind.run_pre_statements is plain.run_pre_statements:
-            return write.run_before(snapshot.model.render_pre_statements(**render_kwargs))
-        kind.run_pre_statements(strategy, snapshot, render_kwargs)
+        if is_inside and snapshot.model.pre_statements:
+            write.begin()
+        with _setting(_write, write if is_inside else None):
+            kind.run_pre_statements(strategy, snapshot, render_kwargs)
         # SQLMesh is about to open a transaction, which would end before the audits.
-        return write.begin() if strategy.adapter.SUPPORTS_TRANSACTIONS else None
+        if strategy.adapter.SUPPORTS_TRANSACTIONS:
+            write.begin()
 
     def run_post_statements(snapshot: Snapshot, render_kwargs: Any) -> None:
         run = partial(kind.run_post_statements, strategy, snapshot, render_kwargs)
-        if not render_kwargs["inside_transaction"]:
-            write.after_commit(run)
-        elif kind.run_post_statements is plain.run_post_statements:
-            write.run_after(partial(snapshot.model.render_post_statements, **render_kwargs))
-        else:
-            run()
+        write.run_post_statements(run, render_kwargs["inside_transaction"])
 
     vars(strategy).update(
         create=create,
@@ -110,15 +116,36 @@ def _install() -> None:
     def steered(snapshot: Any, adapter: EngineAdapter) -> Any:
         assert strategy_of
         strategy = strategy_of(snapshot, adapter)
-        if write := _write():
+        if write := _write.get():
             _steer(strategy, write)
         return strategy
 
     def publishes_itself(adapter: EngineAdapter) -> bool:
         """SQLMesh's write-audit-publish would audit and publish a branch that got no rows."""
-        return wap_enabled.fget(adapter) and not ((write := _write()) and write.is_staged)
+        return wap_enabled.fget(adapter) and not ((write := _write.get()) and write.is_staged)
+
+    evaluate, execute = evaluator.SnapshotEvaluator.evaluate, EngineAdapter.execute
+
+    @wraps(evaluate)
+    def steered_evaluate(*args: Any, **kwargs: Any) -> Any:
+        call, batch = partial(evaluate, *args, **kwargs), _batch.get()
+        return batch.write_rows(call) if batch else call()
+
+    @wraps(execute)
+    def steered_execute(
+        adapter: EngineAdapter, expressions: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        def send(statements: Any) -> None:
+            execute(adapter, statements, *args, **kwargs)
+
+        if (write := _write.get()) and pool_of(adapter) is pool_of(write.adapter):
+            write.execute(expressions, send)
+        else:
+            send(expressions)
 
     if strategy_of and wap_enabled:
+        evaluator.SnapshotEvaluator.evaluate = steered_evaluate  # type: ignore[method-assign]
+        EngineAdapter.execute = steered_execute  # type: ignore[method-assign,assignment]
         evaluator._evaluation_strategy = steered
         EngineAdapter.wap_enabled = property(publishes_itself)  # type: ignore[method-assign,assignment]
 

@@ -27,7 +27,7 @@ from sqlmesh_dag_generator.engine.records.marks import add_marks, is_rebuilt_who
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.engine.writes.batch import Batch, Rejected
 from sqlmesh_dag_generator.engine.writes.ledger import Ledger
-from sqlmesh_dag_generator.engine.writes.method import Method, Shape, is_idempotent, shape_of
+from sqlmesh_dag_generator.engine.writes.method import Method, Shape, shape_of
 from sqlmesh_dag_generator.engine.writes.tables import Target
 from sqlmesh_dag_generator.errors import RunError
 from sqlmesh_dag_generator.protocol.messages import RowsKept
@@ -162,7 +162,7 @@ class BatchScheduler(SteeredScheduler, FilteringScheduler):
             # This tells the tasks of earlier runs that the table may hold rejected rows.
             table.ledger.mark(times.subtract(spans, table.written))
         try:
-            with nullcontext() if is_idempotent(snapshot) else table.turn:
+            with table.turn if _needs_turns(snapshot) else nullcontext():
                 results = batch.run(
                     partial(super().evaluate, snapshot, start, end, *args, **kwargs)
                 )
@@ -185,6 +185,11 @@ class BatchScheduler(SteeredScheduler, FilteringScheduler):
         gateway = snapshot.model_gateway or self._session.context.selected_gateway
         commits_each = getattr(self._session.gateways.get(gateway), "autocommit", False)
         return None if commits_each else adapter.DIALECT
+
+
+def _needs_turns(snapshot: Snapshot) -> bool:
+    """An audit of the user's may read the whole table, and sees no other open transaction."""
+    return shape_of(snapshot) is not Shape.NONE and bool(snapshot.model.audit_definitions)
 
 
 def _is_marked_ahead(snapshot: Snapshot) -> bool:

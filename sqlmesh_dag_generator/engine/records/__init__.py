@@ -57,6 +57,8 @@ class Kind(str, Enum):
     WRITE = "write"
     #: A table in the warehouse holds rows that an audit rejected.
     REJECTED = "rejected"
+    #: The model's own code does not fit in a transaction.
+    NO_TRANSACTION = "no_transaction"
     #: A cleared task has marked its window, so its retries must not.
     CLEAR = "clear"
 

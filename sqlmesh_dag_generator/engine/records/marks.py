@@ -19,7 +19,7 @@ from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.records import Kind, Records, Row
 
 #: The rows about a table. They last until the janitor finds that its version is gone.
-TABLE_KINDS = (Kind.MARK, Kind.WRITE, Kind.REJECTED)
+TABLE_KINDS = (Kind.MARK, Kind.WRITE, Kind.REJECTED, Kind.NO_TRANSACTION)
 _NEVER = 2**53
 
 
@@ -45,8 +45,8 @@ def mark(name: str, key: str, cause: Cause, spans: Iterable[Span]) -> Row:
     return table_row(Kind.MARK, name, key, cause=cause.value, spans=times.merge(spans))
 
 
-def spans_of(row: Row) -> list[Span]:
-    return [(start, end) for start, end in row.payload["spans"]]
+def spans_of(row: Row, key: str = "spans") -> list[Span]:
+    return [(start, end) for start, end in row.payload[key]]
 
 
 def marked(rows: Iterable[Row], *causes: Cause) -> list[Span]:

@@ -169,10 +169,10 @@ class Session:
         self.lock_duckdb_files()
         state = open_state(self.context)
         self._exit.callback(state.close)
+        self._reach(state.engine_adapter, self.state_connection, "state store")
         # While a long query runs this connection is idle, and the server may end it.
         if store.type_ in LOCKING_STORES:
             ping_before_use(state.engine_adapter)
-        self._reach(state.engine_adapter, self.state_connection, "state store")
         if not _is_set_up(state):
             return None
         try:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, TypeVar
 
 from sqlmesh.utils.errors import AuditError, NodeAuditsErrors
 
 from sqlmesh_dag_generator.common import times
-from sqlmesh_dag_generator.common.formatting import counted
+from sqlmesh_dag_generator.common.formatting import counted, unquoted
 from sqlmesh_dag_generator.common.times import Span
-from sqlmesh_dag_generator.engine.internals.strategy import steered_by
+from sqlmesh_dag_generator.engine.internals.strategy import steered_by, writing_through
+from sqlmesh_dag_generator.engine.records import Row
 from sqlmesh_dag_generator.engine.writes.direct import Write
 from sqlmesh_dag_generator.engine.writes.ledger import Ledger
 from sqlmesh_dag_generator.engine.writes.method import (
@@ -40,6 +40,8 @@ class Rejected(NodeAuditsErrors):
 
 
 class Batch:
+    write: Write
+
     def __init__(
         self,
         ledger: Ledger,
@@ -53,51 +55,88 @@ class Batch:
         self._ledger, self._target, self._spans = ledger, ledger.target, spans
         snapshot = self._target.snapshot
         self._shape = shape_of(snapshot, is_first_insert or not exists)
-        self.method = method_for(snapshot, self._shape, dialect, exists)
+        self._otherwise = method_for(snapshot, self._shape, None, exists)
+        self.method = self._otherwise
+        if ledger.may_use_transaction:
+            self.method = method_for(snapshot, self._shape, dialect, exists)
         starts_over = is_first_insert and snapshot.is_incremental
         starts_over &= snapshot.full_history_restatement_only
         self._displaced = times.subtract(written, spans) if starts_over else []
+        self._running = ExitStack()
+        #: Its row in state, once it may land.
+        self._intent: Row | None = None
 
     def run(self, evaluate: Callable[[], T]) -> T:
-        """`evaluate` is SQLMesh's, which writes and audits."""
-        write, rows = self._write(), None
-
-        def commit_and_record() -> None:
-            write.commit()
-            self._ledger.record(self._spans, self._displaced)
-
+        """`evaluate` is SQLMesh's, which calls `write_rows`, audits, and `commit_and_record`."""
+        rows = None
         try:
-            with write.running(), steered_by(write, commit_and_record):
+            with self._running, steered_by(self):
                 try:
                     return evaluate()
                 except NodeAuditsErrors as error:
-                    rows = self._read_rejected(write, error.errors)
+                    rows = self._read_rejected(error.errors)
                     raise
         except Exception as error:
             # If this fails too, the next load of the model settles it.
             with suppress(Exception):
-                self._ledger.settle()
-            if isinstance(error, NodeAuditsErrors):
-                fate = "The interval is not recorded." if self._shape is Shape.NONE else write.fate
-                table = self._keep(rows) if rows else None
-                if rows and table:
-                    fate += f" The table {table} has {counted(len(rows), 'rejected row')}."
-                raise Rejected(error.errors, fate, table) from None
-            raise
+                self._settle()
+            if not isinstance(error, NodeAuditsErrors):
+                raise
+            fate = "The interval is not recorded." if self._shape is Shape.NONE else self.write.fate
+            table = self._keep(rows) if rows else None
+            if rows and table:
+                fate += f" The table {table} has {counted(len(rows), 'rejected row')}."
+            raise Rejected(error.errors, fate, table) from None
 
-    def _write(self) -> Write:
-        target, intend = self._target, partial(self._ledger.intend, self._spans, self._displaced)
+    def write_rows(self, call: Callable[[], T]) -> T:
+        try:
+            return self._try_writing(call)
+        except Exception as error:
+            write = self.write
+            if not (isinstance(write, TransactionWrite) and (why := write.obstacle_in(error))):
+                raise
+            self._running.__exit__(type(error), error, error.__traceback__)
+        self._settle()
+        name = unquoted(self._target.snapshot.node.name)
+        log.warning("%s is rolled back and written with no transaction, since %s.", name, why)
+        if why.recurs:
+            self._ledger.note_no_transaction()
+        self.method = self._otherwise
+        return self._try_writing(call)
+
+    def commit_and_record(self) -> None:
+        self.write.commit()
+        self._ledger.record(self._spans, self._displaced, self._intent)
+
+    def _try_writing(self, call: Callable[[], T]) -> T:
+        target = self._target
         if self.method is Method.TRANSACTION:
-            return TransactionWrite(target, None if is_idempotent(target.snapshot) else intend)
-        if self.method is Method.STAGING:
-            return StagedWrite(target, intend, self._shape)
-        return Write(target)
+            intend = None if is_idempotent(target.snapshot) else self._intend
+            self.write = TransactionWrite(target, intend)
+        elif self.method is Method.STAGING:
+            self.write = StagedWrite(target, self._intend, self._shape)
+        else:
+            self.write = Write(target)
+        self._running.enter_context(self.write.running())
+        with writing_through(self.write):
+            result = call()
+            self.write.check()
+        return result
 
-    def _read_rejected(self, write: Write, errors: Sequence[AuditError]) -> RejectedRows | None:
+    def _intend(self, facts: Mapping[str, Any]) -> None:
+        self._intent = self._ledger.intend(self._spans, self._displaced, facts)
+
+    def _settle(self) -> None:
+        intent, self._intent = self._intent, None
+        if intent:
+            self._ledger.settle([intent])
+
+    def _read_rejected(self, errors: Sequence[AuditError]) -> RejectedRows | None:
         if self._shape is Shape.NONE or not self._ledger.may_keep_rejected():
             return None
         try:
-            return RejectedRows(self._target, write.table_to_audit() or self._target.table, errors)
+            audited = self.write.table_to_audit() or self._target.table
+            return RejectedRows(self._target, audited, errors)
         except Exception as error:
             _say_not_kept(error)
             return None

@@ -13,7 +13,8 @@ from sqlmesh_dag_generator.engine.writes.tables import Target
 
 #: Notes in state, before the rows may land, how to find out whether they have.
 Intend = Callable[[Mapping[str, Any]], None]
-Statements = list[Any]
+#: Sends one statement, or a list of them, to the warehouse.
+Send = Callable[[Any], None]
 
 
 class Write:
@@ -30,19 +31,21 @@ class Write:
         yield
 
     def begin(self) -> None:
-        """Called before anything is written, and maybe again."""
+        """Called before SQLMesh writes anything, and maybe again."""
 
-    def run_before(self, statements: Statements) -> None:
-        self.adapter.execute(statements)
+    def execute(self, statements: Any, send: Send) -> None:
+        """Gets all that is sent to the model's warehouse until the audits begin."""
+        send(statements)
 
     def staging_table(self) -> exp.Table | None:
         return None
 
-    def run_after(self, render: Callable[[], Statements]) -> None:
-        self.adapter.execute(render())
+    def run_post_statements(self, run: Callable[[], None], is_inside: bool) -> None:
+        """`is_inside` is False for dbt's hooks with `transaction=false`."""
+        run()
 
-    def after_commit(self, work: Callable[[], None]) -> None:
-        work()
+    def check(self) -> None:
+        """Called between the write and its audits."""
 
     def table_to_audit(self) -> exp.Table | None:
         """None for the model's own."""
@@ -55,18 +58,19 @@ class Write:
 class DeferredWrite(Write, ABC):
     """A write that nobody sees until its audits have passed."""
 
-    fate = "The table is as it was."
-
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self._deferred: list[Callable[[], None]] = []
+        self._after_commit: list[Callable[[], None]] = []
 
-    def after_commit(self, work: Callable[[], None]) -> None:
-        self._deferred.append(work)
+    def run_post_statements(self, run: Callable[[], None], is_inside: bool) -> None:
+        if is_inside:
+            run()
+        else:
+            self._after_commit.append(run)
 
     def commit(self) -> None:
         self._publish()
-        for work in self._deferred:
+        for work in self._after_commit:
             work()
 
     @abstractmethod

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from sqlglot import exp
@@ -47,7 +48,13 @@ class Ledger:
         self._key = table_key(target.snapshot, target.is_deployable)
         own = [row for row in rows if row.holder == self._key]
         self._marks = [row for row in own if row.kind is Kind.MARK]
-        self._write = next((row for row in own if row.kind is Kind.WRITE), None)
+        #: The batches whose outcome is open, by their rows' ids.
+        self._writes = {row.id: row for row in own if row.kind is Kind.WRITE}
+        self.may_use_transaction = not any(
+            row.kind is Kind.NO_TRANSACTION
+            and row.payload["snapshot"] == target.snapshot.identifier
+            for row in own
+        )
         # Those of an earlier version too, since a change to the model may be the fix.
         self._rejected = [
             r for r in rows if r.kind is Kind.REJECTED and r.payload["environment"] == environment
@@ -64,36 +71,47 @@ class Ledger:
                 self._records.add([row])
                 self._marks.append(row)
 
-    def intend(self, spans: list[Span], displaced: list[Span], facts: Mapping[str, Any]) -> None:
-        known = [row.id for row in self._marks]
-        self._write = self._row(
+    def intend(self, spans: list[Span], displaced: list[Span], facts: Mapping[str, Any]) -> Row:
+        row = self._row(
             Kind.WRITE,
             spans=spans,
             displaced=displaced,
-            marks=known,
+            marks=[row.id for row in self._marks],
             facts=facts,
             **self._evidence(facts).names(),
         )
-        self._records.add([self._write])
+        with self._lock:
+            self._writes[row.id] = row
+            self._records.add([row])
+        return row
 
-    def record(self, spans: list[Span], displaced: list[Span]) -> None:
+    def record(self, spans: list[Span], displaced: list[Span], write: Row | None) -> None:
         """`displaced` is the time that the table has lost, since the batch replaced all rows."""
         with self._lock:
-            self._record(spans, displaced, self._marks)
+            self._record(spans, displaced, self._marks, write)
 
-    def settle(self) -> list[Span]:
-        """Finds out whether a batch that was cut off has landed. If so, records and returns it."""
-        if not (write := self._write):
-            return []
-        spans, displaced = (
-            [(start, end) for start, end in write.payload[key]] for key in ("spans", "displaced")
-        )
-        if not self._evidence(write.payload["facts"]).has_landed():
-            self._records.delete([write])
-            self._end_write(write)
-            return []
-        self._record(spans, displaced, [r for r in self._marks if r.id in write.payload["marks"]])
-        return spans
+    def settle(self, only: list[Row] | None = None) -> list[Span]:
+        """Finds out which batches that were cut off have landed, and records and returns those."""
+        landed = []
+        with self._lock:
+            ids = [row.id for row in only] if only else [*self._writes]
+            for write in filter(None, map(self._writes.get, ids)):
+                spans, displaced = spans_of(write), spans_of(write, "displaced")
+                if spans and self._evidence(write.payload["facts"]).has_landed():
+                    known = [row for row in self._marks if row.id in write.payload["marks"]]
+                    self._record(spans, displaced, known, write)
+                    landed += spans
+                else:
+                    self._end_write(write)
+        return landed
+
+    def note_no_transaction(self) -> None:
+        """Saves this snapshot's later batches a write that would be rolled back."""
+        with self._lock:
+            if self.may_use_transaction:
+                self.may_use_transaction = False
+                identifier = self.target.snapshot.identifier
+                self._records.add([self._row(Kind.NO_TRANSACTION, snapshot=identifier)])
 
     def may_keep_rejected(self) -> bool:
         """Only the first batch that asks, since the model has one table for such rows."""
@@ -112,8 +130,12 @@ class Ledger:
             self._records.delete(replaced)
             self._rejected = [row, *(old for old in self._rejected if old not in replaced)]
 
-    def _record(self, spans: list[Span], displaced: list[Span], marks: list[Row]) -> None:
-        snapshot, is_dev, write = self.target.snapshot, not self.target.is_deployable, self._write
+    def _record(
+        self, spans: list[Span], displaced: list[Span], marks: list[Row], write: Row | None
+    ) -> None:
+        snapshot, is_dev = self.target.snapshot, not self.target.is_deployable
+        # With no time left, the row only says that the warehouse has a table to drop.
+        write = write and replace(write, payload={**write.payload, "spans": []})
         write_companions, now = self._companion(spans), times.now()
         # In this order, a store with no transactions risks a needless reload and no more.
         with self._records.transaction():
@@ -123,17 +145,20 @@ class Ledger:
             for span in () if is_dev else displaced:
                 self._state.remove_intervals([(snapshot, span)], remove_shared_versions=True)
             kept = clear(self._records, marks, spans)
-            self._records.delete([write] if write else [])
+            if write:
+                self._records.update(write)
         self._marks = [*kept, *(row for row in self._marks if row not in marks)]
         if write:
-            self._end_write(write)
+            self._writes[write.id] = write
+            # The batch has loaded, so this must not fail it. The next load tries again.
+            with suppress(Exception):
+                self._end_write(write)
         self._drop_rejected([*spans, *self._recorded])
 
     def _end_write(self, write: Row) -> None:
-        self._write = None
-        # The model's next batch replaces what is left.
-        with suppress(Exception):
-            self._evidence(write.payload["facts"]).drop()
+        self._evidence(write.payload["facts"]).drop()
+        self._records.delete([write])
+        del self._writes[write.id]
 
     @observer_scope(None)
     def _drop_rejected(self, has: list[Span]) -> None:

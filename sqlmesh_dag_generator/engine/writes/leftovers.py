@@ -18,7 +18,7 @@ def remove_leftovers(session: Session) -> None:
         if (row.name, row.holder) not in tables
         or (row.kind is Kind.REJECTED and row.payload["environment"] not in environments | {"prod"})
     ]
-    for row in (row for row in gone if row.kind is not Kind.MARK):
+    for row in (row for row in gone if "table" in row.payload):
         session.lock_duckdb_files([row.payload["gateway"]])
         adapter = session.evaluator.get_adapter(row.payload["gateway"])
         for view in row.payload.get("views", ()):

@@ -43,11 +43,11 @@ TRANSACTIONS = {
 
 
 def shape_of(snapshot: Snapshot, is_first_insert: bool = False) -> Shape:
-    if not (snapshot.is_materialized or snapshot.is_materialized_view) or snapshot.is_managed:
+    if not snapshot.is_materialized or snapshot.is_managed:
         return Shape.NONE
     if snapshot.is_incremental_by_time_range:
         return Shape.TIME_RANGE
-    if snapshot.is_custom or snapshot.is_dbt_custom or snapshot.is_materialized_view:
+    if snapshot.is_custom or snapshot.is_dbt_custom:
         return Shape.CUSTOM
     if snapshot.is_scd_type_2:
         return Shape.SCD
@@ -85,32 +85,26 @@ def accumulates(snapshot: Snapshot) -> bool:
         return any(
             column.table.lower() == MERGE_TARGET_ALIAS.lower()
             for value in values
-            if value and not isinstance(value, exp.Column)
+            if value
             for column in value.find_all(exp.Column)
         )
     return shape in (Shape.APPEND, Shape.SCD) or (snapshot.is_full and snapshot.depends_on_self)
 
 
 def is_idempotent(snapshot: Snapshot) -> bool:
-    """Whether a second write of a batch is certain to do no harm."""
+    """Whether a second write of a batch is certain to do no harm.
+
+    A merge is not, since a NULL key matches no row. Nor is a model's own code, which may consume
+    what it reads.
+    """
     shape = shape_of(snapshot)
-    if shape in (Shape.NONE, Shape.TIME_RANGE) or snapshot.is_view or snapshot.is_seed:
+    if shape is Shape.NONE or snapshot.is_seed:
         return True
-    if shape is Shape.CUSTOM or (shape is Shape.MERGE and snapshot.model.merge_filter):
-        return False
-    return not (accumulates(snapshot) or snapshot.depends_on_self)
+    is_plain = not (has_own_code(snapshot) or snapshot.depends_on_self)
+    return is_plain and shape in (Shape.TIME_RANGE, Shape.REPLACE)
 
 
-def fits_transaction(statement: exp.Expression, dialect: str, catalog: str) -> bool:
-    """Whether a pre- or post-statement can run in the batch's transaction, and leave it open."""
-    if dialect in ("postgres", "redshift", "tsql"):
-        return not isinstance(statement, (exp.Commit, exp.Rollback))
-    if isinstance(statement, exp.Query):
-        return True
-    is_dml = isinstance(statement, (exp.Insert, exp.Update, exp.Delete, exp.Merge))
-    if dialect != "duckdb":
-        return is_dml
-    # A transaction of DuckDB writes to one database, and cannot index rows that it has changed.
-    is_ddl = isinstance(statement, (exp.Create, exp.Drop)) and statement.kind in ("TABLE", "VIEW")
-    target = statement.this.find(exp.Table) if is_dml or is_ddl else None
-    return target is not None and target.catalog.lower() in ("", catalog.lower())
+def has_own_code(snapshot: Snapshot) -> bool:
+    model = snapshot.model
+    is_custom = shape_of(snapshot) is Shape.CUSTOM
+    return bool(model.is_python or model.pre_statements or model.post_statements or is_custom)

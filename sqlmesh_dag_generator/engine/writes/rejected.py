@@ -6,6 +6,7 @@ They pass through this process as text, and go nowhere but back into the warehou
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from sqlglot import exp
 from sqlmesh.utils.errors import AuditError
@@ -45,9 +46,14 @@ class RejectedRows:
     @observer_scope(None)
     def store(self, table: exp.Table) -> None:
         self._target.create_private(table, self._columns)
-        columns = self._columns.items()
+        # MySQL converts by itself, and cannot cast to most of its types.
+        converts = self._target.adapter.DIALECT == "mysql"
+
+        def value(text: str | None, kind: exp.DataType) -> Any:
+            return exp.convert(text) if converts else exp.cast(exp.convert(text), kind)
+
         values = [
-            exp.Tuple(expressions=[exp.cast(exp.convert(row.get(n)), kind) for n, kind in columns])
+            exp.Tuple(expressions=[value(row.get(n), kind) for n, kind in self._columns.items()])
             for row in self._rows
         ]
         for at in range(0, len(values), _CHUNK):

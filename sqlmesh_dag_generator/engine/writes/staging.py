@@ -1,19 +1,24 @@
 """With no transaction, a batch that accumulates is audited in a staging table and then published.
 
-An append stages only its own rows. Any other kind is applied to a copy of the table.
+An append stages only its own rows, unless a post-statement changes the table's. Any other batch is
+applied to a copy of the table.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from sqlglot import exp
+from sqlglot.helper import ensure_list
 
 from sqlmesh_dag_generator.engine.observe.scope import observer_scope
-from sqlmesh_dag_generator.engine.writes.direct import DeferredWrite, Intend, Statements
+from sqlmesh_dag_generator.engine.writes.direct import DeferredWrite, Intend, Send
 from sqlmesh_dag_generator.engine.writes.method import Shape
+from sqlmesh_dag_generator.engine.writes.statements import Effect, effect_of
 from sqlmesh_dag_generator.engine.writes.tables import Target
 from sqlmesh_dag_generator.errors import RunError
 
@@ -68,11 +73,14 @@ class Staging:
 
 
 class StagedWrite(DeferredWrite):
+    fate = "The batch was not published."
     is_staged = True
 
     def __init__(self, target: Target, intend: Intend, shape: Shape) -> None:
         super().__init__(target)
-        self._intend, self._shape, self._is_append = intend, shape, shape is Shape.APPEND
+        self._intend, self._is_copy = intend, shape is not Shape.REPLACE
+        self._is_append = shape is Shape.APPEND and not _changes_own_rows(target.snapshot.model)
+        self._is_in_post_statements = False
         self._staging = Staging(target, {})
         self._is_made = self._has_view = self._is_publishing = False
 
@@ -93,14 +101,33 @@ class StagedWrite(DeferredWrite):
             self._staging.drop()
             columns = self.adapter.columns(table)
             self.target.create_private(staging, columns)
-            if self._shape in (Shape.MERGE, Shape.SCD):
+            if self._is_copy and not self._is_append:
                 rows = _all_of(table, columns)
                 self.adapter.insert_append(staging, rows, columns, track_rows_processed=False)
             self._is_made = True
         return staging
 
-    def run_after(self, render: Callable[[], Statements]) -> None:
-        self.after_commit(lambda: self.adapter.execute(render()))
+    def run_post_statements(self, run: Callable[[], None], is_inside: bool) -> None:
+        changes_rows = self._is_made and _changes_own_rows(self.target.snapshot.model)
+        self._is_in_post_statements = is_inside and changes_rows
+        super().run_post_statements(run, self._is_in_post_statements)
+        self._is_in_post_statements = False
+
+    def execute(self, statements: Any, send: Send) -> None:
+        """The audits must see what post-statements do to the rows. All else waits for the table."""
+        if not self._is_in_post_statements:
+            return send(statements)
+        name, dialect = self.target.table.name, self.adapter.DIALECT
+        for statement in ensure_list(statements):
+            effect = effect_of(statement, dialect)
+            own = [] if isinstance(statement, str) else statement.find_all(exp.Table)
+            if effect is Effect.CHANGES_ROWS and any(table.name == name for table in own):
+                send(statement.transform(partial(_renamed, name, self._staging.table.name)))
+            elif isinstance(statement, exp.Query):
+                send(statement)
+            else:
+                self._after_commit.append(partial(send, statement))
+        return None
 
     @observer_scope(None)
     def table_to_audit(self) -> exp.Table | None:
@@ -128,6 +155,17 @@ class StagedWrite(DeferredWrite):
         self._is_publishing = True
         self._intend(facts)
         Staging(target, facts).publish()
+
+
+def _changes_own_rows(model: Any) -> bool:
+    """By the text, since rendering a statement may run its macros."""
+    own = rf"\b(UPDATE|DELETE|MERGE)\b.*\b(this|this_model|{re.escape(model.view_name)})\b"
+    return any(re.search(own, s.sql(model.dialect), re.I | re.S) for s in model.post_statements)
+
+
+def _renamed(old: str, new: str, node: exp.Expression) -> exp.Expression:
+    is_old = isinstance(node, exp.Identifier) and node.name == old
+    return exp.to_identifier(new, quoted=True) if is_old else node
 
 
 def _all_of(table: exp.Table, columns: Mapping[str, Any]) -> exp.Select:
