@@ -118,7 +118,7 @@ def test_a_cleared_child_that_never_ran_follows_its_parent(airflow, duck, clock,
     parent._post_execute_hook = None
     feed(project, "2026-03-09", version=2)
 
-    run.clear(run.id("m_a"), run.id("m_b")).succeeded()
+    run.clear(parent.task_id, *parent.get_flat_relative_ids()).succeeded()
 
     assert new_days(project, "m.a") == new_days(project, "m.b") == [2]
 

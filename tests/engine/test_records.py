@@ -32,6 +32,24 @@ def test_a_table_of_format_1_keeps_its_claims_and_its_loads(airflow, clock, proj
     assert event["intervals"] == [["2026-03-01T00:00:00+00:00", "2026-03-04T00:00:00+00:00"]]
 
 
+def test_a_table_of_format_1_keeps_its_marks_and_its_open_writes(airflow, clock, project):
+    project.sql((FIXTURES / "records_1.sql").read_text())
+    # A version is a hash that SQLMesh may come to compute in another way.
+    project.sql(
+        f"UPDATE {TABLE} AS r SET holder = s.version FROM sqlmesh._snapshots AS s "
+        "WHERE r.environment = '' AND r.name = s.name;"
+        "CREATE TABLE sqlmesh__m.rejected__a__00000000 (ts TIMESTAMP);"
+        f"CREATE TABLE sqlmesh__m.commit__b__db30a4f0 AS SELECT '{'0' * 32}' AS id, 1 AS landed"
+    )
+
+    run = tick(airflow, clock, project, "2026-03-04", dag_id="core").succeeded()
+
+    said = "\n".join(line for lines in run.logs.values() for line in lines)
+    assert "Loading 2 intervals of m.a: 2026-03-01 00:00 → 2026-03-02 00:00" in said
+    assert "An earlier try wrote 2026-03-02 00:00 → 2026-03-03 00:00 of m.b" in said
+    assert project.count("DUCKDB_TABLES() WHERE schema_name = 'sqlmesh__m'") == 2
+
+
 def test_a_table_of_a_later_format_is_refused(airflow, clock, project):
     project.sql((FIXTURES / "records_1.sql").read_text() + f"UPDATE {TABLE} SET format_version = 2")
     run = tick(airflow, clock, project, "2026-03-04", dag_id="core")

@@ -67,12 +67,13 @@ def text_of(statement: Any, dialect: str) -> str:
 
 def one_by_one(statement: Any, dialect: str) -> list[Any]:
     """A model's own code may send several statements as one text."""
-    if not isinstance(statement, str) or ";" not in statement:
+    # Elsewhere, drivers take one at a time, and a block has semicolons and an END of its own.
+    is_text = isinstance(statement, str) and dialect in ("postgres", "redshift", "duckdb")
+    if not (is_text and re.search(r"(^|;)\s*(BEGIN|START|COMMIT|END)\b", statement, re.I)):
         return [statement]
     tokens = Dialect.get_or_raise(dialect).tokenize(statement)
     ends = [token.end for token in tokens if token.token_type is TokenType.SEMICOLON]
     parts = [statement[a + 1 : b].strip() for a, b in zip([-1, *ends], [*ends, len(statement)])]
     parts = [part for part in parts if part]
-    # Any other text stays whole, since its semicolons may be those of a block.
-    is_plain = all(effect_of(part, dialect) is not Effect.CONTROL for part in parts)
-    return [statement] if is_plain and len(parts) > 1 else parts
+    has_control = any(effect_of(part, dialect) is Effect.CONTROL for part in parts)
+    return parts if has_control else [statement]
