@@ -104,7 +104,9 @@ def play(seed, airflow, duck, clock, monkeypatch, **settings):
     game.begin_trouble(rng.choice(["error", "audit", "audit", "signal", "ingest"]))
     game.arm("kill")
     world.pass_time((FIRST_ROUND - world.now).total_seconds() / 3600 + rng.choice([0, 7, 33]))
-    game.round(rng.sample(world.dags, len(world.dags)))
+    order = rng.sample(world.dags, len(world.dags))
+    # A DAG owns its models from its first run. Before that, no other can know of its ingest.
+    game.round(order if game.runs or not any(m.ingested for m in world.models) else world.dags)
 
     if rng.random() < 0.6:
         game.end_trouble()
