@@ -105,8 +105,16 @@ def postgres():
 
 
 @pytest.fixture(scope="session")
-def mariadb():
+def mariadb_server():
     yield from _server("mariadb")
+
+
+@pytest.fixture
+def mariadb(mariadb_server):
+    """It has no catalogs, so the tests would otherwise share their schemas and their state."""
+    for schema in ("sqlmesh", "sqlmesh__m", "m", "raw"):
+        mariadb_server.execute(f"DROP DATABASE IF EXISTS {schema}")
+    return mariadb_server
 
 
 @pytest.fixture

@@ -5,12 +5,14 @@ import re
 import pytest
 
 from sqlmesh_dag_generator.airflow_compat import DAG
+from sqlmesh_dag_generator.protocol.requests import Load
 from tests.support.faults import Faults
 from tests.support.projects import (
     BY_TIME,
     FAILS_AT_2,
     IN_WINDOW,
     ROOT,
+    Project,
     carries,
     feed,
     moment,
@@ -344,3 +346,19 @@ def test_the_manuals_repairs_of_a_doubled_table(airflow, deployed, tick, how):
     tick(project.dag(), "2026-03-03").succeeded()
 
     assert project.count("m.a") == 48
+
+
+@pytest.mark.slow
+def test_a_failed_commit_that_sqlmesh_ignores_leaves_no_transaction_open(
+    mariadb, tmp_path, clock, tick, monkeypatch
+):
+    clock("2026-03-02 00:10")
+    models = {"m.a": (APPEND, "SELECT CAST(@start_ds AS DATE) AS ds")}
+    project = Project(tmp_path / "dwh", models, mariadb.new_database())
+    dag, faults = project.plan().dag(), Faults(monkeypatch)
+    # That of the statement with which SQLMesh asks whether its state exists.
+    faults.arm("error", 1, is_for=lambda request: isinstance(request, Load))
+
+    tick(dag, "2026-03-03").succeeded().clear().succeeded()
+
+    assert (faults.fired, project.count("m.a")) == (1, 2)

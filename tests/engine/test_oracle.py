@@ -17,7 +17,7 @@ from tests.support.oracle import SEE_THROUGH, START, World, literal
 from tests.support.projects import moment
 
 SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", "0:2").split(":")))
-#: Each cron has a tick between the first deploy and this, and between this and the end.
+#: Each cron has a tick between the first deploy and the first of these.
 FIRST_ROUND, LAST_ROUND = moment("2026-04-05 00:00"), moment("2026-04-12 00:00")
 
 
@@ -124,7 +124,10 @@ def play(seed, airflow, duck, clock, monkeypatch, **settings):
 
     game.end_trouble()
     world.pass_time((LAST_ROUND - world.now).total_seconds() / 3600)
-    for run in game.round(world.dags):
+    for dag in world.dags:
+        # A monthly DAG has no tick left, so a person clears its last run.
+        own = [run for run in game.runs if run.dag.dag_id == dag.dag_id]
+        [run] = game.round([dag]) or [own[-1].clear()]
         run.succeeded()
 
     assert world.differences() == {}, world.describe()

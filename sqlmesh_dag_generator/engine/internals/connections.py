@@ -49,12 +49,32 @@ def in_transaction(adapter: EngineAdapter) -> bool:
     return pool_of(adapter).is_transaction_active
 
 
+def _never_left_open(plain: Any) -> Any:
+    """SQLMesh rolls back only on `Exception`, and still counts a failed commit's as open.
+
+    It would then commit nothing more on that connection, and say nothing.
+    """
+
+    @contextmanager
+    def transaction(adapter: EngineAdapter, *args: Any, **kwargs: Any) -> Iterator[None]:
+        is_outer = not in_transaction(adapter)
+        try:
+            with plain(adapter, *args, **kwargs):
+                yield
+        except BaseException:
+            if is_outer and in_transaction(adapter):
+                pool_of(adapter).close()
+            raise
+
+    return transaction
+
+
+EngineAdapter.transaction = _never_left_open(EngineAdapter.transaction)  # type: ignore[method-assign]
+
+
 @contextmanager
 def transaction(adapter: EngineAdapter) -> Iterator[None]:
-    """As SQLMesh's, but on DuckDB too, and it never leaves a transaction open."""
-    if in_transaction(adapter):
-        yield
-        return
+    """As SQLMesh's, but on DuckDB too."""
     able = copy(adapter)
     vars(able)["SUPPORTS_TRANSACTIONS"] = adapter.SUPPORTS_TRANSACTIONS or able.DIALECT == "duckdb"
     try:
@@ -63,9 +83,6 @@ def transaction(adapter: EngineAdapter) -> Iterator[None]:
     except BaseException:
         # It may remember a table whose creation was rolled back.
         adapter._data_object_cache.clear()
-        # SQLMesh rolls back only on `Exception`, and a stopped task may send no statement.
-        if in_transaction(adapter):
-            pool_of(adapter).close()
         raise
 
 
