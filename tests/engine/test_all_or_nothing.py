@@ -362,3 +362,30 @@ def test_a_failed_commit_that_sqlmesh_ignores_leaves_no_transaction_open(
     tick(dag, "2026-03-03").succeeded().clear().succeeded()
 
     assert (faults.fired, project.count("m.a")) == (1, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kind", "outcome"),
+    [
+        ("m.new", BY_TIME, "applied"),
+        ("m.new", APPEND, "applied"),
+        ("m.parts", "kind INCREMENTAL_BY_UNIQUE_KEY (unique_key ts)", "waiting_on_upstream"),
+    ],
+    ids=["new", "new_append", "changed"],
+)
+def test_a_plan_keeps_no_rows_from_time_that_a_parent_is_to_load_again(
+    airflow, deployed, tick, name, kind, outcome
+):
+    properties, query = carries("raw.feed")
+    project = deployed({"m.a": (properties, f"{query} AND {FAILS_AT_2}"), "m.parts": reads("m.a")})
+    feed(project, "2026-03-10", version=2)
+    conf = {"models": "m.a", "start": "2026-03-01"}
+    assert airflow.trigger(on_request(project, "create_restate_task"), conf).state == "failed"
+    feed(project, "2026-03-10", version=3).model(name, *carries("m.a", kind=kind))
+    dag = project.dag()
+
+    runs = [tick(dag, day).succeeded() for day in ("2026-03-03", "2026-03-04")]
+
+    assert runs[0].outcome("plan_apply") == outcome
+    assert project.sql(f"SELECT v, COUNT(*) FROM {name} GROUP BY v") == [(3, 72)]

@@ -27,6 +27,7 @@ from sqlmesh_dag_generator.engine.plans.apply import (
     live_planner,
     log_plan,
     only_plan,
+    pending_parents,
 )
 from sqlmesh_dag_generator.engine.plans.hold import Checkout, reason_to_hold
 from sqlmesh_dag_generator.engine.plans.policy import PlanPolicy
@@ -59,7 +60,8 @@ def deploy(session: Session, request: Deploy) -> PlanResult:
         if not plan.has_changes and not (request.backfill_all and plan.requires_backfill):
             return unchanged
         live = None if request.force else live_planner(session)
-        policy = PlanPolicy(plan, _gated(session, request, plan), live, request.strict)
+        gated, pending = _gated(session, request, plan), pending_parents(session, plan)
+        policy = PlanPolicy(plan, gated, live, request.strict, pending)
         changes = changes_of(plan, policy)
         if not request.plan_only and (held := reason_to_hold(session, request, plan, policy)):
             log.warning("%s", held[1])

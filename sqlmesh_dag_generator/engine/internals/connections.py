@@ -57,7 +57,7 @@ def _never_left_open(plain: Any) -> Any:
 
     @contextmanager
     def transaction(adapter: EngineAdapter, *args: Any, **kwargs: Any) -> Iterator[None]:
-        is_outer = not in_transaction(adapter)
+        is_outer = adapter.SUPPORTS_TRANSACTIONS and not in_transaction(adapter)
         try:
             with plain(adapter, *args, **kwargs):
                 yield

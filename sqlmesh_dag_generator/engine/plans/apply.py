@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -98,6 +99,9 @@ class _PlanScheduler(BatchScheduler):
         marks = super().marks_after(snapshot, loaded)
         if snapshot.name in self.policy.provisional and not snapshot.disable_restatement:
             marks.append(mark(snapshot.name, table_key(snapshot), Cause.RESTATE, loaded))
+        start = self.policy.stale_from.get(snapshot.name, sys.maxsize)
+        if stale := times.intersect(loaded, [(start, sys.maxsize)]):
+            marks.append(mark(snapshot.name, table_key(snapshot), Cause.INPUT, stale))
         return marks
 
 
@@ -156,6 +160,18 @@ def live_planner(session: Session) -> LoadPlanner | None:
         return LoadPlanner(session, Deployment(session), Window(times.now()))
     except NotDeployed:
         return None
+
+
+def pending_parents(session: Session, plan: Plan) -> dict[str, int]:
+    """Returns the deployed tables that the plan keeps and that are pending, each with the start."""
+    kept = {(snapshot.name, snapshot.version) for snapshot in plan.snapshots.values()}
+    rows = session.table_records.read(Kind.MARK) if session.state else []
+    names = {row.name for row in rows if (row.name, row.holder) in kept}
+    if not (live := live_planner(session) if names else None):
+        return {}
+    deployed = live.deployment.read(name for name in names if name in live.deployment)
+    stale = {s.name: live.stale(s) for s in deployed if (s.name, s.version) in kept}
+    return {name: spans[0][0] for name, spans in stale.items() if spans}
 
 
 def _invalidator(session: Session, live: list[Snapshot]) -> Invalidator | None:

@@ -157,6 +157,14 @@ def reason_to_hold(
             f"The files would rebuild {readers} from rows that fail a blocking audit of {holders}. "
             f"The first plan after that data is fixed deploys them. {_FORCE}"
         )
+    if waiting := policy.on_pending_time:
+        readers, parents = (
+            listed(sorted({*map(unquoted, n)})) for n in (waiting, waiting.values())
+        )
+        return Reason.WAITING_ON_UPSTREAM, (
+            f"The files would rebuild {readers} from time that {parents} is about to load again. "
+            f"The first plan after that load deploys them. {_FORCE}"
+        )
     gateways = {snapshot.name: snapshot.model_gateway for snapshot in plan.snapshots.values()}
     sources = policy.new_sources.items()
     if empty := sorted(

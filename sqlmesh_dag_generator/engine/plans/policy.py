@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from graphlib import TopologicalSorter
 
 from sqlmesh.core.plan import Plan
@@ -19,6 +19,7 @@ from sqlmesh_dag_generator.engine.intervals.planner import (
     unless_ended,
 )
 from sqlmesh_dag_generator.engine.records.marks import (
+    follows_input,
     is_rebuilt_whole,
     is_sliced,
     must_wait_for_input,
@@ -33,9 +34,17 @@ class PlanPolicy:
     """
 
     def __init__(
-        self, plan: Plan, gated: Iterable[str], live: LoadPlanner | None, strict: bool
+        self,
+        plan: Plan,
+        gated: Iterable[str],
+        live: LoadPlanner | None,
+        strict: bool,
+        pending: Mapping[str, int],
     ) -> None:
-        """With `live`, which knows what is deployed, no model is built over rejected rows."""
+        """With `live`, which knows what is deployed, no model is built over rejected rows.
+
+        `pending` has the deployed tables that are due to load time again, and from when.
+        """
         diff = plan.context_diff
         new = {snapshot.name: snapshot for snapshot in plan.snapshots.values()}
         old = {
@@ -47,6 +56,19 @@ class PlanPolicy:
         reads = {name: snapshot.node.depends_on for name, snapshot in new.items()}
         children = inverted(reads)
         self._ends = _ends(plan, children)
+        #: From when each model's input is about to change. It loads that time again afterwards.
+        self.stale_from: dict[str, int] = {}
+        #: The changed models that could not do so and would lose time, each with the parent.
+        self.on_pending_time: dict[str, str] = {}
+        loaded = {missing.snapshot_id.name for missing in plan.missing_intervals}
+        for parent, start in pending.items():
+            for name in (reach([parent], children) - {parent}) & loaded:
+                if follows_input(new[name]):
+                    self.stale_from[name] = min(start, self.stale_from.get(name, start))
+                    continue
+                self._ends[name] = min(start, self._ends.get(name, start))
+                if name in old and _end_of(old[name]) > max(start, _end_of(new[name])):
+                    self.on_pending_time[name] = parent
         _stop_at_parents(plan, self._ends, strict)
         #: The changed models that would be rebuilt over rejected rows, each with their holder.
         self.on_rejected_rows: dict[str, str] = {}
@@ -89,6 +111,10 @@ class PlanPolicy:
             return [interval for interval in intervals if interval[1] <= through]
         # A new parent of a changed model, whose intervals may be the longer ones.
         return [interval for interval in intervals if interval[0] < through]
+
+
+def _end_of(snapshot: Snapshot) -> int:
+    return snapshot.intervals[-1][1] if snapshot.intervals else 0
 
 
 def _ends(plan: Plan, children: dict[str, list[str]]) -> dict[str, int]:
