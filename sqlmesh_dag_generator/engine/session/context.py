@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any
 
@@ -173,7 +173,12 @@ class Session:
         # While a long query runs this connection is idle, and the server may end it.
         if store.type_ in LOCKING_STORES:
             ping_before_use(state.engine_adapter)
-        if not _is_set_up(state):
+        with suppress(SQLMeshError):
+            state.get_versions()
+            return state
+        # On most engines, SQLMesh takes a lost connection for a table that does not exist.
+        has_table = state.engine_adapter.get_data_object(state.version_state.versions_table)
+        if not (has_table and state.get_versions(validate=False).schema_version):
             return None
         try:
             state.get_versions()
@@ -267,15 +272,6 @@ class Session:
         close_duckdb_adapters()
         for adapter in vars(self.context).get("engine_adapters", {}).values():
             adapter.close()
-
-
-def _is_set_up(state: Any) -> bool:
-    def has_version() -> bool:
-        return state.get_versions(validate=False).schema_version > 0
-
-    # On most engines, SQLMesh takes a lost connection for a table that does not exist.
-    table = state.version_state.versions_table
-    return has_version() or bool(state.engine_adapter.get_data_object(table) and has_version())
 
 
 def _address(connection: ConnectionConfig) -> dict[str, Any]:
