@@ -289,7 +289,8 @@ def test_a_rejected_batch_leaves_nothing_whatever_else_fails(subject):
         *cases("duckdb", [k for k in ON_DUCKDB if k != "python_append"], quick=["full", "scd"]),
         *cases("postgres", [kind for kind in KINDS if kind != "python_append"]),
         *cases("no_transactions", ["append", "scd"]),
-        *cases("mariadb", ["time_range", "full", "append", "scd"]),
+        # SQLMesh's own plan cannot build this SCD model there.
+        *cases("mariadb", ["time_range", "full", "append"]),
     ],
     indirect=True,
 )
