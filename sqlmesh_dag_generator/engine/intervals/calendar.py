@@ -46,6 +46,8 @@ class Calendar:
 
     def must_reach(self, snapshot: Snapshot) -> Span | None:
         """The interval that a load must not stop short of, or the table would lose time."""
+        if not is_rebuilt_whole(snapshot) and self.written(snapshot) == self.recorded(snapshot):
+            return None
         last = self.last_written(snapshot)
         if not last or is_rebuilt_whole(snapshot):
             return last

@@ -212,7 +212,8 @@ class Deployment(Mapping[str, Snapshot]):
 
     def has_reader_past(self, name: str, moment: int) -> bool:
         """Whether one has or is loading later time. This reads none of their snapshots."""
-        versions = {reader: self.entries[reader]["version"] for reader in self.readers(name)}
+        readers = (r for r in self.readers(name) if not self._is_in_step(r, self[name], moment))
+        versions = {reader: self.entries[reader]["version"] for reader in readers}
         if not versions:
             return False
         # The marks first, since a batch's mark ends as its interval is recorded.
@@ -221,6 +222,13 @@ class Deployment(Mapping[str, Snapshot]):
         keys = [SnapshotNameVersion(name=key, version=each) for key, each in versions.items()]
         ends = self._session.state.interval_state.max_interval_end_per_model(keys).values()
         return any(end > moment for end in (*ends, *(end for _, end in in_progress)))
+
+    def _is_in_step(self, reader: str, parent: Snapshot, moment: int) -> bool:
+        """Whether it is known to have no later time, and to come due only when its parent does."""
+        if not (table := self._tables.get(reader)):
+            return False
+        same = _rhythm(self._snapshots[reader]) == _rhythm(parent)
+        return same and all(end <= moment for _, end in table.written)
 
     def table(self, snapshot: Snapshot) -> TableState:
         return self._tables[snapshot.name]
@@ -268,6 +276,11 @@ class Deployment(Mapping[str, Snapshot]):
         return found
 
 
+def _rhythm(snapshot: Snapshot) -> tuple[Any, ...]:
+    node = snapshot.node
+    return node.cron, node.cron_tz, node.interval_unit, snapshot.allow_partials
+
+
 def _take_pending_out(snapshot: Snapshot, rows: list[Row]) -> None:
     """Beside our marks there are SQLMesh's own, which `sqlmesh run` makes."""
 
@@ -311,6 +324,9 @@ class _Copy(Deployment):
         fresh = {name: self._original._snapshots[name].copy() for name in unread}
         self._snapshots.update(fresh)
         return list(fresh.values())
+
+    def _is_in_step(self, reader: str, parent: Snapshot, moment: int) -> bool:
+        return self._original._is_in_step(reader, parent, moment)
 
     def by_id(self) -> dict[SnapshotId, Snapshot]:
         """For the ancestors' starts, which no interval changes."""

@@ -103,7 +103,8 @@ class Records:
             conditions.append(_one_of("name", names))
         query = exp.Select(expressions=[*map(exp.column, _COLUMNS)]).from_(self._table, copy=False)
         query.where(*conditions, copy=False)
-        found = self._if_present(lambda: self._adapter.fetchall(query, quote_identifiers=True))
+        sql = self._sql(query)
+        found = self._if_present(lambda: self._adapter.fetchall(sql))
         rows = [self._row(*values) for values in found or ()]
         # MySQL and SQL Server ignore letter case when they compare.
         wanted = None if names is None else {*names}
@@ -135,9 +136,12 @@ class Records:
         self._if_present(lambda: self._execute(expired))
 
     def _execute(self, statement: exp.Expression) -> bool:
-        # A copy, since SQLMesh takes the values out of a statement that it logs.
-        self._adapter.execute(statement.copy())
+        self._adapter.execute(self._sql(statement))
         return True
+
+    def _sql(self, statement: exp.Expression) -> str:
+        """The adapter would take several times as long, and each model sends a few of these."""
+        return statement.sql(self._adapter.dialect, identify=True)
 
     def _if_present(self, work: Callable[[], T]) -> T | None:
         """Returns None if the table does not exist. Asking first would cost each task a query."""
