@@ -162,6 +162,20 @@ def test_a_child_that_is_due_before_its_parent_follows_in_the_parents_run(
 
 
 @pytest.mark.slow
+def test_another_dag_does_not_wait_for_a_model_that_waits_for_a_coarser_parent(
+    airflow, duck, clock
+):
+    clock("2026-03-02 06:00")
+    appends = reads("m.daily", HOURLY, kind="kind INCREMENTAL_UNMANAGED")
+    project = duck({"m.daily": ticks(), "m.log": appends, "m.mart": reads("m.log", HOURLY)})
+    core, marts = project.dag(exclude="m.mart"), project.dag(select="m.mart", dag_id="marts")
+
+    runs = [airflow.tick(dag, "2026-03-02 06:00").succeeded() for dag in (core, marts)]
+
+    assert (runs[1].outcome("mart"), project.count("m.mart")) == ("waiting_on_upstream", 24)
+
+
+@pytest.mark.slow
 def test_a_plan_keeps_to_strict_coverage(airflow, duck, clock):
     clock("2026-03-02 06:00")
     project = duck({"m.daily": ticks(), "m.hourly": reads("m.daily", HOURLY)})

@@ -176,7 +176,7 @@ def check_coverage(session: Session, request: CheckCoverage) -> CoverageResult:
         wanted = planner.wanted(reader)
         # No run of the parent's DAG will fill these, and the reader goes on without them.
         left = times.subtract(planner.abandoned(parent), planner.needs(reader, wanted))
-        spans = times.subtract(planner.lacks(parent), left)
+        spans = times.subtract(planner.lacks(parent), [*left, *planner.not_yet_loadable(parent)])
         lacking += [span for span in spans if times.overlaps(span, wanted)]
     if not request.readers:
         lacking = sorted({*planner.calendar.gaps(parent)} & {*planner.wanted(parent)})

@@ -254,6 +254,7 @@ class Loader:
                 # Only what is due, since with `strict` a child also lacks what is not due yet.
                 lacking = times.intersect(self.planner.calendar.gaps(parent), intervals)
                 lacking += times.intersect(self.planner.stale(parent), [(0, intervals[-1][1])])
+                lacking = lacking and times.subtract(lacking, self.planner.not_yet_loadable(parent))
                 if lacking and not child.depends_on_past:
                     lacking = times.subtract(lacking, self.planner.abandoned(parent))
                 if lacking and (claims := self._foreign_claims(parent)):

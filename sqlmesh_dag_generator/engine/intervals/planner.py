@@ -141,6 +141,22 @@ class LoadPlanner:
         through = min(ends, default=sys.maxsize)
         return spans if through == sys.maxsize else [*spans, (through, sys.maxsize)]
 
+    def not_yet_loadable(self, snapshot: Snapshot) -> list[Span]:
+        """Returns the time that no run can give it before a coarser ancestor comes due."""
+        ends, behind, seen = [], [snapshot], {snapshot.name}
+        for model in behind:
+            inputs = self._inputs(model)
+            awaited = [p for p in inputs if self._strict and p.is_materialized and not p.is_seed]
+            for parent in filter(is_sliced, inputs) if must_wait_for_input(model) else ():
+                awaited += sliced_ancestors(parent, self._inputs)
+            for each in awaited:
+                ends.append(
+                    max([self._has_through(each), *(e for _, e in self.calendar.gaps(each))])
+                )
+            behind += [p for p in inputs if p.name not in seen and self.calendar.gaps(p)]
+            seen.update(parent.name for parent in inputs)
+        return [(min(ends), sys.maxsize)] if ends else []
+
     def _inputs(self, snapshot: Snapshot) -> list[Snapshot]:
         return self.deployment.read(self.deployment.inputs(snapshot.name))
 
