@@ -106,7 +106,8 @@ def play(seed, airflow, duck, clock, monkeypatch, **settings):
     world.pass_time((FIRST_ROUND - world.now).total_seconds() / 3600 + rng.choice([0, 7, 33]))
     order = rng.sample(world.dags, len(world.dags))
     # A DAG owns its models from its first run. Before that, no other can know of its ingest.
-    game.round(order if game.runs or not any(m.ingested for m in world.models) else world.dags)
+    has_run = any(run.dag is world.dags[0] for run in game.runs)
+    game.round(order if has_run or not any(m.ingested for m in world.models) else world.dags)
 
     if rng.random() < 0.6:
         game.end_trouble()
