@@ -65,7 +65,8 @@ class Play:
 
     def check(self, run):
         failed = {t for t, state in run.states.items() if state in ("failed", "upstream_failed")}
-        assert run.state != "success" or failed <= {"sqlmesh_load"}
+        if run.state != "running":
+            assert (run.state == "failed") == bool(failed - {"sqlmesh_load"})
         text = "\n".join([*map(str, run.errors.values()), *map("\n".join, run.logs.values())])
         for name, words in {"error": ": planted", "audit": "audit forall found"}.items():
             self.seen[name] += words in text

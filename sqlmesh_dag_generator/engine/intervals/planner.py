@@ -146,10 +146,7 @@ class LoadPlanner:
         ends, behind, seen = [], [snapshot], {snapshot.name}
         for model in behind:
             inputs = self._inputs(model)
-            awaited = [p for p in inputs if self._strict and p.is_materialized and not p.is_seed]
-            for parent in filter(is_sliced, inputs) if must_wait_for_input(model) else ():
-                awaited += sliced_ancestors(parent, self._inputs)
-            for each in awaited:
+            for each in awaited_ancestors(model, self._inputs, self._strict):
                 ends.append(
                     max([self._has_through(each), *(e for _, e in self.calendar.gaps(each))])
                 )
@@ -218,6 +215,17 @@ def sliced_ancestors(
         seen.update(snapshot.name for snapshot in above)
         found += filter(is_sliced, above)
     return found
+
+
+def awaited_ancestors(
+    model: Snapshot, inputs: Callable[[Snapshot], Iterable[Snapshot]], strict: bool
+) -> list[Snapshot]:
+    """Returns the models past whose time this one must not load."""
+    parents = [*inputs(model)]
+    awaited = [p for p in parents if strict and p.is_materialized and not p.is_seed]
+    for parent in filter(is_sliced, parents) if must_wait_for_input(model) else ():
+        awaited += sliced_ancestors(parent, inputs)
+    return awaited
 
 
 def unless_ended(snapshot: Snapshot, through: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -150,17 +150,13 @@ def reason_to_hold(
             f"and would undo what was deployed later: {listed(map(unquoted, newer))}. {_FORCE}"
         )
     if tainted := policy.on_rejected_rows:
-        readers, holders = (
-            listed(sorted({*map(unquoted, n)})) for n in (tainted, tainted.values())
-        )
+        readers, holders = _names(tainted), _names(tainted.values())
         return Reason.WAITING_ON_UPSTREAM, (
             f"The files would rebuild {readers} from rows that fail a blocking audit of {holders}. "
             f"The first plan after that data is fixed deploys them. {_FORCE}"
         )
     if waiting := policy.on_pending_time:
-        readers, parents = (
-            listed(sorted({*map(unquoted, n)})) for n in (waiting, waiting.values())
-        )
+        readers, parents = _names(waiting), _names(waiting.values())
         return Reason.WAITING_ON_UPSTREAM, (
             f"The files would rebuild {readers} from time that {parents} is about to load again. "
             f"The first plan after that load deploys them. {_FORCE}"
@@ -197,3 +193,7 @@ def _displaced_by_going_back(session: Session, plan: Plan) -> dict[str, int]:
     }
     removed = session.context.state_sync.get_snapshots(diff.removed_snapshots).values()
     return {**displaced, **{snapshot.name: snapshot.created_ts for snapshot in removed}}
+
+
+def _names(models: Iterable[str]) -> str:
+    return listed(sorted({*map(unquoted, models)}))

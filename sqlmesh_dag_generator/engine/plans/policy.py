@@ -14,15 +14,13 @@ from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.planner import (
     LoadPlanner,
+    awaited_ancestors,
     has_blocking_audits,
-    sliced_ancestors,
     unless_ended,
 )
 from sqlmesh_dag_generator.engine.records.marks import (
     follows_input,
     is_rebuilt_whole,
-    is_sliced,
-    must_wait_for_input,
 )
 from sqlmesh_dag_generator.graph.model import inverted, reach
 
@@ -161,12 +159,7 @@ def _stop_at_parents(plan: Plan, ends: dict[str, int], strict: bool) -> None:
         model = snapshots[name]
         if name not in missing or is_rebuilt_whole(model):
             continue
-        awaited = (
-            [p for p in inputs(model) if p.is_materialized and not p.is_seed] if strict else []
-        )
-        if must_wait_for_input(model):
-            sliced = filter(is_sliced, inputs(model))
-            awaited += [each for parent in sliced for each in sliced_ancestors(parent, inputs)]
+        awaited = awaited_ancestors(model, inputs, strict)
         ends[name] = min([ends.get(name, sys.maxsize), *map(through, awaited)])
 
 
