@@ -91,9 +91,12 @@ def project(tmp_path_factory):
     return project
 
 
-def test_selectors_give_the_same_models_as_dbt_ls(project):
+def test_selectors_give_the_same_models_as_dbt_ls(project, request):
+    from dbt.adapters.factory import reset_adapters
     from dbt.cli.main import dbtRunner
 
+    # dbt keeps its adapter in a global, with a config that SQLMesh cannot use in a later test.
+    request.addfinalizer(reset_adapters)
     where = ["--project-dir", str(project.path), "--profiles-dir", str(project.path), "--quiet"]
     dbt = dbtRunner(manifest=dbtRunner().invoke(["parse", *where]).result)
     models = project.generator().models
