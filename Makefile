@@ -35,7 +35,7 @@ test-system: $(READY)  ## The slow tests, and those that start a scheduler or Ku
 NEWEST := PYENV_VERSION=3.14 $(MAKE) PYTHON=3.14 VENV=.venv-3.14
 FACING := $(addprefix tests/,engine/test_twin.py engine/test_failures.py test_examples.py \
 		airflow/test_dags.py airflow/test_status.py) \
-	$(addprefix tests/engine/test_clearing.py::test_,a_retry_never_reloads without_the_setting_the_log_says_how_to_reload) \
+	$(addprefix tests/engine/test_clearing.py::test_,a_retry_never_reloads with_keep_the_log_says_how_to_reload) \
 	tests/airflow/test_waiting.py::test_a_source_that_stays_stale_is_red_and_no_day_is_lost \
 	$(addprefix tests/airflow/test_together.py::test_, \
 		a_failed_models_retry_and_then_its_descendants_do_their_own_work \

@@ -135,6 +135,11 @@ def asset_uri(model: Model, settings: GenerationConfig) -> str:
     return settings.dataset_uri_prefix + quote(model.display_name, safe="")
 
 
+def partitions_uri(model: Model, settings: GenerationConfig) -> str | None:
+    is_emitted = settings.emit_partitions and model.kind == "INCREMENTAL_BY_TIME_RANGE"
+    return f"{asset_uri(model, settings)}/partitions" if is_emitted else None
+
+
 def triggers_by_model(
     models: Mapping[str, Model], settings: GenerationConfig, selector: Selector
 ) -> dict[str, list[dict[str, Any]]]:

@@ -7,10 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from croniter import croniter
+
 from sqlmesh_dag_generator.blueprint.inventory import Inventory
 from sqlmesh_dag_generator.blueprint.layout import Neighbours
-from sqlmesh_dag_generator.blueprint.schedule import recommended
+from sqlmesh_dag_generator.blueprint.schedule import cron_of, due_after, recommended
 from sqlmesh_dag_generator.common.formatting import listed, unquoted
+from sqlmesh_dag_generator.common.ticks import Ticks, plain_cron
 from sqlmesh_dag_generator.config import DAGGeneratorConfig, DAGGroupConfig, GenerationConfig
 from sqlmesh_dag_generator.config.section import lower_keys
 from sqlmesh_dag_generator.errors import ConfigError, SelectionError
@@ -58,6 +61,7 @@ class Split:
     def __init__(self, inventory: Inventory, config: DAGGeneratorConfig) -> None:
         if not config.dag_groups:
             raise ConfigError("The config has no dag_groups. Add some, or use build_dag().")
+        self._nodes = inventory.lineage.nodes
         everything = inventory.selection(config.generation)
         configs = [_config_for(config, group) for group in config.dag_groups]
         chosen = [_choose(inventory, g, c) for g, c in zip(config.dag_groups, configs)]
@@ -101,6 +105,18 @@ class Split:
             for dag_ids, names in shared.items()
         ]
 
+    def later_ticks(self, plan: GroupPlan) -> Ticks | None:
+        """For a group that starts on assets: when it must start too, since no event comes then."""
+        schedules = {
+            each.group.dag_id: each.config.airflow.schedule_interval for each in self.plans
+        }
+        parents = [
+            (str(own), "UTC") if _is_cron(own := schedules[dag_id]) else cron_of(self._nodes[name])
+            for name, dag_id in plan.external_upstreams.items()
+        ]
+        later = due_after(plan.models.values(), parents) if plan.starts_on_assets else []
+        return Ticks(tuple(later)) if later else None
+
     def neighbours(self, plan: GroupPlan) -> Neighbours:
         on_the_clock = (other for other in self.plans if _is_on_the_clock(other))
         group = plan.group
@@ -137,6 +153,10 @@ class Split:
                 f"DAG groups wait for each other in a cycle: {' → '.join(error.args[1])}. Move "
                 "models so that data flows one way, or give one of them wait_for_upstream: none."
             ) from None
+
+
+def _is_cron(schedule: Any) -> bool:
+    return isinstance(schedule, str) and croniter.is_valid(plain_cron(schedule))
 
 
 def _is_on_the_clock(plan: GroupPlan) -> bool:

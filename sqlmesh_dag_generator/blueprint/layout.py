@@ -14,6 +14,7 @@ from sqlmesh_dag_generator.blueprint import ids
 from sqlmesh_dag_generator.blueprint.arguments import (
     arguments_by_model,
     asset_uri,
+    partitions_uri,
     triggers_by_model,
     whole_dag_trigger,
     without_model_arguments,
@@ -211,6 +212,8 @@ class Blueprint:
             return
         arguments = self._arguments[name]
         asset = {"asset_uri": asset_uri(model, settings)} if emits else {}
+        if uri := partitions_uri(model, settings):
+            asset["partitions_uri"] = uri
         last = self._add(Role.MODEL, task_id, upstream, key, label, model, **arguments, **asset)
         if settings.audit_tasks and model.audits and model.kind != "AUDIT" and key == name:
             own, label = without_model_arguments(arguments), _audit_label(model)
@@ -292,11 +295,11 @@ class Blueprint:
         if not work or self._settings.mark_skipped:
             work.append(self._gate)
         finish = [self._add(Role.FINISH, ids.FINISH, work)] if has_run_end else []
-        # The finish task runs after failures too, so it must never be all that the run's
-        # state is read from. A DAG without the janitor gets a plain end for that.
+        # The run's state is read from its last tasks. The finish task runs after failures too,
+        # and a task of the user's may be skipped before a model fails. So there is always another.
         if self._neighbours.leads:
             self._add(Role.JANITOR, ids.JANITOR, [*work, *finish])
-        elif finish or self._settings.mark_skipped:
+        else:
             self._add(Role.PLACEHOLDER, ids.END, [*work, *finish])
         if self._settings.trigger_dag_id:
             arguments = whole_dag_trigger(self._settings, self.dag_id)

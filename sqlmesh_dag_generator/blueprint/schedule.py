@@ -32,7 +32,7 @@ _SAMPLE_DAYS = (
 )
 
 
-def _cron_of(model: Model) -> Cron:
+def cron_of(model: Model) -> Cron:
     return plain_cron(model.cron or "@daily"), model.cron_tz or "UTC"
 
 
@@ -44,7 +44,7 @@ def shortest_minutes(models: Iterable[Model]) -> int | None:
 def recommended(models: Iterable[Model]) -> str | Ticks:
     """One string if it need not tick more often than the finest model's interval; else ticks."""
     running = [model for model in models if model.has_intervals]
-    crons = sorted({_cron_of(model) for model in running})
+    crons = sorted({cron_of(model) for model in running})
     finest = shortest_minutes(running)
     if finest is None:
         return "@daily"
@@ -54,6 +54,18 @@ def recommended(models: Iterable[Model]) -> str | Ticks:
         if all(covers((candidate, "UTC"), cron) for cron in crons):
             return _SHORT.get(candidate, candidate)
     return Ticks(tuple(crons))
+
+
+def due_after(models: Iterable[Model], parents: Iterable[Cron]) -> list[Cron]:
+    """Returns the crons at which a model comes due after all parents have delivered that time."""
+    deliveries, later = [Ticks((cron,)) for cron in {*parents}], []
+    for cron, unit in {(cron_of(m), m.interval_unit) for m in models if m.has_intervals}:
+        for tick in (Ticks((cron,)).after(day - timedelta(seconds=1)) for day in _SAMPLE_DAYS):
+            end = Ticks(((unit.cron, "UTC"),)).latest(tick) if unit else tick
+            delivered = max(each.after(end - timedelta(seconds=1)) for each in deliveries)
+            if delivered < tick and all(each.latest(tick) != tick for each in deliveries):
+                later.append(cron)
+    return sorted({*later})
 
 
 @lru_cache(maxsize=1024)
@@ -93,7 +105,7 @@ def complaint(schedule: Cron | timedelta, models: Iterable[Model]) -> str | None
     by_cron: dict[Cron, list[str]] = {}
     for model in models:
         if model.has_intervals:
-            by_cron.setdefault(_cron_of(model), []).append(model.display_name)
+            by_cron.setdefault(cron_of(model), []).append(model.display_name)
     if isinstance(schedule, timedelta):
         missed, wait = list(by_cron), schedule
     else:

@@ -118,6 +118,8 @@ def print_groups(split: Split, form: str | None) -> None:
         return
     for plan in split.plans:
         schedule = "on new data upstream" if plan.starts_on_assets else plan.describe()["schedule"]
+        if ticks := split.later_ticks(plan):
+            schedule += f" and at {ticks}"
         leads = ", deploys and cleans up" if split.neighbours(plan).leads else ""
         print(
             f"{plan.group.dag_id}: {counted(len(plan.models), 'model')}, "

@@ -60,8 +60,10 @@ class TaskOverride(Section):
     fail_if_late_minutes: Optional[NonNegativeFloat] = Field(
         None, description="As in `generation`, for these models."
     )
-    wait_minutes: Optional[NonNegativeFloat] = Field(None, description="The same.")
-    on_clear: Optional[OnClear] = Field(None, description="The same.")
+    wait_minutes: Optional[NonNegativeFloat] = Field(
+        None, description="As in `generation`, for these models."
+    )
+    on_clear: Optional[OnClear] = Field(None, description="As in `generation`, for these models.")
     on_warning_callback: Optional[Callback] = Field(
         None, description="As in `airflow`, for the warnings about these models."
     )
@@ -73,6 +75,13 @@ class SourceConfig(Section):
     select: Strings = Field(min_length=1, description="The sources that this entry is for.")
     column: Optional[str] = Field(None, description="The column whose newest value counts.")
     sql: Optional[str] = Field(None, description="Or a query that returns that value.")
+    loaded_at: Optional[str] = Field(
+        None,
+        description="The column that says when a row arrived. With `column`, it finds late rows.",
+    )
+    late_days: PositiveInt = Field(
+        90, le=36_500, description="How many days back, by `column`, late rows are searched for."
+    )
     lag_minutes: NonNegativeFloat = Field(
         0, description="How far that value may be behind the end of what is about to be loaded."
     )
@@ -85,6 +94,8 @@ class SourceConfig(Section):
     def _one_way_to_ask(self) -> SourceConfig:
         if bool(self.column) == bool(self.sql):
             raise ValueError("needs either a column or sql, to tell the source's newest value")
+        if self.loaded_at and not self.column:
+            raise ValueError("with loaded_at, needs a column, to tell which time a late row is for")
         return self
 
 
@@ -156,8 +167,11 @@ class GenerationConfig(Section):
     sources: Annotated[list[SourceConfig], BeforeValidator(as_list)] = Field(
         [], description="The sources to wait for. Later entries win."
     )
-    on_clear: OnClear = Field(
-        "keep", description="`restate`: clearing a model's task loads that run's window again."
+    on_clear: Optional[OnClear] = Field(
+        None,
+        description="Unset, a clear, a backfill or new input reloads the run's window where the "
+        "kind allows it. `keep` reloads nothing. With `restate`, a clear or a backfill may also "
+        "empty an interval, and fails for a kind that cannot reload one period.",
     )
     plan_wait_seconds: NonNegativeInt = Field(
         300, description="How long a task waits for a plan in progress before it fails."
@@ -194,6 +208,11 @@ class GenerationConfig(Section):
     )
 
     emit_datasets: bool = Field(False, description="Emit an asset event when a model has new data.")
+    emit_partitions: bool = Field(
+        False,
+        description="Emit an event for each loaded interval of a time-range model, on a "
+        "partitioned asset at its URI plus `/partitions` (Airflow 3.3).",
+    )
     dataset_uri_prefix: str = Field(
         "sqlmesh://models/", description="An asset's URI is this and the model's name."
     )

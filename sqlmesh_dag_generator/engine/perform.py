@@ -18,6 +18,7 @@ from sqlmesh_dag_generator.engine.handlers import (
     checks,
     deploy,
     graph,
+    late_rows,
     lifecycle,
     load,
     maintenance,
@@ -51,7 +52,7 @@ _HANDLERS: dict[type, Callable[[Session, Any], Any]] = {
     requests.CleanUp: maintenance.clean_up,
     requests.ExpireEnvironment: maintenance.expire_environment,
     requests.CheckSources: checks.check_sources,
-    requests.InvalidateWindow: maintenance.invalidate_window,
+    requests.FindLateRows: late_rows.find_late_rows,
     requests.ReadDeployedGraph: graph.read_deployed_graph,
 }
 

@@ -163,6 +163,9 @@ class WarningKind(str, Enum):
     DRIFT = "drift"
     STALE_SOURCE = "stale_source"
     PLAN_HELD = "plan_held"
+    HELD = "held"
+    EMPTY = "empty"
+    STALE_INPUT = "stale_input"
 
 
 @record
@@ -172,6 +175,8 @@ class Warned(Message):
     kind: WarningKind
     model: Optional[str]
     text: str
+    #: Among several models that are loaded at once: the one for whose sake it was found.
+    found_for: Optional[str] = None
 
 
 @record

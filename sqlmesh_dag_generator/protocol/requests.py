@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import field
+from enum import Enum
 from typing import Any, Generic, Optional
 
 from sqlmesh_dag_generator.protocol import results
@@ -35,6 +36,37 @@ class Window:
     #: For a window that a person chose: the moment at which models must have come due.
     #: Such a window is not widened to whole periods of a model's cron.
     chosen_at: Optional[int] = None
+    #: For a run's window: the tick before it, also where the window has no start, and the run.
+    since: Optional[int] = None
+    run: str = ""
+
+
+class ChangeKind(str, Enum):
+    #: A source has got the rows of the window.
+    INGEST = "ingest"
+    #: A clear or a backfill repeats what came due in the window.
+    REPEAT = "repeat"
+    #: As `REPEAT`, and since a person asked for it, an interval may become empty.
+    RELOAD = "reload"
+    #: As `RELOAD`, and it is an error if a model would have to load more than that.
+    RESTATE = "restate"
+
+
+@record
+class Change:
+    """One reason to load time again. A window with no start stands for its latest period."""
+
+    kind: ChangeKind
+    window: Window
+    #: For the log, after the word "since".
+    why: str
+
+
+@record
+class NewInput:
+    #: The same for all tasks and tries that would take these changes in. Only the first does.
+    key: str
+    changes: Sequence[Change]
 
 
 @record
@@ -69,6 +101,8 @@ class Claim:
     placement: Optional[str] = None
     timeout: Optional[float] = None
     channels: Sequence[str] = ()
+    #: It has `on_clear: keep`, so new input upstream does not reload the model.
+    keeps: bool = False
 
 
 @record
@@ -110,8 +144,10 @@ class StartRun(IntervalRequest[results.StartResult]):
     has_files: bool = True
     #: A retry keeps the run's execution time.
     is_retry: bool = False
-    #: The models' tasks are about to invalidate their windows.
-    reloads: bool = False
+    #: What the models' tasks are about to take in.
+    new_input: Mapping[str, NewInput] = field(default_factory=dict)
+    #: The models that late rows may make due again later in the run.
+    may_reload: frozenset[str] = frozenset()
     #: The models that a run with no `select` or `exclude` would have.
     all_models: Sequence[str] = ()
     claims: Optional[Claims] = None
@@ -124,6 +160,10 @@ class Load(IntervalRequest[results.LoadResult]):
     Every task that writes a model outside a plan does so with this request.
     """
 
+    #: By model: what makes time that it has due again, downstream too.
+    new_input: Mapping[str, NewInput] = field(default_factory=dict)
+    #: If the models come after an ingest: the time that one run of it covers.
+    ingest_tick: Optional[tuple[int, int]] = None
     #: Limits the load to the gaps before the window that recovery fills.
     older_gaps_only: bool = False
     #: Limits the load to this time of each model, whether it is recorded or not.
@@ -163,14 +203,6 @@ class TakeLoads(Request[results.LoadResult]):
 
     receipts: Mapping[str, Mapping[str, str]]
     void_receipts: frozenset[str]
-
-
-@record
-class InvalidateWindow(IntervalRequest[results.InvalidateResult]):
-    """Marks what came due in a run as pending, for the one model in `models` and downstream."""
-
-    #: The same for all tries after one clear, of which only one does the marking.
-    clear: str
 
 
 @record
@@ -214,6 +246,17 @@ class CheckSources(IntervalRequest[results.SourcesResult]):
 
 
 @record
+class FindLateRows(IntervalRequest[results.Result]):
+    """Marks the time for which a source has got rows since `models`, its readers, loaded it."""
+
+    source: str
+    column: str
+    loaded_at: str
+    #: Rows whose `column` is older than this many days are not searched.
+    days: int
+
+
+@record
 class RunAudits(IntervalRequest[results.AuditsResult]):
     blocking: bool
     #: Leaves out the models that a virtual environment has only taken over from prod.
@@ -244,6 +287,8 @@ class Deploy(Request[results.PlanResult]):
     log_details: bool = True
     #: The models and sources behind a task of the user's that has not let them through.
     gated: frozenset[str] = frozenset()
+    #: The models for which the plan's run brings new input.
+    fed: frozenset[str] = frozenset()
     #: As in `Policy`.
     dag_id: str = ""
     strict: bool = False

@@ -86,7 +86,14 @@ class ModelResult(Result):
     #: Whether waiting can help, and which other DAGs it would wait for.
     can_wait: bool = field(default=False, metadata=PRIVATE)
     awaited_dags: list[str] = field(default_factory=list, metadata=PRIVATE)
+    #: Whether some of what was held back belongs to this run's own window.
+    lacks_window: bool = field(default=False, metadata=PRIVATE)
     new_data: NewData = field(default_factory=dict, metadata=PRIVATE)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether it lacks due time, other than a gap that is left alone."""
+        return self.lacks_window or self.can_wait
 
     def must_wait(self, is_patient: bool) -> bool:
         return self.can_wait and (is_patient or bool(self.awaited_dags))
@@ -144,6 +151,10 @@ class StartResult(GapsResult):
     idle: list[str] = field(default_factory=list)
     recoverable: list[str] = field(default_factory=list)
     drift: dict[str, str] = field(default_factory=dict)
+    #: The models that this run may load again.
+    reloads: list[str] = field(default_factory=list, metadata=PRIVATE)
+    #: From then on, a later run may have loaded this run's time of an idle model.
+    idle_until: Optional[int] = field(default=None, metadata=PRIVATE)
     #: The models that have loads which no task has taken to announce.
     unannounced: list[str] = field(default_factory=list, metadata=PRIVATE)
     #: The receipts under which earlier tasks took loads to announce, each with its models.

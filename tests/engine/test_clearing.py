@@ -162,13 +162,14 @@ def test_a_clear_reloads_only_what_came_due_in_that_run(airflow, duck, clock):
     assert new_days(project, "m.daily") == [2], "a run with no window has its latest period"
 
 
-def test_without_the_setting_the_log_says_how_to_reload(ran, mode):
-    project, run = ran(task_overrides={"select": "m.b", "on_clear": "restate"}, **mode)
+def test_with_keep_the_log_says_how_to_reload(ran, mode):
+    overrides = {"select": "m.b", "on_clear": "restate"}
+    project, run = ran(on_clear="keep", task_overrides=overrides, **mode)
 
     run.clear().succeeded()
 
     assert run.outcome("m_a") == "up_to_date"
-    assert "does not reload data. To do that, set on_clear: restate" in run.log("m_a")
+    assert "does not reload data. To do that, remove the setting" in run.log("m_a")
     assert (new_days(project, "m.a"), run.outcome("m_b")) == ([], "success")
 
 

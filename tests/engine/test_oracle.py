@@ -13,7 +13,7 @@ import pytest
 from sqlmesh_dag_generator.airflow_compat import DAG
 from sqlmesh_dag_generator.protocol.requests import Deploy, Load
 from tests.support.faults import Faults
-from tests.support.oracle import SEE_THROUGH, START, World, literal
+from tests.support.oracle import IN_ORDER, SEE_THROUGH, START, World, literal
 from tests.support.projects import moment
 
 SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", "0:2").split(":")))
@@ -25,6 +25,7 @@ class Play:
     def __init__(self, world, faults):
         self.world, self.faults, self.rng = world, faults, world.rng
         self.runs, self.seen, faults.around_child = [], Counter(), world.closed
+        self.input_runs = []
 
     def begin_trouble(self, kind):
         world, since = self.world, literal(self.world.now - timedelta(hours=12))
@@ -54,7 +55,10 @@ class Play:
 
     def round(self, dags):
         """Each DAG's latest tick. One that has waited for another DAG then looks again."""
-        world, runs = self.world, [run for run in map(self.world.tick, dags) if run]
+        return self.settle([run for run in map(self.world.tick, dags) if run])
+
+    def settle(self, runs):
+        world = self.world
         if waiting := [run for run in runs if run.state == "running"]:
             world.clock(world.now + timedelta(minutes=10))
             self.seen["waits"] += len([run.finish() for run in waiting])
@@ -74,11 +78,61 @@ class Play:
             assert all(row[-1] > 0 for row in rows), f"{name} has rejected rows"
             assert len({row[-2] for row in rows}) == len(rows), f"{name} has rows twice"
 
+    def bring_input(self):
+        """Rows come for time that may have been loaded, in a way that tasks can learn of."""
+        world, rng = self.world, self.rng
+        failed = [run for run in self.runs if run.states.get(world.ingest_id) == "failed"]
+        if failed:
+            self.seen["reruns"] += 1
+            self.input_runs = self.settle([world.rerun(rng.choice(failed))])
+        elif world.ingests == "late":
+            self.seen["late rows"] += 1
+            when = START + timedelta(hours=rng.randrange(8 * 24))
+            # Some commit hours after their timestamp.
+            arrived = literal(world.now - timedelta(hours=rng.choice([0, 20])))
+            for name in (model.name for model in world.models if model.ingested):
+                row = f"'{name}', {literal(when)}, 5, {arrived}"
+                world.project.sql(f"INSERT INTO raw.ingested VALUES ({row})")
+        else:
+            self._run_an_old_tick(rng.choice([dag for dag in world.dags if world.fed[dag.dag_id]]))
+
+    def _run_an_old_tick(self, dag):
+        """One that was missed, or a backfill over a source that has been corrected."""
+        world, run_type = self.world, self.rng.choice(["scheduled", "backfill"])
+        tick = world.last_tick(dag.timetable, world.now - timedelta(hours=self.rng.randrange(120)))
+        if run_type == "backfill":
+            window = f"ts >= {literal(world.tick_before(dag, tick))} AND ts < {literal(tick)}"
+            fed = f"model IN {world.fed[dag.dag_id]}"
+            world.project.sql(f"UPDATE raw.ingested SET v = 17 WHERE {window} AND {fed}")
+        self.seen[f"old {run_type}"] += 1
+        self.input_runs = self.settle([world.run(dag, tick, run_type)])
+
+    def fix_what_was_warned_of(self):
+        """Does as each `stale_input` warning says."""
+        world = self.world
+        below = [m for m in world.models if world.stale & {a.name for a in (m, *m.ancestors())}]
+        if frozen := [model for model in below if model.is_frozen]:
+            for model in frozen:
+                model.is_frozen = False
+                world.project.model(model.name, *model.definition())
+            world.parse()
+            with DAG("deploy", schedule=None, start_date=START) as dag:
+                world.generator.create_plan_apply_task(dag)
+            world.airflow.trigger(dag).succeeded()
+        if world.stale:
+            assert all(m.kind in IN_ORDER for m in world.models if m.name in world.stale)
+            self.seen["stale_input"] += 1
+            conf = {"models": sorted(world.stale), "start": "2026-02-01"}
+            world.airflow.trigger(self._restate_dag(), conf).succeeded()
+
+    def _restate_dag(self):
+        with DAG("restate", schedule=None, start_date=START) as dag:
+            self.world.generator.create_restate_task(dag)
+        return dag
+
     def restate(self):
         """It may fail, or be refused. The scheduled runs must then put all right."""
-        world = self.world
-        with DAG("restate", schedule=None, start_date=START) as dag:
-            world.generator.create_restate_task(dag)
+        world, dag = self.world, self._restate_dag()
         start = START + timedelta(days=self.rng.randrange(6))
         name = self.rng.choice([m.name for m in world.models if m.name in self._selected()])
         conf = {"models": [name], "start": f"{start:%F}", "end": f"{start + timedelta(1):%F}"}
@@ -96,19 +150,21 @@ def play(seed, airflow, duck, clock, monkeypatch, **settings):
     game = Play(world, Faults(monkeypatch))
     # SQLMesh's own plan would load such a model ahead of its parent, for good.
     if rng.random() < 0.5 and not any(m.must_wait(world.now) for m in world.models):
-        world.ingest(world.project)
+        if world.ingests == "all" or rng.random() < 0.5:
+            world.ingest(world.project)
         world.project.plan()
     else:
         game.round(world.dags)
 
     # An outage, after which one model fails and one process is killed.
-    game.begin_trouble(rng.choice(["error", "audit", "audit", "signal", "ingest"]))
+    game.begin_trouble(rng.choice(["error", "audit", "audit", "signal", "ingest", "ingest"]))
     game.arm("kill")
     world.pass_time((FIRST_ROUND - world.now).total_seconds() / 3600 + rng.choice([0, 7, 33]))
     order = rng.sample(world.dags, len(world.dags))
-    # A DAG owns its models from its first run. Before that, no other can know of its ingest.
+    # A DAG owns its models from its first run. Before that, no other can know of an ingest that
+    # copies more than its run's window.
     has_run = any(run.dag is world.dags[0] for run in game.runs)
-    game.round(order if has_run or not any(m.ingested for m in world.models) else world.dags)
+    game.round(order if has_run or world.ingests != "all" else world.dags)
 
     if rng.random() < 0.6:
         game.end_trouble()
@@ -124,13 +180,19 @@ def play(seed, airflow, duck, clock, monkeypatch, **settings):
         world.pass_time(rng.choice([1, 9, 24, 50]))
         game.round(rng.sample(world.dags, len(world.dags)))
 
+    if world.ingests not in (None, "all"):
+        world.ingest_fails = False
+        game.bring_input()
     game.end_trouble()
+    # A person reruns a run that was to bring new input, and has failed.
+    game.settle([run.clear() for run in game.input_runs if run.state != "success"])
     world.pass_time((LAST_ROUND - world.now).total_seconds() / 3600)
     for dag in world.dags:
         # A monthly DAG has no tick left, so a person clears its last run.
         own = [run for run in game.runs if run.dag.dag_id == dag.dag_id]
-        [run] = game.round([dag]) or [own[-1].clear()]
+        [run] = game.round([dag]) or [own[-1].clear() if own else airflow.trigger(dag)]
         run.succeeded()
+    game.fix_what_was_warned_of()
 
     assert world.differences() == {}, world.describe()
     assert game.faults.fired, "no fault came"

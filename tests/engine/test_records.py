@@ -50,6 +50,21 @@ def test_a_table_of_format_1_keeps_its_marks_and_its_open_writes(airflow, clock,
     assert project.count("DUCKDB_TABLES() WHERE schema_name = 'sqlmesh__m'") == 2
 
 
+@pytest.mark.slow
+def test_a_table_of_format_1_keeps_the_time_that_an_append_may_load_again(airflow, clock, project):
+    project.model("m.c", *reads("m.a", kind="kind INCREMENTAL_UNMANAGED"))
+    project.plan().sql((FIXTURES / "records_1.sql").read_text())
+    project.sql(
+        f"DELETE FROM {TABLE} WHERE name NOT LIKE '%c\"';"
+        f"UPDATE {TABLE} AS r SET holder = s.version, payload = REPLACE(payload, '0201000', '0801000') "
+        "FROM sqlmesh._snapshots AS s WHERE r.name = s.name"
+    )
+
+    run = tick(airflow, clock, project, "2026-03-03").succeeded()
+
+    assert "Reloading 2026-03-01 00:00 → 2026-03-02 00:00 of m.c, since ingest" in run.log("m_c")
+
+
 def test_a_table_of_a_later_format_is_refused(airflow, clock, project):
     project.sql((FIXTURES / "records_1.sql").read_text() + f"UPDATE {TABLE} SET format_version = 2")
     run = tick(airflow, clock, project, "2026-03-04", dag_id="core")

@@ -2,11 +2,13 @@
 
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 
 import duckdb
 import pendulum
 
-from sqlmesh_dag_generator.airflow_compat import PythonOperator
+from sqlmesh_dag_generator.airflow_compat import DAG, PythonOperator, cadence, make_dataset
+from sqlmesh_dag_generator.common.ticks import Ticks
 from tests.support.projects import HOURS, IN_WINDOW, moment
 
 START = moment("2026-03-28")
@@ -72,13 +74,24 @@ CREATE TABLE raw.version AS SELECT 1 AS v;
 CREATE TABLE raw.faults (model TEXT);
 CREATE TABLE raw.bad (model TEXT, since TIMESTAMP);
 CREATE TABLE raw.late (model TEXT, since TIMESTAMP);
-CREATE TABLE raw.ingested (ts TIMESTAMP);
+CREATE TABLE raw.ingested (model TEXT, ts TIMESTAMP, v INT, arrived TIMESTAMP);
 """
 INGEST = """
 INSERT INTO raw.ingested
-SELECT ts FROM RANGE(TIMESTAMP '2026-03-28', TIMESTAMP '%s', INTERVAL 1 HOUR) AS r(ts)
-WHERE ts NOT IN (SELECT ts FROM raw.ingested)
+SELECT '{name}', ts, 1, {now} FROM RANGE({start}, {end}, INTERVAL 1 HOUR) AS r(ts)
+WHERE ts >= TIMESTAMP '2026-03-28'
+AND ts NOT IN (SELECT ts FROM raw.ingested WHERE model = '{name}')
 """
+#: How the source is filled: not at all, with all that it lacks, with the run's own window, with
+#: that by a DAG whose events start the models, and with that and rows that come late.
+INGESTS = [None, "all", "window", "window", "asset", "asset", "late", "late"]
+LATE_ROWS = {
+    "select": "raw.ingested",
+    "column": "ts",
+    "loaded_at": "arrived",
+    "timeout_minutes": 0,
+    "on_timeout": "warn",
+}
 
 
 def literal(when):
@@ -111,7 +124,8 @@ class Model:
             self.kind = "time"
         if self.kind == "full" and self.cron not in DUE_THROUGH:
             self.kind = "view"
-        self.ingested = with_ingest and not self.parents and rng.random() < 0.7
+        self.ingested = with_ingest and not self.parents and (not earlier or rng.random() < 0.7)
+        self.is_frozen = self.kind in ("append", "scd")
 
     def _can_read(self, parent, any_parent):
         if parent.kind in LEAVES:
@@ -137,8 +151,10 @@ class Model:
     def query(self):
         name, kind = self.name, self.kind
         source = " UNION ALL ".join(f"SELECT ts, v FROM {parent.name}" for parent in self.parents)
-        hours = "raw.ingested" if self.ingested else HOURS
-        source = source or f"SELECT ts, (SELECT v FROM raw.version) AS v FROM {hours}"
+        if self.ingested:
+            own = f"raw.ingested WHERE model = '{name}'"
+            source = f"SELECT ts, v * (SELECT v FROM raw.version) AS v FROM {own}"
+        source = source or f"SELECT ts, (SELECT v FROM raw.version) AS v FROM {HOURS}"
         value = "SUM(v)"
         if kind == "rolling":
             before = "p.ts BETWEEN s.ts - INTERVAL 30 HOUR AND s.ts"
@@ -166,7 +182,11 @@ class Model:
         return query
 
     def definition(self):
-        properties = f"kind {KINDS[self.kind]}, cron '{self.cron}', start '{self.start:%Y-%m-%d}'"
+        kind = KINDS[self.kind]
+        if self.kind in ("append", "scd") and not self.is_frozen:
+            kind = f"{kind[:-1]}, " if self.kind == "scd" else f"{kind} ("
+            kind += "disable_restatement false)"
+        properties = f"kind {kind}, cron '{self.cron}', start '{self.start:%Y-%m-%d}'"
         if self.kind not in SEE_THROUGH:
             properties += ", audits forall(criteria := (v > 0)), signals (landed())"
         before = "" if self.kind == "embedded" else f"{FAULT % self.name};\n"
@@ -190,7 +210,12 @@ class Model:
 class World:
     def __init__(self, rng, airflow, duck, clock, settings, any_parent=True):
         self.rng, self.airflow, self.clock, self.settings = rng, airflow, clock, settings
-        self._any_parent, self._with_ingest = any_parent, rng.random() < 0.5
+        # Native SQLMesh needs all the rows to be there, and `sources` waits for them.
+        is_plain = not any_parent or "sources" in settings
+        self.ingests = rng.choice(INGESTS[:2] if is_plain else INGESTS)
+        self._any_parent, self._with_ingest = any_parent, bool(self.ingests)
+        #: The models that were said to keep rows which may be out of date.
+        self.stale = set()
         self.models = []
         for _ in range(4):
             self.models.append(Model(rng, self.models, self._with_ingest, any_parent))
@@ -203,10 +228,10 @@ class World:
         self.now = moment("2026-03-30 12:00")
         clock(self.now + timedelta(minutes=1))
         self.ingest_fails = self.ingest_is_late = False
-        self._ingest_id = rng.choice(["slow_ingest", "slow_ingest", "ingest"])
+        self.ingest_id = rng.choice(["slow_ingest", "slow_ingest", "ingest"])
         #: How many of the models the first of two DAGs has. None for a single DAG.
         self._cut = rng.choice([None, 1, 2, 3]) if any_parent else None
-        self._last_ticks = {}
+        self._last_ticks, self.fed, self.producers = {}, {}, {}
         self.parse()
 
     def _open(self):
@@ -233,40 +258,83 @@ class World:
         fed, settings = [model.name for model in models if model.ingested], {**self.settings}
         if not fed:
             settings.pop("sources", None)
+        elif self.ingests == "late":
+            settings["sources"] = LATE_ROWS
         if self._cut:
             settings["select"] = [model.name for model in models]
         self.generator = generator = self.project.generator(
-            dag_id=dag_id, default_args={"retries": 1, "retry_delay": 0}, **settings
+            dag_id=dag_id,
+            default_args={"retries": 1, "retry_delay": 0},
+            on_warning_callback=self._hear,
+            **settings,
         )
-        dag = generator.build_dag()
+        dag = home = generator.build_dag()
+        self.fed[dag_id], outlets = fed, []
+        if fed and self.ingests == "asset":
+            name = f"{dag_id}_{self.project.path.parent.name}"
+            home = self.producers[dag_id] = DAG(name, schedule=dag.timetable, start_date=START)
+            outlets = [make_dataset(f"s3://raw/{name}")]
         if fed:
-            ingest = PythonOperator(task_id=self._ingest_id, python_callable=self._ingest, dag=dag)
-            ingest >> generator.select_tasks("source:raw.ingested")
+            work = partial(self._ingest, dag)
+            ingest = PythonOperator(
+                task_id=self.ingest_id, python_callable=work, outlets=outlets, dag=home
+            )
+            ingest >> generator.select_tasks("source:raw.ingested") * (home is dag)
         return dag
 
-    def _ingest(self):
+    def _hear(self, context):
+        self.stale |= {
+            w["model"] for w in context["sqlmesh_warnings"] if w["kind"] == "stale_input"
+        }
+
+    def _ingest(self, own_dag, dag_run):
         if self.ingest_fails:
             raise RuntimeError("planted: the ingest failed")
-        if not self.ingest_is_late:
+        if self.ingests == "all" and not self.ingest_is_late:
             self.ingest(self.project)
+        elif self.ingests != "all" and "manual" not in dag_run.run_id:
+            end = dag_run.data_interval_end
+            self._copy(self.project, self.fed[own_dag.dag_id], self.tick_before(own_dag, end), end)
 
     def ingest(self, project):
-        project.sql(INGEST % f"{self.now:%Y-%m-%d %H:%M}")
+        self._copy(project, [m.name for m in self.models if m.ingested], START, self.now)
+
+    def _copy(self, project, names, start, end):
+        start = (start + timedelta(minutes=59)).replace(minute=0)
+        times = {"now": literal(self.now), "start": literal(start), "end": literal(end)}
+        for name in names:
+            project.sql(INGEST.format(name=name, **times))
+
+    def tick_before(self, dag, tick):
+        return self.last_tick(dag.timetable, tick - timedelta(seconds=1))
 
     def pass_time(self, hours):
         self.now += timedelta(hours=hours)
         self.clock(self.now + timedelta(minutes=1))
 
-    def last_tick(self, timetable):
-        return timetable.infer_manual_data_interval(run_after=pendulum.instance(self.now)).end
+    def last_tick(self, timetable, by=None):
+        return pendulum.instance(Ticks(tuple(cadence(timetable))).latest(by or self.now))
 
     def tick(self, dag):
         """Runs the DAG's latest tick, unless it has been run."""
-        tick = self.last_tick(self.airflow.register(dag).timetable)
+        tick = self.last_tick(dag.timetable)
         if tick <= self._last_ticks.get(dag.dag_id, START):
             return None
         self._last_ticks[dag.dag_id] = tick
-        return self.airflow.tick(dag, tick)
+        return self.run(dag, tick)
+
+    def run(self, dag, tick, run_type="scheduled"):
+        if not (producer := self.producers.get(dag.dag_id)):
+            return self.airflow.tick(dag, tick, run_type)
+        ingest = self.airflow.tick(producer, tick, run_type)
+        return self.airflow.on_events(dag, ingest) if ingest.state == "success" else ingest
+
+    def rerun(self, run):
+        """Clears a failed ingest, with all downstream of it."""
+        ingest = run.dag.get_task(self.ingest_id)
+        run.clear(ingest.task_id, *ingest.get_flat_relative_ids())
+        dags = (d for d in self.dags if run.dag.dag_id.startswith(f"{d.dag_id}_"))
+        return next((self.airflow.on_events(dag, run) for dag in dags), run)
 
     def add_model(self):
         self.models.append(Model(self.rng, self.models, self._with_ingest, self._any_parent))
@@ -302,12 +370,14 @@ class World:
 
     def describe(self):
         parts = (f"{m.name} {m.kind} '{m.cron}' {[p.name for p in m.parents]}" for m in self.models)
-        return f"{'; '.join(parts)}; the first DAG has {self._cut or 'all'}"
+        return f"{'; '.join(parts)}; the first DAG has {self._cut or 'all'}; ingest: {self.ingests}"
 
     def rebuild(self):
         """Runs each model's query over all its time, in a plain DuckDB with only the sources."""
         with duckdb.connect(config={"threads": 1}) as database:
-            database.execute(f"{RAW} CREATE SCHEMA m; {INGEST % f'{self.now:%Y-%m-%d %H:%M}'}")
+            database.execute(f"{RAW} CREATE SCHEMA m")
+            rows = self._database.execute("FROM raw.ingested").df()
+            database.register("copied", rows).execute("INSERT INTO raw.ingested FROM copied")
             for model in self.models:
                 self._rebuild(database, model)
             return {

@@ -85,7 +85,14 @@ class Airflow:
             dag, stored, run_type.replace("asset", "dataset"), now, interval, now, conf
         )
 
-    def _run(self, dag, stored, run_type, logical_date, interval, run_after, conf):
+    def on_events(self, dag, *producers):
+        """The run that the asset events of these runs start."""
+        stored, now = self.register(dag), _time(datetime.now(timezone.utc))
+        if is_airflow_3():
+            return self._run(dag, stored, "asset_triggered", None, None, now, None, producers)
+        return self._run(dag, stored, "dataset_triggered", now, (now, now), now, None, producers)
+
+    def _run(self, dag, stored, run_type, logical_date, interval, run_after, conf, producers=()):
         from airflow.models import DagRun
         from airflow.utils.session import create_session
         from airflow.utils.state import DagRunState
@@ -111,7 +118,13 @@ class Airflow:
                 same = {"dag_id": dag.dag_id, date_field: logical_date}
                 session.query(DagRun).filter_by(**same).delete()
         stored.create_dagrun(**options)
-        return Run(dag, stored, options["run_id"]).finish()
+        run = Run(dag, stored, options["run_id"])
+        with create_session() as session:
+            consumed = "consumed_asset_events" if is_airflow_3() else "consumed_dataset_events"
+            for producer in producers:
+                row = run._row(session)
+                getattr(row, consumed).extend(producer._events(session))
+        return run.finish()
 
     def runs_of(self, dag_id):
         from airflow.models import DagRun
@@ -241,14 +254,25 @@ class Run:
         """The extra of each event that the run emitted, by URI."""
         from airflow.utils.session import create_session
 
+        with create_session() as session:
+            return {event.uri: event.extra for event in self._events(session)}
+
+    def partitions(self):
+        """The keys of the events that the run emitted, by URI."""
+        from airflow.utils.session import create_session
+
+        found = {}
+        with create_session() as session:
+            for event in sorted(self._events(session), key=lambda e: e.partition_key or ""):
+                found.setdefault(event.uri, []).append(event.partition_key)
+        return found
+
+    def _events(self, session):
         if is_airflow_3():
             from airflow.models.asset import AssetEvent as Event
         else:
             from airflow.models.dataset import DatasetEvent as Event
-        with create_session() as session:
-            return {
-                e.uri: e.extra for e in session.query(Event).filter_by(source_run_id=self.run_id)
-            }
+        return session.query(Event).filter_by(source_run_id=self.run_id).all()
 
     def id(self, ending):
         """The one task whose id is, or ends with, these words."""

@@ -12,7 +12,7 @@ from sqlmesh_dag_generator.airflow.operators.model import (
     SQLMeshModelOperator,
     SQLMeshPlaceholderOperator,
 )
-from sqlmesh_dag_generator.airflow.run.conf import NARROWING_FORM, add_form
+from sqlmesh_dag_generator.airflow.run.conf import RUN_FORM, add_form
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline, SQLMeshTask, our_tasks
 from sqlmesh_dag_generator.airflow.sensors.source import SQLMeshSourceSensor
 from sqlmesh_dag_generator.airflow_compat import DAG
@@ -20,7 +20,7 @@ from sqlmesh_dag_generator.blueprint.arguments import shared_arguments
 from sqlmesh_dag_generator.blueprint.cards import helper_card, model_card, short_kind
 from sqlmesh_dag_generator.blueprint.layout import AFTER_SKIPS, Blueprint, Role, Task, group_ids
 from sqlmesh_dag_generator.common.formatting import listed
-from sqlmesh_dag_generator.config import AirflowConfig
+from sqlmesh_dag_generator.config import AirflowConfig, GenerationConfig
 from sqlmesh_dag_generator.config.section import with_callbacks
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.project.validation import warnings_about
@@ -108,6 +108,15 @@ class Builder:
         for warning in warnings_about(blueprint, pipeline.cadence(self._dag)):
             log.warning("%s", warning)
 
+        require_partitions(self._settings)
+        if self._settings.emit_datasets and getattr(self._dag.timetable, "partitioned", False):
+            log.warning(
+                "%s has a partitioned timetable, so Airflow gives each of its asset events the "
+                "run's partition key, and such an event starts only partitioned DAGs. To start "
+                "others, use model_triggers.",
+                self._dag.dag_id,
+            )
+
         operators: dict[str, Any] = {}
         for key, task in blueprint.tasks.items():
             operator = operators[key] = self._operator(task)
@@ -117,7 +126,7 @@ class Builder:
                 operator.upstream_task_ids.add(parent.task_id)
             if task.model and task.role is Role.MODEL:
                 pipeline.model_tasks[task.model.name] = operator.task_id
-                pipeline.restates |= operator.on_clear == "restate"
+                pipeline.reloads_on_clear |= operator.on_clear != "keep"
                 self._loading[task.model.name] = operator
             if task.model and task.role in (Role.MODEL, Role.SOURCE):
                 pipeline.warning_callbacks[task.model.display_name] = operator.on_warning_callback
@@ -136,7 +145,7 @@ class Builder:
             loader, loaded = (operators[key] for key in blueprint.keys(Role.LOAD, Role.LOADED))
             loader.tie(loaded)
         # Last, because each new task copies the DAG's params.
-        add_form(self._dag, NARROWING_FORM)
+        add_form(self._dag, RUN_FORM)
         for key in blueprint.keys(Role.PLAN_APPLY):
             add_form(self._dag, operators[key].form())
         if self._settings.max_parallel_tasks:
@@ -159,6 +168,7 @@ class Builder:
         if task.role in (Role.PLACEHOLDER, Role.LOADED):
             operator = SQLMeshPlaceholderOperator(**arguments)
             operator.model, operator.pipeline = task.model and task.model.name, self._pipeline
+            operator.is_end = task.role is Role.PLACEHOLDER and not task.model
         else:
             arguments = {**self._defaults, **arguments, "pipeline": self._pipeline}
             operator = self._working_operator(task, arguments)
@@ -314,6 +324,11 @@ def _join(
                 task.set_upstream(writer)
                 if writing.config.generation.mark_skipped:
                     task.trigger_rule = type(task.trigger_rule)(AFTER_SKIPS)
+
+
+def require_partitions(settings: GenerationConfig) -> None:
+    if settings.emit_partitions and not compat.supports_partitions():
+        raise ConfigError("emit_partitions needs Airflow 3.3 or later. Remove it, or upgrade.")
 
 
 def task_defaults(settings: AirflowConfig) -> dict[str, Any]:

@@ -8,7 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator.airflow.dag.builder import Builder, supported, task_defaults
+from sqlmesh_dag_generator.airflow.dag.builder import (
+    Builder,
+    require_partitions,
+    supported,
+    task_defaults,
+)
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator
 from sqlmesh_dag_generator.airflow.operators.lifecycle import SQLMeshStartOperator
 from sqlmesh_dag_generator.airflow.operators.loading import LoadingOperator
@@ -19,6 +24,7 @@ from sqlmesh_dag_generator.blueprint import ids
 from sqlmesh_dag_generator.blueprint.arguments import (
     asset_uri,
     default_arguments,
+    partitions_uri,
     shared_arguments,
     triggers_by_model,
     whole_dag_trigger,
@@ -111,8 +117,10 @@ def group_dags(workspace: Workspace, config: DAGGeneratorConfig, strict: bool) -
         schedule = schedule_of(plan.config, plan.models)
         if plan.starts_on_assets:
             upstreams = plan.external_upstreams.items()
-            schedule = compat.any_of(
-                [asset_uri(nodes[name], settings[owner]) for name, owner in upstreams]
+            uris = [asset_uri(nodes[name], settings[owner]) for name, owner in upstreams]
+            ticks = split.later_ticks(plan)
+            schedule = (
+                compat.assets_or_time(uris, as_schedule(ticks)) if ticks else compat.any_of(uris)
             )
         dag = dags[plan.group.dag_id] = empty_dag(
             plan.config, plan.models, schedule, plan.group.select
@@ -133,8 +141,9 @@ def announce_after(task: LoadingOperator, workspace: Workspace) -> None:
         # The task may well be wanted while the project's files do not load.
         log.warning("%s will emit no asset event and start no DAG. %s", task.task_id, error)
         return
-    for name, uri in uris.items():
-        task.announcement_of(name, uri)
+    require_partitions(workspace.config.generation)
+    for name, own in uris.items():
+        task.announcement_of(name, *own)
     for models, ending, arguments in triggers:
         if (target := arguments["trigger_dag_id"]) == task.dag_id:
             continue
@@ -154,7 +163,9 @@ def announce_after(task: LoadingOperator, workspace: Workspace) -> None:
             trigger.listen_to(task, name)
 
 
-def _announcements(workspace: Workspace) -> tuple[dict[str, str], list[_Trigger]]:
+def _announcements(
+    workspace: Workspace,
+) -> tuple[dict[str, tuple[str | None, str | None]], list[_Trigger]]:
     """Those of the DAG, or of the DAGs, that the same settings make."""
     inventory, config = workspace.inventory, workspace.config
     dags = [(config, workspace.models, frozenset[str]())]
@@ -166,8 +177,13 @@ def _announcements(workspace: Workspace) -> tuple[dict[str, str], list[_Trigger]
         settings = own.generation
         models = {n: m for n, m in selection.items() if m.has_intervals and not m.is_source}
         for name, model in models.items():
-            if settings.emit_datasets or name in awaited:
-                uris[name] = asset_uri(model, settings)
+            emits = settings.emit_datasets or name in awaited
+            own_uris = (
+                asset_uri(model, settings) if emits else None,
+                partitions_uri(model, settings),
+            )
+            if any(own_uris):
+                uris[name] = own_uris
         for name, found in triggers_by_model(models, settings, inventory.selector).items():
             triggers += [([name], inventory.ids.of(name), arguments) for arguments in found]
         if settings.trigger_dag_id:

@@ -18,6 +18,7 @@ from sqlmesh_dag_generator.airflow.hooks.sqlmesh import SQLMeshHook, workspace_f
 from sqlmesh_dag_generator.airflow.run.assets import void_receipts
 from sqlmesh_dag_generator.airflow.run.conf import Field
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline, SQLMeshTask
+from sqlmesh_dag_generator.airflow.run.skipping import skip_children
 from sqlmesh_dag_generator.airflow.run.status_xcom import StatusNotes
 from sqlmesh_dag_generator.airflow.run.xcom import storable
 from sqlmesh_dag_generator.airflow.telemetry import report_metrics
@@ -172,7 +173,9 @@ class SQLMeshOperator(SQLMeshTask, BaseOperator):
         return [report_metrics]
 
     def execute(self, context: Context) -> Any:
-        return storable(self.values(self.observed_work(context)), context)
+        values = self.values(self.observed_work(context))
+        skip_children(self, context)
+        return storable(values, context)
 
     def values(self, result: Result) -> dict[str, Any]:
         return values_of(result)

@@ -13,10 +13,19 @@ from sqlmesh_dag_generator.airflow.run.conf import (
     require_rendered,
     switch,
 )
+from sqlmesh_dag_generator.airflow.run.new_input import RunInput
+from sqlmesh_dag_generator.airflow.run.pipeline import our_tasks
 from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph
+from sqlmesh_dag_generator.airflow_compat import Context
 from sqlmesh_dag_generator.config.sqlmesh import is_prod
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.protocol.requests import Deploy, ExpireEnvironment, Lint, RunTests
+from sqlmesh_dag_generator.protocol.requests import (
+    ChangeKind,
+    Deploy,
+    ExpireEnvironment,
+    Lint,
+    RunTests,
+)
 from sqlmesh_dag_generator.protocol.results import Reason, Result
 
 
@@ -89,6 +98,7 @@ class SQLMeshPlanOperator(InEnvironment):
                 else (),
                 log_details=settings.log_plan_details,
                 gated=tasks.gated() if tasks else frozenset(),
+                fed=self._fed(attempt.context) if tasks else frozenset(),
                 dag_id=self.dag_id,
                 strict=self.pipeline.policy.strict,
                 owned=tasks.owned() if tasks else frozenset(),
@@ -101,6 +111,14 @@ class SQLMeshPlanOperator(InEnvironment):
                 select=self._selected() if self._has_selection else (),
                 only_changed=self.is_dev,
             )
+        )
+
+    def _fed(self, context: Context) -> frozenset[str]:
+        tasks = {task.task_id: task for task in our_tasks(self.dag)}
+        owners = {name: tasks[key] for name, key in self.pipeline.model_tasks.items()}
+        found = RunInput(self, context).of(owners).items()
+        return frozenset(
+            name for name, new in found if any(c.kind is ChangeKind.INGEST for c in new.changes)
         )
 
     def _not_in_a_narrowed_run(self, attempt: TaskAttempt, conf: Conf) -> Result:

@@ -14,7 +14,8 @@ from pydantic import TypeAdapter
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
 from sqlmesh_dag_generator.airflow.run.assets import void_receipts
-from sqlmesh_dag_generator.airflow.run.pipeline import SQLMeshTask, is_repeat, our_tasks
+from sqlmesh_dag_generator.airflow.run.new_input import EVENTS, RunInput
+from sqlmesh_dag_generator.airflow.run.pipeline import SQLMeshTask, our_tasks
 from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph
 from sqlmesh_dag_generator.airflow.run.xcom import push_packed, storable, stored_by
 from sqlmesh_dag_generator.airflow_compat import Context
@@ -22,7 +23,7 @@ from sqlmesh_dag_generator.common.formatting import counted, gap_left_alone, lac
 from sqlmesh_dag_generator.errors import PermanentError
 from sqlmesh_dag_generator.graph.model import reach
 from sqlmesh_dag_generator.protocol.messages import Warned, WarningKind
-from sqlmesh_dag_generator.protocol.requests import FindGaps, FinishRun, Load
+from sqlmesh_dag_generator.protocol.requests import Change, FindGaps, FinishRun, Load
 from sqlmesh_dag_generator.protocol.results import (
     GapReport,
     GapSpan,
@@ -68,11 +69,16 @@ class SQLMeshStartOperator(SQLMeshOperator):
         pipeline.require_matches(context)
         models, graph = pipeline.models(context), TaskGraph(self, context)
         owners = {task.task_id: task for task in our_tasks(self.dag)}
-        claims = graph.claims({name: owners[key] for name, key in pipeline.model_tasks.items()})
+        tasks = {name: owners[key] for name, key in pipeline.model_tasks.items()}
+        claims, run_input = graph.claims(tasks), RunInput(self, context)
+        if compat.triggering_events(context):
+            changes = TypeAdapter(list[Change]).dump_python(run_input.events, mode="json")
+            push_packed({"changes": changes}, context, EVENTS)
+        new_input = run_input.of({name: tasks[name] for name in models})
         # The report of gaps tells what recovery will do, so it is asked as that task.
         recovery = owners.get(pipeline.recovery_task or "")
         policy = (TaskGraph(recovery, context) if recovery else graph).policy(models)
-        request = pipeline.start_request(models, policy, context)
+        request = pipeline.start_request(models, policy, new_input, context)
         return attempt.perform(replace(request, claims=claims))
 
     @property
@@ -88,15 +94,12 @@ class SQLMeshStartOperator(SQLMeshOperator):
         if owing := {*result.unannounced, *(n for each in void for n in result.receipts[each])}:
             found["void_receipts"], found["announcing"] = void, sorted(owing & {*result.idle})
             found["idle"] = [name for name in result.idle if name not in owing]
-        if pipeline.restates and is_repeat(context):
-            found["reloads"] = True
+        found.update({k: v for k in ("reloads", "idle_until") if (v := getattr(result, k))})
         left_out = pipeline.model_tasks.keys() - pipeline.models(context)
         if pipeline.config.generation.mark_skipped and (
             idle := _tasks_to_skip(self, [*found["idle"], *left_out])
         ):
             found["skipped"] = sorted(idle)
-            # Pushed by hand, because on Airflow 3 skipping others is the last thing a task does.
-            context["ti"].xcom_push(key="return_value", value=storable(found, context))
             compat.skip_tasks(context, idle)
         return storable(found, context)
 
@@ -196,6 +199,10 @@ class SQLMeshFinishOperator(SQLMeshOperator):
 
     command = "finish"
 
+    @property
+    def ends_run(self) -> bool:
+        return True
+
     def work(self, attempt: TaskAttempt) -> Result:
         context = attempt.context
         found = self.pipeline.at_start(context)
@@ -203,9 +210,7 @@ class SQLMeshFinishOperator(SQLMeshOperator):
         deciding = self.get_flat_relative_ids(upstream=True) - {self.pipeline.load_task}
         above = compat.task_states(context, deciding)
         failed = sorted(task_id for task_id, states in above.items() if "failed" in states)
-        due = None
-        if found:
-            due = self.pipeline.models(context) if found.get("reloads") else list(found["due"])
+        due = [*found["due"], *found.get("reloads", ())] if found else None
         return attempt.perform(FinishRun(self.pipeline.run_key(self, context), due, failed))
 
 

@@ -11,10 +11,16 @@ from typing import Any
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.operators.base import InEnvironment, SQLMeshOperator, TaskAttempt
 from sqlmesh_dag_generator.airflow.operators.maintenance import OnRequest
-from sqlmesh_dag_generator.airflow.operators.model import OTHER_DAG_MINUTES, gave_up_on_dags
+from sqlmesh_dag_generator.airflow.operators.model import (
+    OTHER_DAG_MINUTES,
+    gave_up_on_dags,
+    warn_if_held,
+)
 from sqlmesh_dag_generator.airflow.run.assets import announce, receipts
-from sqlmesh_dag_generator.airflow.run.conf import NARROWING_FORM, Conf, Field, require_rendered
+from sqlmesh_dag_generator.airflow.run.conf import RUN_FORM, Conf, Field, require_rendered
+from sqlmesh_dag_generator.airflow.run.new_input import RunInput
 from sqlmesh_dag_generator.airflow.run.pipeline import first_try, has_waited, reschedule
+from sqlmesh_dag_generator.airflow.run.skipping import skip_children
 from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph
 from sqlmesh_dag_generator.airflow.sensors.source import look_at
 from sqlmesh_dag_generator.airflow_compat import Context
@@ -83,6 +89,7 @@ class SQLMeshRunOperator(InEnvironment, LoadingOperator):
             is_template(str(each)) for each in as_list(select) + as_list(exclude)
         )
         self._waits = False
+        self.on_clear = self.pipeline.config.generation.on_clear
         compat.allow_rescheduling(self)
         if self.pipeline.config.generation.wait_minutes is not None:
             log.warning(
@@ -99,7 +106,7 @@ class SQLMeshRunOperator(InEnvironment, LoadingOperator):
         return self._models() if self._is_fixed and not self.is_dev else []
 
     def form(self) -> Mapping[str, Field]:
-        return NARROWING_FORM
+        return RUN_FORM
 
     def execute(self, context: Context) -> Any:
         self._waits = False
@@ -125,12 +132,17 @@ class SQLMeshRunOperator(InEnvironment, LoadingOperator):
             self.policy_for(models, graph),
             context["ti"].try_number > first_try(context),
         )
-        start = pipeline.start_request(models, policy, context)
+        run_input = RunInput(self, context)
+        start = pipeline.start_request(
+            models, policy, run_input.of(dict.fromkeys(models, self)), context
+        )
         request = Load(
             models,
             start.window,
             policy,
             start=replace(start, all_models=own, is_retry=is_retry),
+            new_input=start.new_input,
+            ingest_tick=run_input.ingest_tick,
             clocks=dict.fromkeys(models, ()),
             waits_for_other_dags=not has_waited(context, minutes),
             claims=graph.claims(dict.fromkeys(self.own_models(), self)),
@@ -147,6 +159,11 @@ class SQLMeshRunOperator(InEnvironment, LoadingOperator):
         result = self._checked(result, outcomes, minutes)
         if look.failed:
             raise PermanentError("\n".join([*look.failed.values(), result.summary]))
+        results = [each.result for each in outcomes if each.result]
+        for each in results:
+            warn_if_held(attempt, each)
+        name_of = pipeline.workspace.name_of
+        skip_children(self, context, [name_of(r.model) for r in results if r.lacks_window])
         return self.announced(result, context)
 
     def _checked(self, result: LoadResult, outcomes: list[Outcome], minutes: float) -> LoadResult:

@@ -116,6 +116,10 @@ class SQLMeshAuditOperator(OnRequest, InEnvironment):
         super().__init__(**kwargs)
         self.blocking = blocking
 
+    def stands_for(self) -> list[str]:
+        read = self.pipeline.read_through(self.follows) if self.follows else set()
+        return sorted(read & self.pipeline.model_tasks.keys())
+
     def heading(self) -> tuple[str | None, Sequence[str]]:
         return self.follows and self.pipeline.workspace.name_of(self.follows), ()
 
@@ -156,6 +160,10 @@ class SQLMeshJanitorOperator(SQLMeshOperator):
             environment = None
         self.environment = environment
         self.ignore_ttl = ignore_ttl
+
+    @property
+    def ends_run(self) -> bool:
+        return bool(self.pipeline.start_task)
 
     def form(self) -> Mapping[str, Field]:
         if_empty = self.environment or "all that have expired"

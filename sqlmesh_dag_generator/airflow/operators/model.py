@@ -11,6 +11,7 @@ from typing import Any
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
 from sqlmesh_dag_generator.airflow.run.assets import Announcements, announce, receipts
+from sqlmesh_dag_generator.airflow.run.new_input import RunInput
 from sqlmesh_dag_generator.airflow.run.pipeline import (
     EarlierLoads,
     SQLMeshTask,
@@ -19,16 +20,17 @@ from sqlmesh_dag_generator.airflow.run.pipeline import (
     is_repeat,
     reschedule,
 )
+from sqlmesh_dag_generator.airflow.run.skipping import note_held, skip_children, stop_behind_skipped
 from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph
 from sqlmesh_dag_generator.airflow.telemetry import Findings, operator_lineage, report_lateness
 from sqlmesh_dag_generator.airflow_compat import Context, EmptyOperator
+from sqlmesh_dag_generator.blueprint.layout import AFTER_SKIPS
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import duration, listed, nothing_done, other_dags
 from sqlmesh_dag_generator.errors import ConfigError, PermanentError, RunError
-from sqlmesh_dag_generator.graph.files import digest
 from sqlmesh_dag_generator.graph.model import Model
-from sqlmesh_dag_generator.protocol.messages import resource_id
-from sqlmesh_dag_generator.protocol.requests import InvalidateWindow, Load
+from sqlmesh_dag_generator.protocol.messages import Warned, WarningKind, resource_id
+from sqlmesh_dag_generator.protocol.requests import Load
 from sqlmesh_dag_generator.protocol.results import ModelResult, Reason
 from sqlmesh_dag_generator.reporting.events import View
 from sqlmesh_dag_generator.reporting.results import values_of
@@ -39,9 +41,16 @@ log = logging.getLogger(__name__)
 #: How long a task waits for a parent that another DAG owns, unless `wait_minutes` is set.
 OTHER_DAG_MINUTES = 60
 _HOW_TO_RELOAD = (
-    "Clearing or backfilling a task does not reload data. To do that, set on_clear: restate, or "
-    "use a restate task (create_restate_task)."
+    "With on_clear: keep, clearing or backfilling a task does not reload data. To do that, remove "
+    "the setting, or use a restate task (create_restate_task)."
 )
+
+
+def warn_if_held(attempt: TaskAttempt, result: ModelResult) -> None:
+    if result.is_held:
+        name = attempt.task.pipeline.workspace.name_of(result.model)
+        text = f"{name} lacks time that is due: {result.why_held}."
+        attempt.incidents.take(Warned(WarningKind.HELD, result.model, text))
 
 
 def gave_up_on_dags(who: str, minutes: float, dag_ids: Sequence[str], why: str | None) -> str:
@@ -57,6 +66,20 @@ class SQLMeshPlaceholderOperator(SQLMeshTask, EmptyOperator):
     """Stands for a source, an unselected parent, a seed or an embedded model, on no worker."""
 
     command = "placeholder"
+    #: For the last task of a DAG that has no janitor.
+    is_end = False
+
+    @property
+    def ends_run(self) -> bool:
+        return self.is_end
+
+    @property
+    def inherits_from_empty_operator(self) -> bool:  # type: ignore[override]
+        """It takes a worker only if it may have to skip a task of the user's."""
+        return not (self.users_children() and self.stands_for())
+
+    def execute(self, context: Context) -> None:
+        skip_children(self, context)
 
 
 class SQLMeshModelOperator(SQLMeshOperator):
@@ -67,8 +90,9 @@ class SQLMeshModelOperator(SQLMeshOperator):
     :param model: The model's name, such as `dwh.orders`.
     :param fail_if_late_minutes: Fails the task if it ends with data overdue by more than this.
     :param wait_minutes: How long to wait for a signal or a parent before the task fails.
-    :param on_clear: `restate` makes a clear load the run's window again, and `keep` does not.
+    :param on_clear: `keep` or `restate`, if a clear or new input is not to reload as by default.
     :param asset_uri: The asset that gets an event for each load of the model.
+    :param partitions_uri: The partitioned asset that gets an event for each loaded interval.
     """
 
     command = "run"
@@ -84,6 +108,7 @@ class SQLMeshModelOperator(SQLMeshOperator):
         wait_minutes: float | None = None,
         on_clear: str | None = None,
         asset_uri: str | None = None,
+        partitions_uri: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -93,11 +118,11 @@ class SQLMeshModelOperator(SQLMeshOperator):
         self.wait_minutes = settings.wait_minutes if wait_minutes is None else wait_minutes
         if self.wait_minutes or self.makes_claims:
             compat.allow_rescheduling(self)
-        self.on_clear = str(on_clear or settings.on_clear).lower()
-        if self.on_clear not in ("keep", "restate"):
+        self.on_clear = str(on_clear or settings.on_clear or "").lower() or None
+        if self.on_clear not in (None, "keep", "restate"):
             raise ConfigError(f"{self.task_id}: on_clear should be keep or restate.")
-        if asset_uri:
-            self.announcement_of(model, asset_uri)
+        if asset_uri or partitions_uri:
+            self.announcement_of(model, asset_uri, partitions_uri)
 
     @property
     def makes_claims(self) -> bool:
@@ -144,6 +169,8 @@ class SQLMeshModelOperator(SQLMeshOperator):
 
     def work(self, attempt: TaskAttempt) -> ModelResult:
         model = self._model
+        if self.pipeline.config.generation.mark_skipped and self.trigger_rule == AFTER_SKIPS:
+            stop_behind_skipped(self, attempt.context)
         try:
             result = self._load(attempt)
         except BaseException as error:
@@ -161,24 +188,24 @@ class SQLMeshModelOperator(SQLMeshOperator):
         if self.waits_on(result):
             return self._keep_waiting(attempt.context, result)
         announce(self, attempt.context, self.own_announcements, {model.name: result.new_data})
+        warn_if_held(attempt, result)
+        if result.lacks_window:
+            note_held(self, attempt.context)
+        skip_children(self, attempt.context, [model.display_name] * result.lacks_window)
         return result
 
     def _load(self, attempt: TaskAttempt) -> ModelResult:
         pipeline, context, name = self.pipeline, attempt.context, self._model.name
         if not pipeline.narrowing(context).keeps(name):
             return self.not_selected()
-        repeats = is_repeat(context)
-        restates = repeats and self.on_clear == "restate"
         pipeline.note_clear(context)
-        if restates:
-            self._invalidate_window(attempt)
-        found = {} if restates else pipeline.start_result(context)
+        found = pipeline.start_result(context)
         if name in pipeline.idle(found) and not pipeline.has_clear(context):
             return self.not_due()
         whole, [outcome] = attempt.load(self._request(context))
         result = self.completed(result_of(outcome), found)
         result = replace(result, new_data=whole.new_data.get(name, result.new_data))
-        if repeats and not restates and result.reason is Reason.UP_TO_DATE:
+        if self.on_clear == "keep" and is_repeat(context) and result.reason is Reason.UP_TO_DATE:
             return replace(result, summary=f"{result.summary} {_HOW_TO_RELOAD}")
         return result
 
@@ -189,10 +216,13 @@ class SQLMeshModelOperator(SQLMeshOperator):
         if self.time_limit and not self.execution_timeout:
             timeouts[name] = self.time_limit.total_seconds()
         found = pipeline.at_start(context) if self.announcements else {}
+        run_input = RunInput(self, context)
         return Load(
             [name],
             pipeline.window(context),
             replace(policy, timeouts=timeouts),
+            new_input=run_input.of({name: self}),
+            ingest_tick=run_input.ingest_tick,
             late_minutes={} if self.late_minutes is None else {name: self.late_minutes},
             patient=frozenset([name] * (self.wait_minutes is not None)),
             clocks={} if self._may_have_newer_source(context) else graph.clocks([name]),
@@ -211,16 +241,6 @@ class SQLMeshModelOperator(SQLMeshOperator):
 
     def has_been_rescheduled(self, context: Context) -> bool:
         return compat.may_be_rescheduled(self) and bool(compat.first_rescheduled_at(context))
-
-    def _invalidate_window(self, attempt: TaskAttempt) -> None:
-        context, pipeline = attempt.context, self.pipeline
-        task = [self.dag_id, context["run_id"], self.task_id, context["ti"].map_index]
-        # A run that was deleted and made again has the same id and tries, and a later start.
-        clear = digest([*task, first_try(context), str(context["dag_run"].start_date)])
-        request = InvalidateWindow(
-            [self._model.name], pipeline.tick(context), pipeline.policy, clear
-        )
-        log.info("%s", attempt.perform(request).summary)
 
     def waits_on(self, result: ModelResult) -> bool:
         return result.must_wait(self.wait_minutes is not None)

@@ -18,6 +18,7 @@ from sqlmesh_dag_generator.airflow.run.assets import (
     receipts,
     trigger_xcoms,
 )
+from sqlmesh_dag_generator.airflow.run.new_input import RunInput
 from sqlmesh_dag_generator.airflow.run.ownership import (
     Asker,
     Permission,
@@ -110,8 +111,7 @@ class SQLMeshLoadOperator(SQLMeshOperator):
             self._renew_notes(attempt)
             return Result.skipped(
                 Reason.LEFT_TO_MODEL_TASKS,
-                "Nothing loaded: after a retry or a clear, and in a backfill that restates, each "
-                "model's task loads its own model.",
+                "Nothing loaded: after a retry or a clear, each model's task loads its own model.",
             )
         can_defer, graph = self._can_defer(context), TaskGraph(self, context)
         reporter = Reporter(self._owners(), attempt, can_defer, self._reported, self._counts)
@@ -174,9 +174,11 @@ class SQLMeshLoadOperator(SQLMeshOperator):
             if states.get(tasks[name]) != {"success"}:
                 answers[name] = Permission(refusal="its task has begun", gated=True)
         unreported = [n for n, key in tasks.items() if key not in ended and n not in self._reported]
+        # An ingest may end so late that another run has loaded this run's time by then.
+        expires = "idle_until" in reporter.earlier.at_start
         return (
             answers,
-            [n for n in unreported if n in idle],
+            [n for n in unreported if n in idle and not (expires and answers[n].gated)],
             [n for n in unreported if n not in idle],
         )
 
@@ -216,10 +218,13 @@ class SQLMeshLoadOperator(SQLMeshOperator):
         tasks, taken = {name: owners[name] for name in ready}, {}
         for task in tasks.values():
             taken.update(receipts(task.announcements, context, task.task_id, was_cleared=False))
+        run_input = RunInput(self, context)
         return Load(
             ready,
             self.pipeline.window(context),
             graph.policy(ready, answers),
+            new_input=run_input.of(tasks),
+            ingest_tick=run_input.ingest_tick,
             after={name: sorted(answers[name].after & tasks.keys()) for name in ready},
             late_minutes={
                 n: t.late_minutes for n, t in tasks.items() if t.late_minutes is not None
@@ -317,6 +322,8 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
         loads = {self.model: result.new_data}
         emitted = outlets_to_emit(self, self.announcements, loads)
         if any(hooks) or emitted or self.inlets or not self.ends_well(result):
+            return None
+        if result.is_held or (self.users_children() and self.stands_for()):
             return None
         returns = self.pipeline.config.generation.return_value and self.do_xcom_push
         returned = {"return_value": values_of(result)} if returns else {}

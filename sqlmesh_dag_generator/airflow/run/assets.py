@@ -8,19 +8,30 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.run.xcom import storable, stored_by
 from sqlmesh_dag_generator.airflow_compat import BaseOperator, Context, Dataset
 from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.common.ticks import Ticks
+from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.graph.files import digest
+from sqlmesh_dag_generator.graph.model import Model
 from sqlmesh_dag_generator.protocol.results import NewData
+
+if TYPE_CHECKING:
+    from sqlmesh_dag_generator.airflow.run.pipeline import SQLMeshTask
+
+log = logging.getLogger(__name__)
 
 #: The XCom key under which a task lists the trigger tasks that it has new data for.
 NEW_DATA = "new_data"
+#: Each event starts a run of each consumer, and all go into one request to Airflow.
+MOST_PARTITIONS = 500
 
 
 class Receipt(NamedTuple):
@@ -44,16 +55,19 @@ class Announcement:
     """How one model's loads are announced: by an asset's event, and by starting DAGs."""
 
     asset: Dataset | None = None
+    #: An asset that gets an event for each interval.
+    partitions: Dataset | None = None
     #: By channel: a trigger task's id, the DAG that it starts, and whether it resets an old run.
     triggers: dict[str, tuple[str, str, bool]] = field(default_factory=dict)
 
     @property
-    def asset_channel(self) -> str:
-        return digest(self.asset.uri)[:32] if self.asset else ""
+    def assets(self) -> dict[str, Dataset]:
+        """By channel."""
+        return {digest(each.uri)[:32]: each for each in (self.asset, self.partitions) if each}
 
     @property
     def channels(self) -> list[str]:
-        return sorted(filter(None, [self.asset_channel, *self.triggers]))
+        return sorted([*self.assets, *self.triggers])
 
 
 Announcements = Mapping[str, Announcement]
@@ -75,10 +89,10 @@ def receipts(
     run, found = (context["dag"].dag_id, context["run_id"]), dict[str, dict[str, str]]()
     for name, each in announcements.items():
         own = {}
-        if each.asset:
-            uri = each.asset.uri
+        for channel, asset in each.assets.items():
+            uri = asset.uri
             earlier = compat.events_emitted(uri, *run, task_id) if was_cleared else 0
-            own[each.asset_channel] = Receipt(*run, task_id, uri, earlier)
+            own[channel] = Receipt(*run, task_id, uri, earlier)
         for channel, (trigger_id, target, resets) in each.triggers.items():
             receipt = Receipt(*run, trigger_id, target, None)
             # A trigger fires once in a run. After that, new loads are left to the next run.
@@ -105,16 +119,43 @@ def void_receipts(known: Iterable[str]) -> list[str]:
 
 
 def announce(
-    task: BaseOperator, context: Context, announcements: Announcements, loads: Mapping[str, NewData]
+    task: SQLMeshTask, context: Context, announcements: Announcements, loads: Mapping[str, NewData]
 ) -> None:
     for key, value in trigger_xcoms(announcements, loads).items():
         context["ti"].xcom_push(key=key, value=storable(value, context, key))
     for name, each in announcements.items():
-        if each.asset and (spans := loads.get(name, {}).get(each.asset_channel)):
-            extra = {"model": name, "intervals": times.iso_spans(spans)}
-            compat.describe_event(context, each.asset, extra)
+        for channel, asset in each.assets.items():
+            if not (spans := loads.get(name, {}).get(channel)):
+                continue
+            if asset is each.partitions:
+                keys = partition_keys(task.pipeline.workspace.inventory.lineage.nodes[name], spans)
+                context["outlet_events"][asset].add_partitions(keys)
+                compat.describe_event(context, asset, {"model": name})
+            else:
+                extra = {"model": name, "intervals": times.iso_spans(spans)}
+                compat.describe_event(context, asset, extra)
     # Airflow emits for whatever outlets the task has when it succeeds.
     task.outlets = outlets_to_emit(task, announcements, loads)
+
+
+def partition_keys(model: Model, spans: list[Span]) -> list[str]:
+    """Returns the start of each of the newest intervals, in Airflow's default format."""
+    assert model.interval_unit
+    ticks, keys = Ticks(((model.interval_unit.cron, "UTC"),)), list[str]()
+    for start, end in reversed(spans):
+        moment = times.to_datetime(end)
+        while times.to_millis(moment) > start:
+            if len(keys) == MOST_PARTITIONS:
+                left = times.describe(times.intersect(spans, [(0, times.to_millis(moment))]))
+                log.warning(
+                    "%s gets partition events for its newest %d intervals only, and none for %s. "
+                    "Backfill its consumers for that time.",
+                    *(model.display_name, MOST_PARTITIONS, left),
+                )
+                return keys
+            moment = ticks.before(moment)
+            keys.append(f"{moment:%Y-%m-%dT%H:%M:%S}")
+    return keys
 
 
 def outlets_to_emit(
@@ -122,7 +163,10 @@ def outlets_to_emit(
 ) -> list[Any]:
     """The user's own outlets stay as they are."""
     silent = {
-        id(a.asset) for n, a in announcements.items() if a.asset_channel not in loads.get(n, {})
+        id(asset)
+        for name, each in announcements.items()
+        for channel, asset in each.assets.items()
+        if channel not in loads.get(name, {})
     }
     return [outlet for outlet in task.outlets if id(outlet) not in silent]
 

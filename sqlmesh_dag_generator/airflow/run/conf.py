@@ -153,6 +153,12 @@ NARROWING_FORM = {
     "select": Field("array", f"Load only these models. {_HOW}"),
     "exclude": Field("array", f"Leave these models out. {_HOW}"),
 }
+RUN_FORM = {
+    **NARROWING_FORM,
+    "reload": switch(
+        False, "Load the latest period of this run's models again, and of those downstream."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -163,6 +169,11 @@ class Narrowing:
 
     def keeps(self, name: str) -> bool:
         return (self.selected is None or name in self.selected) and name not in self.excluded
+
+
+def asks_for_reload(context: Context) -> bool:
+    conf = Conf(context)
+    return conf.is_in_form("reload") and conf.flag("reload", False)
 
 
 def is_narrowed(context: Context) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta, timezone
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.run.assets import Announcement
 from sqlmesh_dag_generator.airflow.run.conf import Narrowing, narrowing_of, require_matches
-from sqlmesh_dag_generator.airflow.run.xcom import CLEARED, stored_by
+from sqlmesh_dag_generator.airflow.run.xcom import CLEARED, has_flag, raise_flag, stored_by
 from sqlmesh_dag_generator.airflow_compat import DAG, Context
 from sqlmesh_dag_generator.blueprint.inventory import watched_sources
 from sqlmesh_dag_generator.common import times
@@ -23,7 +24,7 @@ from sqlmesh_dag_generator.config.generation import SourceConfig
 from sqlmesh_dag_generator.graph.files import digest
 from sqlmesh_dag_generator.graph.model import reach
 from sqlmesh_dag_generator.project.workspace import Workspace
-from sqlmesh_dag_generator.protocol.requests import Bound, Policy, StartRun, Window
+from sqlmesh_dag_generator.protocol.requests import Bound, NewInput, Policy, StartRun, Window
 from sqlmesh_dag_generator.protocol.results import ModelResult, Status
 
 if TYPE_CHECKING:
@@ -47,6 +48,8 @@ class SQLMeshTask(_Operator):
     model: str | None = None
     #: How it announces loads, by model.
     announcements: Mapping[str, Announcement] = MappingProxyType({})
+    #: For a task that owns models: `keep`, `restate`, or None for the default.
+    on_clear: str | None = None
 
     @property
     def time_limit(self) -> timedelta | None:
@@ -60,13 +63,39 @@ class SQLMeshTask(_Operator):
     def own_models(self) -> list[str]:
         return [self.model] if self.model else []
 
-    def announcement_of(self, model: str, asset_uri: str | None = None) -> Announcement:
-        """With a URI, it also makes that asset an outlet of the task."""
+    def announcement_of(
+        self, model: str, asset_uri: str | None = None, partitions_uri: str | None = None
+    ) -> Announcement:
+        """It also makes the assets with these URIs outlets of the task."""
         found = vars(self).setdefault("announcements", {}).setdefault(model, Announcement())
         if asset_uri:
             found.asset = compat.make_dataset(asset_uri)
             self.outlets = [*self.outlets, found.asset]
+        if partitions_uri:
+            found.partitions = compat.make_dataset(partitions_uri)
+            self.outlets = [*self.outlets, found.partitions]
         return found
+
+    @property
+    def ends_run(self) -> bool:
+        """Whether it follows all models of its pipeline."""
+        return False
+
+    def stands_for(self) -> list[str]:
+        """Returns the models of other tasks whose rows a task after this one would read."""
+        tasks = self.pipeline.model_tasks
+        if self.ends_run or not (self.model and tasks):
+            return list(tasks) if self.ends_run else []
+        return sorted(self.pipeline.read_through(self.model) & tasks.keys() - {self.model})
+
+    def users_children(self) -> list[Any]:
+        children = (self.dag.task_dict[key] for key in sorted(self.downstream_task_ids))
+        return [child for child in children if not isinstance(child, SQLMeshTask)]
+
+    @property
+    def inherits_from_skipmixin(self) -> bool:
+        """Airflow 3 asks this once the DAG file has run, and then heeds the XCom of a skip."""
+        return bool(self.users_children())
 
 
 def our_tasks(dag: DAG) -> list[SQLMeshTask]:
@@ -98,7 +127,7 @@ class Pipeline:
     recovery_task: str | None = None
     load_task: str | None = None
     #: Whether any model's task loads its window again when it is cleared.
-    restates: bool = False
+    reloads_on_clear: bool = False
     #: Whether its tasks fill a parent that another DAG owns, instead of waiting for it.
     fills_claimed: bool = False
     #: The `on_warning_callback` of each model that has a task, by its name as people write it.
@@ -123,6 +152,21 @@ class Pipeline:
         """Those that are waited for."""
         settings = self.config.generation
         return watched_sources(self.workspace.inventory, settings) if settings.sources else {}
+
+    @cached_property
+    def may_get_late_rows(self) -> frozenset[str]:
+        searched = (name for name, entry in self.sources.items() if entry.loaded_at)
+        return frozenset(reach(searched, self.workspace.inventory.lineage.children))
+
+    def read_through(self, name: str) -> set[str]:
+        """Returns the model and, if it is a view, all that a query of it reads."""
+        nodes = self.workspace.inventory.lineage.nodes
+        found, waiting = {name}, [name]
+        while waiting:
+            if (model := nodes[waiting.pop()]).is_see_through:
+                waiting += {*model.dependencies} - found
+                found.update(model.dependencies)
+        return found
 
     def run_key(self, task: SQLMeshTask, context: Context) -> str:
         """The same for all tasks that share an execution time."""
@@ -153,8 +197,7 @@ class Pipeline:
 
     def is_first_try(self, context: Context) -> bool:
         """Whether this try can rely on what other tasks of the run have found or done."""
-        is_first = context["ti"].try_number <= 1 and not compat.is_task_test(context)
-        return is_first and not (self.restates and compat.is_backfill(context))
+        return context["ti"].try_number <= 1 and not compat.is_task_test(context)
 
     def tick(self, context: Context) -> Window:
         """From the tick before this run to the run's end. A run that is not a tick has no start."""
@@ -162,12 +205,14 @@ class Pipeline:
         if start == end:
             start = self._tick_before(context, end)
         boundary = min(times.to_millis(end), times.now())
-        return Window(boundary, min(times.to_millis(start), boundary) if start else None)
+        since = min(times.to_millis(start), boundary) if start else None
+        run = digest([context["dag"].dag_id, context["run_id"]])[:16]
+        return Window(boundary, since, since=since, run=run)
 
     def window(self, context: Context) -> Window:
         tick, recovery = self.tick(context), self.config.airflow.recovery
         if self.config.generation.interval_window == "sqlmesh":
-            return Window(tick.end)
+            return replace(tick, start=None)
         length = 0
         if tick.start:
             # Ticks can be uneven, and the one that was missed is the one before this.
@@ -188,7 +233,9 @@ class Pipeline:
         minutes = self.config.generation.dag_tick_minutes
         return compat.cadence(dag.timetable) or (timedelta(minutes=minutes) if minutes else None)
 
-    def start_request(self, models: list[str], policy: Policy, context: Context) -> StartRun:
+    def start_request(
+        self, models: list[str], policy: Policy, new_input: Mapping[str, NewInput], context: Context
+    ) -> StartRun:
         settings, graph = self.config.generation, self.workspace.graph
         return StartRun(
             models,
@@ -199,7 +246,8 @@ class Pipeline:
             knows_variables=not self.config.airflow.task_env_vars,
             fail_on_drift=settings.on_drift == "fail",
             has_files=not settings.follows_state,
-            reloads=self.restates and is_repeat(context),
+            new_input=new_input,
+            may_reload=self.may_get_late_rows,
             all_models=list(self.model_tasks),
         )
 
@@ -217,16 +265,15 @@ class Pipeline:
     def note_clear(self, context: Context) -> None:
         """Tells the tasks that have not run yet that what was found for them is out of date."""
         if self.start_task and first_try(context) > 1 and not compat.is_task_test(context):
-            run = context["ti"].dag_id, context["run_id"]
-            compat.set_xcom_in(*run, self.start_task, CLEARED, True)
+            raise_flag(self.start_task, context, CLEARED)
 
     def has_clear(self, context: Context) -> bool:
-        pull = context["ti"].xcom_pull
-        return bool(self.start_task and pull(task_ids=self.start_task, key=CLEARED))
+        return has_flag(self.start_task, context, CLEARED)
 
     def idle(self, at_start: Mapping[str, Any]) -> Collection[str]:
         """Returns the models that need not ask SQLMesh."""
-        return at_start.get("idle", ()) if self.config.generation.skip_if_not_due else ()
+        holds = times.now() < at_start.get("idle_until", math.inf)
+        return at_start.get("idle", ()) if holds and self.config.generation.skip_if_not_due else ()
 
 
 def has_waited(context: Context, minutes: float) -> bool:

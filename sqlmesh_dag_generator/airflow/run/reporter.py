@@ -22,6 +22,7 @@ from sqlmesh_dag_generator.protocol.messages import (
     Message,
     ModelLog,
     RowsKept,
+    Warned,
     resource_id,
 )
 from sqlmesh_dag_generator.protocol.results import ModelResult, Outcome
@@ -72,6 +73,8 @@ class Reporter:
                 self._ended.append(message)
             elif isinstance(message, ModelLog):
                 self._views(message.model)[0].log.log(message.level, "%s", message.text)
+            elif isinstance(message, Warned) and message.found_for:
+                self._views(message.found_for)[2].take(message)
             elif isinstance(message, RowsKept):
                 self._views(message.model)[2].take(message)
             elif isinstance(message, EngineEvent) and message.model:

@@ -194,6 +194,7 @@ class TaskGraph:
                 None if is_exclusive else digest(settings.placement),
                 settings.timeout,
                 announcement.channels if announcement else (),
+                task.on_clear == "keep",
             )
         claiming = (task.task_id for task in our_tasks(self._dag) if task.makes_claims)
         tick = self._pipeline.tick(self._context)

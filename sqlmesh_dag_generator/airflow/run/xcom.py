@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow_compat import Context
 
 _MAX_CHARACTERS = 60_000
@@ -66,3 +67,16 @@ def _in_pages(packed: str, context: Context, key: str) -> dict[str, int]:
     for number, page in enumerate(pages):
         context["ti"].xcom_push(key=f"{key}_page_{number}", value=page)
     return {"pages": len(pages)}
+
+
+def raise_flag(task_id: str, context: Context, key: str) -> None:
+    """Sets another task's XCom, which several tasks may try at once."""
+    try:
+        compat.set_xcom_in(context["ti"].dag_id, context["run_id"], task_id, key, True)
+    except Exception:
+        if not has_flag(task_id, context, key):
+            raise
+
+
+def has_flag(task_id: str | None, context: Context, key: str) -> bool:
+    return bool(task_id and context["ti"].xcom_pull(task_ids=task_id, key=key))

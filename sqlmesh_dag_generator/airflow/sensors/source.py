@@ -9,13 +9,14 @@ from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
+from sqlmesh_dag_generator.airflow.run.conf import asks_for_reload
 from sqlmesh_dag_generator.airflow.run.pipeline import has_waited, is_repeat, reschedule
 from sqlmesh_dag_generator.airflow_compat import Context
 from sqlmesh_dag_generator.blueprint.inventory import readers_of
 from sqlmesh_dag_generator.common.formatting import unquoted
 from sqlmesh_dag_generator.errors import PermanentError
 from sqlmesh_dag_generator.protocol.messages import Wait, Warned, WarningKind
-from sqlmesh_dag_generator.protocol.requests import CheckSources, Source
+from sqlmesh_dag_generator.protocol.requests import CheckSources, FindLateRows, Source
 from sqlmesh_dag_generator.protocol.results import CoverageResult, Status
 from sqlmesh_dag_generator.reporting.results import values_of
 
@@ -43,8 +44,9 @@ def look_at(attempt: TaskAttempt, names: Iterable[str], models: Collection[str])
             sources.append(Source(name, readers, entry.column, entry.sql, lag))
     if not sources:
         return Look("No model that reads it is due, so there is nothing to wait for.")
-    reloaded = pipeline.restates and is_repeat(context)
-    tick = pipeline.tick(context) if reloaded else None
+    reloads = pipeline.reloads_on_clear if pipeline.start_task else attempt.task.on_clear != "keep"
+    is_reloaded = asks_for_reload(context) or (reloads and is_repeat(context))
+    tick = pipeline.tick(context) if is_reloaded else None
     found = attempt.perform(
         CheckSources([], pipeline.window(context), pipeline.policy, sources, tick)
     )
@@ -68,7 +70,22 @@ def look_at(attempt: TaskAttempt, names: Iterable[str], models: Collection[str])
             log.warning("%s Its readers go on, since on_timeout is warn.", text)
             attempt.incidents.take(Warned(WarningKind.STALE_SOURCE, name, text))
             look.warned = True
+    _find_late_rows(attempt, [each.name for each in sources if each.name not in look.failed])
     return look
+
+
+def _find_late_rows(attempt: TaskAttempt, names: Iterable[str]) -> None:
+    pipeline = attempt.task.pipeline
+    for name in names:
+        entry, window = pipeline.sources[name], pipeline.window(attempt.context)
+        if entry.loaded_at and entry.column:
+            # Also the readers in other DAGs, since the search finds each row only once.
+            readers = sorted(readers_of(name, pipeline.workspace.inventory.lineage))
+            columns = entry.column, entry.loaded_at
+            request = FindLateRows(
+                readers, window, pipeline.policy, name, *columns, entry.late_days
+            )
+            log.info("%s", attempt.perform(request).summary)
 
 
 class SQLMeshSourceSensor(SQLMeshOperator):

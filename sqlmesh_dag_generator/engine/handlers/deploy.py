@@ -61,7 +61,7 @@ def deploy(session: Session, request: Deploy) -> PlanResult:
             return unchanged
         live = None if request.force else live_planner(session)
         gated, pending = _gated(session, request, plan), pending_parents(session, plan)
-        policy = PlanPolicy(plan, gated, live, request.strict, pending)
+        policy = PlanPolicy(plan, gated, request.fed, live, request.strict, pending)
         changes = changes_of(plan, policy)
         if not request.plan_only and (held := reason_to_hold(session, request, plan, policy)):
             log.warning("%s", held[1])

@@ -22,19 +22,14 @@ from sqlmesh_dag_generator.common.formatting import (
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.calendar import Calendar, send_all_states
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
+from sqlmesh_dag_generator.engine.intervals.new_input import forecast
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.intervals.policy import Gap, GapAction
+from sqlmesh_dag_generator.engine.kinds import follows_input, is_sliced
 from sqlmesh_dag_generator.engine.records.announcements import open_loads
 from sqlmesh_dag_generator.engine.records.claims import record_claims
 from sqlmesh_dag_generator.engine.records.execution_time import clock, loaded_in
-from sqlmesh_dag_generator.engine.records.marks import (
-    Cause,
-    add_marks,
-    follows_input,
-    is_sliced,
-    mark,
-    table_key,
-)
+from sqlmesh_dag_generator.engine.records.marks import Cause, add_marks, mark, table_key
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ProjectError
 from sqlmesh_dag_generator.protocol.messages import WarningKind
@@ -74,14 +69,16 @@ def start_run(session: Session, request: StartRun) -> StartResult:
     behind = [snapshot for snapshot in snapshots if planner.calendar.gaps(snapshot)]
     gaps = _gaps_of(planner, behind, policy)
     now = clock(session, policy.run, restart=not request.is_retry)
-    if due or request.reloads:
-        running = request.models if request.reloads else due
-        execute_statements(session, deployment, RuntimeStage.BEFORE_ALL, running, now)
+    ahead = forecast(planner.calendar, snapshots, request.new_input)
+    reloads = sorted(ahead.reloads.union(request.may_reload.intersection(request.models)) - {*due})
+    if due or reloads:
+        execute_statements(session, deployment, RuntimeStage.BEFORE_ALL, [*due, *reloads], now)
 
     own = {name: policy.channels[name] for name in request.models if name in policy.channels}
     unannounced, receipts = open_loads(records, own)
     busy = {*due, *(snapshot.name for snapshot in behind), *_ahead_of(due, planner, snapshots)}
-    idle = [] if request.reloads else [s.name for s in snapshots if s.name not in busy]
+    busy.update(reloads, (name for name, at in ahead.loadable_at.items() if at <= times.now()))
+    idle = [snapshot.name for snapshot in snapshots if snapshot.name not in busy]
     summary = (
         f"Up to {times.describe_moment(request.window.end)} UTC, "
         f"{so_many(len(due), len(request.models), 'model')} due"
@@ -92,6 +89,8 @@ def start_run(session: Session, request: StartRun) -> StartResult:
         boundary=times.to_datetime(request.window.end),
         due={name: times.merge(intervals) for name, intervals in due.items()},
         idle=idle,
+        idle_until=min(filter(None, map(ahead.loadable_at.get, idle)), default=None),
+        reloads=reloads,
         gaps=gaps.gaps,
         reports=gaps.reports,
         recoverable=list(dict.fromkeys(each.model for each in gaps.reports if each.recoverable)),
@@ -166,7 +165,8 @@ def _auto_restate(session: Session, deployment: Deployment) -> None:
             written = calendar.written(fresh[model.name])
             if stale := times.intersect(model.pending_restatement_intervals, written):
                 spans[model.name] = stale
-        marks = [mark(n, table_key(fresh[n]), Cause.RESTATE, own) for n, own in spans.items()]
+        why = "its auto_restatement_cron has fired"
+        marks = [mark(n, table_key(fresh[n]), Cause.RESTATE, own, why) for n, own in spans.items()]
         add_marks(session.table_records, marks)
         session.state.update_auto_restatements(
             {snapshot.name_version: snapshot.next_auto_restatement_ts for snapshot in snapshots}

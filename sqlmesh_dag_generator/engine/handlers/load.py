@@ -44,9 +44,14 @@ def load(session: Session, request: Load) -> LoadResult:
     if request.start:
         found = lifecycle.start_run(session, request.start)
         lifecycle.warn_of_gaps(session, shared.deployments.current, found.reports)
-        outcomes = _until_finished(shared, list(found.due)) if found.due else []
-        idle = LoadResult.skipped(Reason.NOT_DUE, f"Nothing loaded. {found.summary}")
-        result = _summary(outcomes) if found.due else idle
+        if running := [*found.due, *found.reloads]:
+            result = _summary(outcomes := _until_finished(shared, running))
+        else:
+            result = LoadResult.skipped(Reason.NOT_DUE, f"Nothing loaded. {found.summary}")
+            absent = (name for name in request.models if name not in shared.deployments.current)
+            outcomes = [Outcome(name, _not_deployed(session, name)) for name in absent]
+            for outcome in outcomes:
+                session.recorder.send(outcome)
     else:
         result = _summary(outcomes := _between_statements(shared))
     # A task that is about to fail emits nothing, so it leaves the loads to its next try.
@@ -144,17 +149,24 @@ def _load_one(shared: LoadContext, job: Job) -> ModelResult:
         with session.recorder.run(session.environment, request.window.start, request.window.end):
             done = loader.load(job)
     if not done:
-        return ModelResult.skipped(
-            Reason.NOT_DEPLOYED,
-            f"Nothing loaded: {unquoted(name)} is in the project's files but not in "
-            f"{session.environment}. Deploy it with `sqlmesh plan` or the plan task.",
-            model=name,
-        )
+        return _not_deployed(session, name)
     result = done.result(loader.planner.calendar, time.monotonic() - began)
     if request.is_whole_run or name not in request.receipts or not _succeeds(request, result):
         return result
     taken = take_loads(session, {name: request.receipts[name]}, request.void_receipts)
     return replace(result, new_data=taken.get(name, {}))
+
+
+def _not_deployed(session: Session, name: str) -> ModelResult:
+    why = f"it is in the project's files but not in {session.environment}"
+    return ModelResult.skipped(
+        Reason.NOT_DEPLOYED,
+        f"Nothing loaded: {unquoted(name)} is in the project's files but not in "
+        f"{session.environment}. Deploy it with `sqlmesh plan` or the plan task.",
+        model=name,
+        why_held=why,
+        lacks_window=True,
+    )
 
 
 def _succeeds(request: Load, result: ModelResult | None) -> bool:

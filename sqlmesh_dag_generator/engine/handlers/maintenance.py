@@ -8,11 +8,8 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Collection, Iterator, Mapping
-from graphlib import TopologicalSorter
-from typing import cast
+from collections.abc import Collection, Mapping
 
-from sqlmesh.core.plan.common import identify_restatement_intervals_across_snapshot_versions
 from sqlmesh.core.snapshot import Snapshot
 
 from sqlmesh_dag_generator.common import times
@@ -21,25 +18,20 @@ from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.internals.context import never_expire
 from sqlmesh_dag_generator.engine.intervals.calendar import (
     Calendar,
-    order_of,
     send_invalidated,
 )
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
-from sqlmesh_dag_generator.engine.intervals.invalidation import marks_for
-from sqlmesh_dag_generator.engine.intervals.policy import Order
+from sqlmesh_dag_generator.engine.intervals.invalidation import invalidate_other_versions, marks_for
+from sqlmesh_dag_generator.engine.kinds import is_rebuilt_whole
 from sqlmesh_dag_generator.engine.plans.apply import only_plan
-from sqlmesh_dag_generator.engine.records import Kind, Row
-from sqlmesh_dag_generator.engine.records.claims import expiry
-from sqlmesh_dag_generator.engine.records.marks import Cause, add_marks, is_rebuilt_whole
+from sqlmesh_dag_generator.engine.records.marks import Cause, add_marks
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.engine.writes.leftovers import remove_leftovers
-from sqlmesh_dag_generator.errors import ConfigError, PermanentError, ProjectError
-from sqlmesh_dag_generator.graph.model import reach
+from sqlmesh_dag_generator.errors import ConfigError, ProjectError
 from sqlmesh_dag_generator.protocol.requests import (
     CleanUp,
     ExpireEnvironment,
     InvalidateRange,
-    InvalidateWindow,
 )
 from sqlmesh_dag_generator.protocol.results import InvalidateResult, Reason, Result
 
@@ -82,9 +74,6 @@ def expire_environment(session: Session, request: ExpireEnvironment) -> Result:
     return Result(f"{name} has expired. The next janitor removes it.")
 
 
-_INSTEAD = "use a restate task (create_restate_task)"
-
-
 def invalidate_range(session: Session, request: InvalidateRange) -> InvalidateResult:
     """For the restate task."""
     deployment = Deployment.settled(session, request.policy.plan_wait_seconds)
@@ -100,7 +89,7 @@ def invalidate_range(session: Session, request: InvalidateRange) -> InvalidateRe
     spans: dict[str, Span] = {}
     marked: dict[Snapshot, list[Span]] = {}
     to_load = {}
-    for snapshot in _downstream(deployment, request.models):
+    for snapshot in deployment.downstream(request.models):
         parents = [deployment[name] for name in deployment.parents(snapshot.name) if name in spans]
         if not (parents or snapshot.name in request.models):
             continue
@@ -127,7 +116,7 @@ def invalidate_range(session: Session, request: InvalidateRange) -> InvalidateRe
 
     _require_named(session, deployment, request, to_load)
     if session.environment == "prod":
-        _invalidate_other_versions(session, deployment, spans)
+        invalidate_other_versions(session, deployment, spans)
     _mark(session, calendar, marked)
     return InvalidateResult(
         f"Restating {listed(display_name(deployment[name]) for name in to_load)}.",
@@ -167,119 +156,15 @@ def _require_named(
         log.warning("%s", why)
 
 
-def invalidate_window(session: Session, request: InvalidateWindow) -> InvalidateResult:
-    """For a cleared task with `on_clear: restate`. It never reloads more than the run's window."""
-    deployment = Deployment.settled(session, request.policy.plan_wait_seconds)
-    if session.records.read(Kind.CLEAR, names=[request.clear]):
-        summary = "An earlier try has made this run's window due again."
-        return InvalidateResult.skipped(Reason.UP_TO_DATE, summary)
-    result = _invalidate_window(session, request, deployment)
-    # After the marks. A try that ends in between costs a needless reload, and loses none.
-    session.records.add([Row(Kind.CLEAR, request.clear, "", {}, expiry(None))])
-    return result
-
-
-def _invalidate_window(
-    session: Session, request: InvalidateWindow, deployment: Deployment
-) -> InvalidateResult:
-    [name] = request.models
-    if name not in deployment:
-        return InvalidateResult.skipped(Reason.NOT_DEPLOYED, "There is nothing to reload.")
-    snapshot, calendar = deployment[name], Calendar(deployment, request.window)
-    start, end = calendar.came_due(snapshot)
-    loaded = times.intersect([(start, end)], calendar.written(snapshot))
-    if why := _why_not_reloaded(snapshot, start < end, bool(loaded)):
-        return InvalidateResult.skipped(Reason.UP_TO_DATE, f"Nothing is reloaded: {why}.")
-    if not loaded:
-        summary = f"This run's window of {display_name(snapshot)} is due already."
-        return InvalidateResult.skipped(Reason.UP_TO_DATE, summary)
-    if session.environment != "prod":
-        raise PermanentError(
-            f"Nothing was reloaded: {session.environment} may share its tables with prod, so "
-            f"on_clear: restate works in prod only. Here, {_INSTEAD}."
-        )
-
-    # The lookback is loaded with the window, so that time changes for the readers too.
-    window = calendar.look_back(snapshot, loaded[0][0]), loaded[-1][1]
-    readers = _stale_downstream(calendar, snapshot, window)
-    if widened := [s for s in (snapshot, *readers) if order_of(s) is Order.SEQUENTIAL]:
-        raise PermanentError(
-            f"Nothing was reloaded. Restating {display_name(snapshot)} would reload more than "
-            f"this run's window of {listed(map(display_name, widened))}, whose rows depend on the "
-            f"order in which they were loaded. If you want that, {_INSTEAD}. If not, mark this "
-            "task as a success."
-        )
-    _invalidate_other_versions(session, deployment, {name: window})
-    _mark(session, calendar, {snapshot: loaded, **readers})
-    summary = f"Reloading {times.describe(loaded)}, since on_clear is restate."
-    if readers:
-        summary += (
-            f" These follow, in this run or their next: {listed(map(display_name, readers))}."
-        )
-    return InvalidateResult(summary)
-
-
-def _why_not_reloaded(snapshot: Snapshot, came_due: bool, is_loaded: bool) -> str | None:
-    name = display_name(snapshot)
-    if snapshot.is_seed:
-        return f"{name} is a seed, which changes only when its file is deployed"
-    if not snapshot.is_model or snapshot.is_symbolic:
-        return f"{name} has no rows of its own"
-    if not came_due:
-        return f"no period of {name} came due in this run. Clear the run in which one did"
-    if is_loaded and snapshot.disable_restatement:
-        return f"{name} has disable_restatement set"
-    return None
-
-
-def _stale_downstream(
-    calendar: Calendar, top: Snapshot, window: Span
-) -> dict[Snapshot, list[Span]]:
-    passed_on, due = {top.name: window}, {}
-    for reader in _downstream(calendar.deployment, [top.name]):
-        spans = [passed_on[p] for p in calendar.deployment.parents(reader.name) if p in passed_on]
-        if not spans or reader.disable_restatement:
-            continue
-        span = calendar.fitted(reader, _hull(spans))
-        passed_on[reader.name] = span if reader.is_incremental and span[0] < span[1] else window
-        written = calendar.written(reader) if reader.evaluatable else []
-        if stale := times.intersect([span], written):
-            due[reader] = stale
-        elif is_rebuilt_whole(reader) and (latest := calendar.last_written(reader)):
-            due[reader] = [latest]
-    return due
-
-
-def _downstream(deployment: Deployment, tops: Collection[str]) -> Iterator[Snapshot]:
-    """Yields these models and all that lie downstream, parents first."""
-    below = reach(tops, deployment.children)
-    deployment.read(below)
-    parents = {name: deployment.parents(name) for name in sorted(below)}
-    return (deployment[name] for name in TopologicalSorter(parents).static_order() if name in below)
-
-
 def _hull(spans: list[Span]) -> Span:
     return min(start for start, _ in spans), max(end for _, end in spans)
 
 
 def _mark(session: Session, calendar: Calendar, spans: Mapping[Snapshot, list[Span]]) -> None:
     with session.table_records.transaction():
-        add_marks(session.table_records, marks_for(session, calendar, spans, Cause.RESTATE))
+        add_marks(
+            session.table_records,
+            marks_for(session, calendar, spans, Cause.RESTATE, "it is being restated"),
+        )
     is_deployable = calendar.deployment.deployability.is_deployable
     send_invalidated(session, calendar, {s: own for s, own in spans.items() if is_deployable(s)})
-
-
-def _invalidate_other_versions(session: Session, prod: Deployment, spans: dict[str, Span]) -> None:
-    """As SQLMesh does it, so that a plan loads that time before it deploys such a version."""
-    if len(session.state.get_environments_summary()) < 2:
-        return
-    found = identify_restatement_intervals_across_snapshot_versions(
-        session.state,
-        spans,
-        {each.name for each in _downstream(prod, spans) if each.disable_restatement},
-        # It asks them only for their versions.
-        {each.snapshot_id: cast(Snapshot, each) for each in prod.environment.snapshots},
-    )
-    if found:
-        removed = [(each.snapshot, each.interval) for each in found.values()]
-        session.state.remove_intervals(removed, remove_shared_versions=True)

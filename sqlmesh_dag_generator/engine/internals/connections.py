@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 from copy import copy
 from typing import Any
 
+from sqlglot import exp
 from sqlmesh.core.config import Config
 from sqlmesh.core.config.connection import BaseDuckDBConnectionConfig, ConnectionConfig
 from sqlmesh.core.engine_adapter.base import EngineAdapter
@@ -260,3 +261,19 @@ _CANCELLERS: dict[str, Callable[[Any, Any], None]] = {
     "mysql": _mysql,
     "snowflake": _snowflake,
 }
+
+
+relies_on(EngineAdapter, "_get_source_queries")
+
+
+def as_queries(
+    adapter: EngineAdapter, query_or_df: Any, columns: dict[str, exp.DataType], table: exp.Table
+) -> Iterator[Any]:
+    """Yields a model's rows as the queries from which SQLMesh would insert them."""
+    if isinstance(query_or_df, exp.Query):
+        yield query_or_df
+    elif getattr(query_or_df, "empty", None) is not True:
+        given = {name: kind for name, kind in columns.items() if name in query_or_df.columns}
+        for source in adapter._get_source_queries(query_or_df, given or columns, table):
+            with source as query:
+                yield query

@@ -83,8 +83,24 @@ def _steer(strategy: Any, write: Write) -> None:
 
     def redirected(method: Any, table_name: str, *args: Any, **kwargs: Any) -> None:
         write.begin()
+        write.has_result = True
         table: exp.Table | None = write.staging_table()
         method(strategy, table.sql(identify=True) if table else table_name, *args, **kwargs)
+
+    def insert(*args: Any, **kwargs: Any) -> None:
+        if not write.guard:
+            return redirected(kind.insert, *args, **kwargs)
+        write.begin()
+        given = kwargs["query_or_df"]
+        for start, end in write.guard.to_replace(given, (kwargs["start"], kwargs["end"])):
+            rows = given.copy() if isinstance(given, exp.Query) else given
+            redirected(kind.insert, **{**kwargs, "query_or_df": rows, "start": start, "end": end})
+        return None
+
+    def append(*args: Any, **kwargs: Any) -> None:
+        if write.guard:
+            write.guard.before_append(kwargs["query_or_df"])
+        redirected(kind.append, *args, **kwargs)
 
     def run_pre_statements(snapshot: Snapshot, render_kwargs: Any) -> None:
         is_inside = render_kwargs["inside_transaction"]
@@ -102,8 +118,8 @@ def _steer(strategy: Any, write: Write) -> None:
 
     vars(strategy).update(
         create=create,
-        insert=partial(redirected, kind.insert),
-        append=partial(redirected, kind.append),
+        insert=insert,
+        append=append,
         run_pre_statements=run_pre_statements,
         run_post_statements=run_post_statements,
     )

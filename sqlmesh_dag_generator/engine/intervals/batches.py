@@ -19,13 +19,14 @@ from sqlmesh_dag_generator.engine.internals.scheduler import FilteringScheduler,
 from sqlmesh_dag_generator.engine.internals.strategy import SteeredScheduler, SteeredState
 from sqlmesh_dag_generator.engine.intervals.invalidation import Invalidator
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner, has_blocking_audits
+from sqlmesh_dag_generator.engine.kinds import filters_on_start, is_append, is_rebuilt_whole
 from sqlmesh_dag_generator.engine.observe.console import explain_failures
 from sqlmesh_dag_generator.engine.records import Records, Row
 from sqlmesh_dag_generator.engine.records.announcements import load_rows
 from sqlmesh_dag_generator.engine.records.execution_time import ExecutionTime
-from sqlmesh_dag_generator.engine.records.marks import add_marks, is_rebuilt_whole
+from sqlmesh_dag_generator.engine.records.marks import Cause, add_marks, marked
 from sqlmesh_dag_generator.engine.session.context import Session
-from sqlmesh_dag_generator.engine.writes.batch import Batch, Rejected
+from sqlmesh_dag_generator.engine.writes.batch import Batch, Rejected, Reloading
 from sqlmesh_dag_generator.engine.writes.ledger import Ledger
 from sqlmesh_dag_generator.engine.writes.method import Method, Shape, shape_of
 from sqlmesh_dag_generator.engine.writes.tables import Target
@@ -47,6 +48,9 @@ class Tally:
     audits: list[tuple[str, int]] = field(default_factory=list)
     #: The blocking audits that rejected a batch.
     rejected_by: list[str] = field(default_factory=list)
+    #: The batches that wrote no row, and the reloaded intervals that kept theirs for that reason.
+    empty: list[Span] = field(default_factory=list)
+    kept: list[Span] = field(default_factory=list)
 
     def audit_summary(self) -> dict[str, AuditResult]:
         totals: dict[str, int] = {}
@@ -123,6 +127,9 @@ class BatchScheduler(SteeredScheduler, FilteringScheduler):
     def with_record(self, snapshot: Snapshot, loaded: list[Span], timestamp: int) -> None:
         """Called in the transaction that records a batch."""
 
+    def reloading(self, batch: Span) -> Reloading:
+        return Reloading()
+
     def _companion(self, snapshot: Snapshot, loaded: list[Span]) -> Callable[[int], None]:
         marks = self.marks_after(snapshot, loaded)
 
@@ -148,6 +155,12 @@ class BatchScheduler(SteeredScheduler, FilteringScheduler):
         tally, table = self.tallies[snapshot.name], self._tables[snapshot.name]
         spans = [*table.implied, (start, end)]
         has = snapshot.intervals if table.ledger.target.is_deployable else snapshot.dev_intervals
+        key = SnapshotIdBatch(snapshot_id=snapshot.snapshot_id, batch_id=kwargs["batch_index"])
+
+        def count_rows() -> int | None:
+            tracked = self.snapshot_evaluator.execution_tracker.get_execution_context(key)
+            return tracked.stats.total_rows_processed if tracked else None
+
         batch = Batch(
             table.ledger,
             spans,
@@ -155,6 +168,8 @@ class BatchScheduler(SteeredScheduler, FilteringScheduler):
             self._transactional_dialect(snapshot),
             exists=bool(kwargs["target_table_exists"]),
             is_first_insert=not has and kwargs["batch_index"] == 0,
+            reloading=self.reloading((start, end)),
+            count_rows=count_rows,
         )
         if _is_marked_ahead(snapshot):
             table.ledger.mark(spans)
@@ -174,10 +189,9 @@ class BatchScheduler(SteeredScheduler, FilteringScheduler):
 
         tally.intervals += spans
         tally.audits += [(r.audit.name, int(r.count or 0)) for r in results if not r.skipped]
-        key = SnapshotIdBatch(snapshot_id=snapshot.snapshot_id, batch_id=kwargs["batch_index"])
-        tracked = self.snapshot_evaluator.execution_tracker.get_execution_context(key)
-        if tracked and tracked.stats.total_rows_processed is not None:
-            tally.rows.append(tracked.stats.total_rows_processed)
+        tally.rows += [] if batch.rows is None else [batch.rows]
+        tally.empty += spans if batch.is_empty else []
+        tally.kept += batch.write.guard.kept if batch.write.guard else []
         return results
 
     def _transactional_dialect(self, snapshot: Snapshot) -> str | None:
@@ -198,7 +212,10 @@ def _is_marked_ahead(snapshot: Snapshot) -> bool:
 
 
 class ModelScheduler(BatchScheduler):
-    """Loads one deployed model. Its loads are announced on `channels`."""
+    """Loads one deployed model. Its loads are announced on `channels`.
+
+    `ingest_tick` is as in the request `Load`.
+    """
 
     def __init__(
         self,
@@ -208,6 +225,7 @@ class ModelScheduler(BatchScheduler):
         slot: Slot,
         execution_time: ExecutionTime,
         channels: Iterable[str],
+        ingest_tick: Span | None,
     ) -> None:
         deployment = planner.deployment
         family = [snapshot, *deployment.read(deployment.parents(snapshot.name))]
@@ -219,7 +237,11 @@ class ModelScheduler(BatchScheduler):
         self._deployment, self._snapshot, self._slot = deployment, snapshot, slot
         self._execution_time, self._channels = execution_time, channels
         self._stoppable = session.stop.inherited()
+        self._calendar, self._ingest_tick = planner.calendar, ingest_tick
         self._must_reach = planner.calendar.must_reach(snapshot)
+        #: The time that this load writes again although nobody has asked for that.
+        self._automatic: list[Span] = []
+        self._replay: list[Span] = []
         table, is_deployable = deployment.table(snapshot), deployment.deployability.is_deployable
         written = table.written if is_deployable(snapshot) else table.dev_written
         self.ledger = self.open_table(snapshot, deployment.deployability, table.rows, written)
@@ -227,6 +249,15 @@ class ModelScheduler(BatchScheduler):
     def load(self, intervals: list[Span], tally: Tally) -> None:
         snapshot, deployment, stop = self._snapshot, self._deployment, self._session.stop
         self.tallies[snapshot.name] = tally
+        written, restated = (
+            self._calendar.written(snapshot),
+            marked(deployment.marks(snapshot), Cause.RESTATE),
+        )
+        is_rebuilt = bool(restated) and snapshot.depends_on_past
+        if times.intersect(self._calendar.changed(snapshot), intervals) and not is_rebuilt:
+            self._automatic = times.subtract(times.intersect(intervals, written), restated)
+            # With none, SQLMesh would take this for a first insert, and replace the whole table.
+            snapshot.intervals = snapshot.intervals or written
         try:
             # `Scheduler.run` would only return FAILURE, and throw the exceptions away.
             errors, _ = self.run_merged_intervals(
@@ -252,10 +283,27 @@ class ModelScheduler(BatchScheduler):
         if own and last and own[-1][1] < last[1]:
             # A signal holds the rest back.
             own.clear()
+        snapshot = self._snapshot
+        if self._ingest_tick and is_append(snapshot) and filters_on_start(snapshot):
+            # A tick for which it writes nothing can then be loaded once its ingest has run.
+            by_tick = partial(self._calendar.by_tick, snapshot, tick=self._ingest_tick)
+            own[:] = [part for batch in own for part in by_tick(batch)]
+        elif self._automatic and snapshot.is_incremental_by_unique_key:
+            replay = [batch for batch in own if batch[0] < self._automatic[-1][1]]
+            if len(replay) > 1:
+                self._replay, own[: len(replay)] = replay, [(replay[0][0], replay[-1][1])]
         if len(own) < 2:
             # The batch then runs on this thread, which has its connections open.
             self.max_workers = 1
         return batches
+
+    def reloading(self, batch: Span) -> Reloading:
+        if self._replay and batch[0] == self._replay[0][0]:
+            return Reloading(steps=self._replay)
+        if not self._snapshot.is_incremental_by_time_range:
+            return Reloading()
+        again = times.intersect([batch], self._automatic)
+        return Reloading(guarded=list(self._calendar.each_interval(self._snapshot, again)))
 
     def before_signals(self, snapshot: Snapshot, intervals: list[Span], context: Any) -> list[Span]:
         # Signals see what they would in `sqlmesh run`: every model, and the parents' new data,

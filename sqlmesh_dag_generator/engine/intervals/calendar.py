@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from sqlmesh.core.snapshot import Snapshot
@@ -15,10 +16,15 @@ from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.intervals.policy import Order, with_lookback
-from sqlmesh_dag_generator.engine.records.marks import Cause, is_rebuilt_whole, marked
+from sqlmesh_dag_generator.engine.kinds import follows_input, is_append, is_rebuilt_whole
+from sqlmesh_dag_generator.engine.records.marks import Cause, marked, marked_by
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.messages import ModelState, StateUpdate
 from sqlmesh_dag_generator.protocol.requests import Window
+
+#: Without a limit, each run of a long backfill could reload all the time after it.
+_REACH = 31 * times.DAY
+_MOST_TICKS = 31
 
 
 class Calendar:
@@ -44,6 +50,11 @@ class Calendar:
         spans = times.subtract(self.written(snapshot), self.recorded(snapshot))
         return times.merge([*spans, *marked(self.deployment.marks(snapshot), Cause.RESTATE)])
 
+    def changed(self, snapshot: Snapshot) -> list[Span]:
+        """The time that the model has, and whose input has changed since."""
+        marks = self.deployment.marks(snapshot)
+        return times.intersect(marked(marks, Cause.INPUT), self.written(snapshot)) if marks else []
+
     def must_reach(self, snapshot: Snapshot) -> Span | None:
         """The interval that a load must not stop short of, or the table would lose time."""
         if not is_rebuilt_whole(snapshot) and self.written(snapshot) == self.recorded(snapshot):
@@ -52,6 +63,9 @@ class Calendar:
         if not last or is_rebuilt_whole(snapshot):
             return last
         is_replayed = not times.covered((last[0], last[0] + 1), self.recorded(snapshot))
+        if is_append(snapshot) and self.changed(snapshot):
+            # Only time for which it wrote nothing is pending, unless it is being restated.
+            is_replayed &= bool(marked(self.deployment.marks(snapshot), Cause.RESTATE))
         return last if is_replayed and snapshot.depends_on_past else None
 
     def first_moment(self, snapshot: Snapshot) -> int:
@@ -115,11 +129,34 @@ class Calendar:
 
     def came_due(self, snapshot: Snapshot) -> Span:
         """What the model's cron made due within the window. With no start, its latest period."""
-        start, end = (
-            moment and self._floor(snapshot, to_timestamp(snapshot.node.cron_floor(moment)))
-            for moment in (self.window.start, self.window.end)
-        )
-        return start or self.latest(snapshot), end or 0
+        start, end = self.window.start, self.window.end
+        first = self._due_through(snapshot, start) if start else self.latest(snapshot)
+        return first, self._due_through(snapshot, end)
+
+    def own_time(self, snapshot: Snapshot) -> Span:
+        """What came due since the tick before this run, and at least the model's latest period."""
+        since = [self._due_through(snapshot, self.window.since)] if self.window.since else []
+        return min([self.latest(snapshot), *since]), self.window.end
+
+    def by_tick(self, snapshot: Snapshot, span: Span, tick: Span) -> list[Span]:
+        """Splits `span` as runs of that length would have loaded it, up to a limit."""
+        step, parts, end = tick[1] - tick[0], list[Span](), span[1]
+        while end > span[0]:
+            before = tick[1] + (self.due_at(snapshot, (0, end)) - 1 - tick[1]) // step * step
+            start = self._due_through(snapshot, before) if len(parts) < _MOST_TICKS else 0
+            parts.append((max(start, span[0]), end))
+            end = start
+        return parts[::-1]
+
+    def each_interval(self, snapshot: Snapshot, spans: Iterable[Span]) -> Iterator[Span]:
+        for start, end in spans:
+            while start < end:
+                interval = self.interval_at(snapshot, start)
+                yield interval[0], min(interval[1], end)
+                start = interval[1]
+
+    def _due_through(self, snapshot: Snapshot, moment: int) -> int:
+        return self._floor(snapshot, to_timestamp(snapshot.node.cron_floor(moment)))
 
     def fitted(self, snapshot: Snapshot, span: Span) -> Span:
         """Widened to whole intervals of the model, and cut off at its start."""
@@ -138,6 +175,20 @@ class Calendar:
 
     def missing(self, snapshot: Snapshot) -> list[Span]:
         """What `sqlmesh run` would have found missing at the window's end, and what is pending."""
+        due, promised = self._due(snapshot), self._promised(snapshot)
+        return sorted({*due, *promised}) if promised else due
+
+    def _promised(self, snapshot: Snapshot) -> list[Span]:
+        """What this run has made due again. It loads that even past its window, up to a limit."""
+        marks, window = self.deployment.marks(snapshot), self.window
+        spans = marks and window.run and marked_by(marks, window.run, Cause.INPUT, Cause.RESTATE)
+        if not (spans and follows_input(snapshot)):
+            return []
+        stale = times.intersect(spans, self.stale(snapshot))
+        each = self.each_interval(snapshot, stale)
+        return list(takewhile(lambda interval: interval[0] < window.end + _REACH, each))
+
+    def _due(self, snapshot: Snapshot) -> list[Span]:
         node, window, recorded = snapshot.node, self.window, self.recorded(snapshot)
         start, end, as_of = self.first_moment(snapshot), window.end, window.chosen_at or window.end
         if not is_rebuilt_whole(snapshot) and (last := self.must_reach(snapshot)) and last[1] > end:

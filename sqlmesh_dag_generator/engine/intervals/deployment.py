@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from graphlib import TopologicalSorter
 from typing import Any
 
 from sqlmesh.core.snapshot import (
@@ -30,7 +31,6 @@ from sqlmesh_dag_generator.engine.records.marks import (
     marked,
     pending_time,
     table_key,
-    widened,
 )
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import NotDeployed, RunError
@@ -157,6 +157,12 @@ class Deployment(Mapping[str, Snapshot]):
     def readers(self, name: str) -> list[str]:
         """The models that have this one among their `inputs`."""
         return self._through_views(name, lambda parent: self.children.get(parent, []))
+
+    def downstream(self, tops: Collection[str]) -> list[Snapshot]:
+        """Returns these models and all that lie downstream, parents first."""
+        below = reach(tops, self.children)
+        parents = {name: self.parents(name) for name in sorted(below)}
+        return self.read(n for n in TopologicalSorter(parents).static_order() if n in below)
 
     def _through_views(self, name: str, step: Callable[[str], list[str]]) -> list[str]:
         found = dict.fromkeys(step(name))
@@ -285,8 +291,7 @@ def _take_pending_out(snapshot: Snapshot, rows: list[Row]) -> None:
     """Beside our marks there are SQLMesh's own, which `sqlmesh run` makes."""
 
     def pending(written: list[Span], key: str, native: list[Span]) -> list[Span]:
-        ours = pending_time(snapshot, written, [row for row in rows if row.holder == key])
-        return widened(snapshot, written, times.merge([*ours, *native]))
+        return pending_time(snapshot, written, [row for row in rows if row.holder == key], native)
 
     native = [] if snapshot.disable_restatement else snapshot.pending_restatement_intervals
     spans = pending(snapshot.intervals, table_key(snapshot), native)

@@ -5,24 +5,31 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Mapping
+from typing import cast
 
+from sqlmesh.core.plan.common import identify_restatement_intervals_across_snapshot_versions
 from sqlmesh.core.snapshot import Snapshot
 
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import listed
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.calendar import Calendar, send_invalidated
-from sqlmesh_dag_generator.engine.intervals.deployment import display_name
+from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.intervals.policy import GapAction
+from sqlmesh_dag_generator.engine.kinds import (
+    Reload,
+    follows_input,
+    has_rows,
+    is_sliced,
+    reload_of,
+)
 from sqlmesh_dag_generator.engine.records import Row
+from sqlmesh_dag_generator.engine.records.claims import ClaimReader
 from sqlmesh_dag_generator.engine.records.marks import (
     Cause,
-    follows_input,
-    is_sliced,
     mark,
     marked,
-    must_wait_for_input,
     other_versions,
     table_key,
 )
@@ -34,15 +41,38 @@ log = logging.getLogger(__name__)
 Spans = Mapping[Snapshot, list[Span]]
 
 
-def marks_for(session: Session, calendar: Calendar, spans: Spans, cause: Cause) -> list[Row]:
+def marks_for(
+    session: Session, calendar: Calendar, spans: Spans, cause: Cause, why: str = "", run: str = ""
+) -> list[Row]:
     """Also marks the other versions, or a deploy or a rollback would bring old rows back."""
     is_deployable = calendar.deployment.deployability.is_deployable
-    rows = [mark(s.name, table_key(s, is_deployable(s)), cause, own) for s, own in spans.items()]
+    tables = [(s.name, table_key(s, is_deployable(s))) for s in spans]
     if spans and session.environment == "prod":
-        by_name = {snapshot.name: own for snapshot, own in spans.items()}
-        others = sorted(other_versions(session.state, spans))
-        rows += [mark(name, version, cause, by_name[name]) for name, version in others]
-    return rows
+        tables += sorted(other_versions(session.state, spans))
+    by_name = {snapshot.name: own for snapshot, own in spans.items()}
+    return [mark(name, key, cause, by_name[name], why, run) for name, key in tables]
+
+
+def had(calendar: Calendar, snapshot: Snapshot) -> list[Span]:
+    """With a batch that is in progress, which may have read its input before that changed."""
+    in_progress = marked(calendar.deployment.marks(snapshot), Cause.LOAD)
+    return times.merge([*calendar.written(snapshot), *in_progress])
+
+
+def invalidate_other_versions(session: Session, prod: Deployment, spans: dict[str, Span]) -> None:
+    """As SQLMesh does it, so that a plan loads that time before it deploys such a version."""
+    if len(session.state.get_environments_summary()) < 2:
+        return
+    found = identify_restatement_intervals_across_snapshot_versions(
+        session.state,
+        spans,
+        {each.name for each in prod.downstream(spans) if each.disable_restatement},
+        # It asks them only for their versions.
+        {each.snapshot_id: cast(Snapshot, each) for each in prod.environment.snapshots},
+    )
+    if found:
+        removed = [(each.snapshot, each.interval) for each in found.values()]
+        session.state.remove_intervals(removed, remove_shared_versions=True)
 
 
 class Invalidator:
@@ -68,7 +98,8 @@ class Invalidator:
                 and (own := [span for span in wanted if span[0] < span[1]])
             }
             self._tell(written, spans)
-            return marks_for(self._session, self._calendar, spans, Cause.INPUT)
+            why = f"its upstream {display_name(written)} was loaded after it"
+            return marks_for(self._session, self._calendar, spans, Cause.INPUT, why)
 
     def _made_stale(self, snapshot: Snapshot, loaded: list[Span]) -> Spans:
         recorded, written = self._calendar.recorded(snapshot), self._calendar.written(snapshot)
@@ -84,16 +115,11 @@ class Invalidator:
         # A reader with a finer cron has loaded this time before the model had it.
         new = times.subtract(filled, written) if is_sliced(snapshot) else []
         if new and self._deployment.has_reader_past(snapshot.name, new[0][0]):
+            claims = ClaimReader(self._session.records)
             for reader, own in self._built_on(snapshot, (new[0][0], new[-1][1])).items():
-                ahead = times.intersect(own, self._had(reader))
-                found[reader] = [*found.get(reader, ()), *ahead]
-                early = times.intersect(new, self._calendar.written(reader))
-                if early and must_wait_for_input(reader):
-                    log.warning(
-                        "%s was loaded for %s before %s had that time, and cannot load it again "
-                        "by itself. If it lacks rows, restate it.",
-                        *(display_name(reader), times.describe(early), display_name(snapshot)),
-                    )
+                if not claims.keeps(reader.name):
+                    ahead = times.intersect(own, had(self._calendar, reader))
+                    found[reader] = [*found.get(reader, ()), *ahead]
         return found
 
     def _left_behind(self, snapshot: Snapshot, filled: list[Span]) -> dict[Snapshot, list[Span]]:
@@ -134,23 +160,21 @@ class Invalidator:
         self._deployment.refresh(readers)
         spans = {}
         for reader in readers:
-            if (had := self._had(reader)) and follows_input(reader):
-                onward = span[0], max(span[1], had[-1][1])
+            if (has := had(self._calendar, reader)) and follows_input(reader):
+                onward = span[0], max(span[1], has[-1][1])
                 spans[reader] = [self._calendar.fitted(reader, onward)]
             else:
-                spans[reader] = self._would_leave(reader, span)
+                # Its own task loads what it can of the time that it has, and warns of the rest.
+                early = times.intersect([self._calendar.fitted(reader, span)], has)
+                spans[reader] = [*self._would_leave(reader, span), *early * has_rows(reader)]
         return spans
-
-    def _had(self, reader: Snapshot) -> list[Span]:
-        """With a batch that is in progress, which may have read its parent before the commit."""
-        in_progress = marked(self._deployment.marks(reader), Cause.LOAD)
-        return times.merge([*self._calendar.written(reader), *in_progress])
 
     def _tell(self, cause: Snapshot, spans: Spans) -> None:
         new = {
             reader: fresh
             for reader, own in spans.items()
             if (fresh := times.subtract(own, reader.pending_restatement_intervals))
+            and reload_of(reader) is not Reload.NEVER
         }
         if new:
             send_invalidated(self._session, self._calendar, new)

@@ -21,9 +21,11 @@ from sqlmesh_dag_generator.engine.intervals.deployment import (
     is_only_audited,
 )
 from sqlmesh_dag_generator.engine.intervals.executor import Job
+from sqlmesh_dag_generator.engine.intervals.new_input import may_be_stale, take_in
 from sqlmesh_dag_generator.engine.intervals.outcomes import ModelLoad
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.intervals.policy import GapAction
+from sqlmesh_dag_generator.engine.intervals.reloads import Reloads
 from sqlmesh_dag_generator.engine.records import Kind
 from sqlmesh_dag_generator.engine.records.claims import ClaimReader
 from sqlmesh_dag_generator.engine.records.execution_time import ExecutionTime, clock
@@ -109,10 +111,14 @@ class Loader:
     def _load(self, job: Job, name: str, needed: Sequence[Span]) -> ModelLoad:
         snapshot, *inputs = self.deployment.read([name, *self.deployment.inputs(name)])
         load = ModelLoad(snapshot, self._tallies[name, snapshot.version])
-        if not (wanted := self._wanted(snapshot, needed)):
+        calendar, wanted = self.planner.calendar, self._wanted(snapshot, needed)
+        new = self._request.new_input.get(name) if name == self._name else None
+        if not (
+            wanted or calendar.changed(snapshot) or (new and may_be_stale(calendar, snapshot, new))
+        ):
             self._send_state(load)
             return load
-        if self._request.exactly is None and not self._request.older_gaps_only:
+        if wanted and self._request.exactly is None and not self._request.older_gaps_only:
             # Before the model's own lock: a task that holds one lock at a time cannot deadlock.
             self._fill(job, snapshot, inputs, tuple(self.planner.needs(snapshot, wanted, needed)))
 
@@ -122,6 +128,13 @@ class Loader:
             self.deployment.refresh([snapshot, *inputs])
             if any(row.kind is Kind.WRITE for row in self.deployment.marks(snapshot)):
                 self._settle(job, load, inputs)
+            if new and take_in(self._session, calendar, snapshot, new):
+                self.deployment.refresh([snapshot])
+            if (
+                self._request.exactly is None
+                and Reloads(self._session, calendar, snapshot).give_up_unsafe()
+            ):
+                self.deployment.refresh([snapshot])
             load.split = self.planner.split_by_upstream(snapshot, self._wanted(snapshot, needed))
             if load.split.can_wait:
                 load.awaited_dags = self._awaited_dags(snapshot, load.split.held)
@@ -139,6 +152,9 @@ class Loader:
 
     def _run(self, job: Job, load: ModelLoad, inputs: list[Snapshot]) -> None:
         session, snapshot, ready = self._session, load.snapshot, load.split.ready
+        reloads = Reloads(session, self.planner.calendar, snapshot)
+        written = self.planner.calendar.written(snapshot)
+        reloads.say_why(ready)
         log.info(
             "%s %s of %s: %s (UTC).",
             "Auditing" if is_only_audited(snapshot) else "Loading",
@@ -148,6 +164,7 @@ class Loader:
             self._scheduler(job, snapshot, inputs).load(ready, load.tally)
         finally:
             if not session.stop.requested:
+                reloads.warn_of_empty_time(load.tally, written, self._request.ingest_tick)
                 self.deployment.refresh([snapshot])
 
     def _settle(self, job: Job, load: ModelLoad, inputs: list[Snapshot]) -> None:
@@ -164,7 +181,8 @@ class Loader:
         session, earliest = self._session, self._shared.earliest_time(self._name)
         moment = ExecutionTime(session.records, self._policy.run, earliest, [snapshot, *inputs])
         channels = self._shared.claims.channels(snapshot.name, self._policy.channels)
-        return ModelScheduler(session, self.planner, snapshot, job.slot, moment, channels)
+        tick = self._request.ingest_tick
+        return ModelScheduler(session, self.planner, snapshot, job.slot, moment, channels, tick)
 
     def _send_state(self, load: ModelLoad, seconds: float = 0, error: str | None = None) -> None:
         snapshot, name = load.snapshot, load.snapshot.name

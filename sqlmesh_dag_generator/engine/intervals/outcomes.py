@@ -87,8 +87,10 @@ class ModelLoad:
                 reason, summary, model=snapshot.name, cron=snapshot.node.cron
             )
         if held:
+            lacking = times.subtract(self.split.wanted, self.tally.intervals)
             result = replace(
                 result,
+                lacks_window=times.overlaps(calendar.own_time(snapshot), lacking),
                 held_by=held[0],
                 why_held=held[1],
                 can_wait=held[0] is Reason.WAITING_ON_SIGNAL or self.split.can_wait,

@@ -24,14 +24,9 @@ from sqlmesh_dag_generator.engine.intervals.policy import (
     ReadyIntervals,
     Upstream,
 )
+from sqlmesh_dag_generator.engine.kinds import follows_input, is_sliced, must_wait_for_input
 from sqlmesh_dag_generator.engine.observe.scope import observer_scope
-from sqlmesh_dag_generator.engine.records.marks import (
-    Cause,
-    follows_input,
-    is_sliced,
-    marked,
-    must_wait_for_input,
-)
+from sqlmesh_dag_generator.engine.records.marks import Cause, marked
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.requests import Window
 

@@ -21,6 +21,7 @@ from sqlmesh_dag_generator.protocol.messages import (
     ModelLog,
     Open,
     Send,
+    Warned,
     ending,
     new_id,
     resource_id,
@@ -292,6 +293,8 @@ def attributing(recorder: Recorder) -> Iterator[None]:
     def send(message: Message) -> None:
         if isinstance(message, EngineEvent):
             message = replace(message, model=_model.get())
+        elif isinstance(message, Warned):
+            message = replace(message, found_for=_model.get())
         # On a thread of the task, the views write their own log records in this very call.
         with for_model(None):
             plain(message)

@@ -98,10 +98,12 @@ class _PlanScheduler(BatchScheduler):
     def marks_after(self, snapshot: Snapshot, loaded: Spans) -> list[Row]:
         marks = super().marks_after(snapshot, loaded)
         if snapshot.name in self.policy.provisional and not snapshot.disable_restatement:
-            marks.append(mark(snapshot.name, table_key(snapshot), Cause.RESTATE, loaded))
+            why = "a deploy built it from a new source, ahead of that source's ingest"
+            marks.append(mark(snapshot.name, table_key(snapshot), Cause.RESTATE, loaded, why))
         start = self.policy.stale_from.get(snapshot.name, sys.maxsize)
         if stale := times.intersect(loaded, [(start, sys.maxsize)]):
-            marks.append(mark(snapshot.name, table_key(snapshot), Cause.INPUT, stale))
+            why = "a deploy built it while its upstream was due again"
+            marks.append(mark(snapshot.name, table_key(snapshot), Cause.INPUT, stale, why))
         return marks
 
 

@@ -18,10 +18,7 @@ from sqlmesh_dag_generator.engine.intervals.planner import (
     has_blocking_audits,
     unless_ended,
 )
-from sqlmesh_dag_generator.engine.records.marks import (
-    follows_input,
-    is_rebuilt_whole,
-)
+from sqlmesh_dag_generator.engine.kinds import follows_input, is_rebuilt_whole, must_wait_for_input
 from sqlmesh_dag_generator.graph.model import inverted, reach
 
 
@@ -35,12 +32,14 @@ class PlanPolicy:
         self,
         plan: Plan,
         gated: Iterable[str],
+        fed: Iterable[str],
         live: LoadPlanner | None,
         strict: bool,
         pending: Mapping[str, int],
     ) -> None:
         """With `live`, which knows what is deployed, no model is built over rejected rows.
 
+        `fed` has the models whose input may be incomplete, although no task stands in the way.
         `pending` has the deployed tables that are due to load time again, and from when.
         """
         diff = plan.context_diff
@@ -67,6 +66,9 @@ class PlanPolicy:
                 self._ends[name] = min(start, self._ends.get(name, start))
                 if name in old and _end_of(old[name]) > max(start, _end_of(new[name])):
                     self.on_pending_time[name] = parent
+        for name in (reach(fed, children) & loaded) - old.keys():
+            if must_wait_for_input(new[name]):
+                self._ends[name] = 0
         _stop_at_parents(plan, self._ends, strict)
         #: The changed models that would be rebuilt over rejected rows, each with their holder.
         self.on_rejected_rows: dict[str, str] = {}

@@ -59,8 +59,12 @@ class Kind(str, Enum):
     REJECTED = "rejected"
     #: The model's own code does not fit in a transaction.
     NO_TRANSACTION = "no_transaction"
-    #: A cleared task has marked its window, so its retries must not.
-    CLEAR = "clear"
+    #: The new input that a table has taken in, so that no retry takes it in again.
+    INPUT = "input"
+    #: Time for which an append wrote no rows.
+    EMPTY = "empty"
+    #: How many rows had lately arrived in a source when it was last searched for late ones.
+    ARRIVALS = "arrivals"
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,10 @@ class ClaimReader:
         self.read([name])
         return self._claims[name]
 
+    def keeps(self, name: str) -> bool:
+        """Whether each of the model's tasks has `on_clear: keep`."""
+        return bool(self.of(name)) and all(claim.keeps for _, claim in self.of(name))
+
     def gates(self, names: Iterable[str]) -> list[tuple[str, list[str]]]:
         """Returns each DAG that has one of these behind a user's task, with its readers there."""
         return [

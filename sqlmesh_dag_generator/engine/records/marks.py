@@ -16,17 +16,18 @@ from sqlmesh.core.snapshot import Snapshot
 
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.times import Span
+from sqlmesh_dag_generator.engine.kinds import Reload, is_rebuilt_whole, reload_of
 from sqlmesh_dag_generator.engine.records import Kind, Records, Row
 
 #: The rows about a table. They last until the janitor finds that its version is gone.
-TABLE_KINDS = (Kind.MARK, Kind.WRITE, Kind.REJECTED, Kind.NO_TRANSACTION)
+TABLE_KINDS = (Kind.MARK, Kind.WRITE, Kind.REJECTED, Kind.NO_TRANSACTION, Kind.INPUT, Kind.EMPTY)
 _NEVER = 2**53
 
 
 class Cause(str, Enum):
     #: A batch for this time has begun, and has not been recorded.
     LOAD = "load"
-    #: A parent has got this time late.
+    #: Its input has changed for this time. Such a reload never replaces rows with none.
     INPUT = "input"
     #: A person, or the model's `auto_restatement_cron`, has asked for it.
     RESTATE = "restate"
@@ -41,8 +42,12 @@ def table_row(kind: Kind, name: str, key: str, **payload: Any) -> Row:
     return Row(kind, name, key, payload, _NEVER)
 
 
-def mark(name: str, key: str, cause: Cause, spans: Iterable[Span]) -> Row:
-    return table_row(Kind.MARK, name, key, cause=cause.value, spans=times.merge(spans))
+def mark(
+    name: str, key: str, cause: Cause, spans: Iterable[Span], why: str = "", run: str = ""
+) -> Row:
+    """`why` is for the log. The tasks of `run` load the time even if it lies past their window."""
+    more = {field: value for field, value in (("why", why), ("run", run)) if value}
+    return table_row(Kind.MARK, name, key, cause=cause.value, spans=times.merge(spans), **more)
 
 
 def spans_of(row: Row, key: str = "spans") -> list[Span]:
@@ -52,6 +57,10 @@ def spans_of(row: Row, key: str = "spans") -> list[Span]:
 def marked(rows: Iterable[Row], *causes: Cause) -> list[Span]:
     own = (row for row in rows if row.kind is Kind.MARK and row.payload["cause"] in causes)
     return times.merge(span for row in own for span in spans_of(row))
+
+
+def marked_by(rows: Iterable[Row], run: str, *causes: Cause) -> list[Span]:
+    return marked((row for row in rows if row.payload.get("run") == run), *causes)
 
 
 def add_marks(records: Records, new: list[Row]) -> None:
@@ -91,43 +100,24 @@ def other_versions(state: Any, deployed: Iterable[Snapshot]) -> set[tuple[str, s
     return {(each.name, each.version) for each in found} - own
 
 
-def is_rebuilt_whole(snapshot: Snapshot) -> bool:
-    return snapshot.is_full or snapshot.is_view or snapshot.is_managed
-
-
-def is_sliced(snapshot: Snapshot) -> bool:
-    """Whether a load adds the rows of its own time, so that a reader of that time must have it."""
-    return snapshot.is_model and (
-        snapshot.is_incremental_by_time_range
-        or snapshot.is_incremental_by_partition
-        or snapshot.is_incremental_unmanaged
-    )
-
-
-def follows_input(snapshot: Snapshot) -> bool:
-    """Whether time that it has is loaded again when a parent gets that time late."""
-    if not snapshot.is_model or snapshot.disable_restatement:
-        return False
-    return is_rebuilt_whole(snapshot) or not snapshot.depends_on_past
-
-
-def must_wait_for_input(snapshot: Snapshot) -> bool:
-    """Whether it must not pass a coarser parent, since it could not load that time again."""
-    return snapshot.is_model and not (snapshot.is_symbolic or follows_input(snapshot))
-
-
-def pending_time(snapshot: Snapshot, written: list[Span], rows: list[Row]) -> list[Span]:
-    """What these marks mean for a table that has the `written` time."""
+def pending_time(
+    snapshot: Snapshot, written: list[Span], rows: list[Row], native: Iterable[Span] = ()
+) -> list[Span]:
+    """What these marks, and SQLMesh's own, mean for a table that has the `written` time."""
     late = marked(rows, Cause.INPUT)
-    if late and not follows_input(snapshot):
-        late = times.subtract(late, written)
-    return times.merge([*marked(rows, Cause.LOAD, Cause.RESTATE), *late])
+    if again := times.intersect(late, written):
+        if (reload := reload_of(snapshot)) is Reload.NEVER:
+            late = times.subtract(late, written)
+        elif reload is Reload.REPLAY:
+            late.append((again[0][0], written[-1][1]))
+    asked = times.merge([*marked(rows, Cause.LOAD, Cause.RESTATE), *native])
+    return times.merge([*_widened(snapshot, written, asked), *late])
 
 
-def widened(snapshot: Snapshot, written: list[Span], pending: list[Span]) -> list[Span]:
+def _widened(snapshot: Snapshot, written: list[Span], pending: list[Span]) -> list[Span]:
     """A model whose rows depend on order reloads all that follows, and some reload all history."""
     again = times.intersect(pending, written)
     if not again or is_rebuilt_whole(snapshot) or not snapshot.depends_on_past:
         return pending
     start = (written if snapshot.full_history_restatement_only else again)[0][0]
-    return times.merge([*pending, (start, written[-1][1])])
+    return [*pending, (start, written[-1][1])]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from sqlmesh.utils.errors import AuditError, NodeAuditsErrors
@@ -13,8 +14,11 @@ from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import counted, unquoted
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.internals.strategy import steered_by, writing_through
+from sqlmesh_dag_generator.engine.kinds import is_append
+from sqlmesh_dag_generator.engine.observe.scope import observer_scope
 from sqlmesh_dag_generator.engine.records import Row
 from sqlmesh_dag_generator.engine.writes.direct import Write
+from sqlmesh_dag_generator.engine.writes.emptiness import EmptinessGuard
 from sqlmesh_dag_generator.engine.writes.ledger import Ledger
 from sqlmesh_dag_generator.engine.writes.method import (
     Method,
@@ -39,6 +43,16 @@ class Rejected(NodeAuditsErrors):
         self.fate, self.table = fate, table
 
 
+@dataclass(frozen=True)
+class Reloading:
+    """How a batch differs if it loads time again since its input has changed."""
+
+    #: The intervals that must keep their rows if the model gives none for them.
+    guarded: list[Span] = field(default_factory=list)
+    #: The batches of a replay, which are written in turn and published at once.
+    steps: list[Span] = field(default_factory=list)
+
+
 class Batch:
     write: Write
 
@@ -50,8 +64,17 @@ class Batch:
         dialect: str | None,
         exists: bool,
         is_first_insert: bool,
+        reloading: Reloading,
+        count_rows: Callable[[], int | None],
     ) -> None:
-        """`written` is the time that the table has. `dialect` is as for `method_for`."""
+        """`written` is the time that the table has. `dialect` is as for `method_for`.
+
+        `count_rows` tells how many rows SQLMesh has just written, if the engine says.
+        """
+        self._reloading, self._count_rows = reloading if exists else Reloading(), count_rows
+        self.rows: int | None = None
+        #: Whether it is known to have written no row.
+        self.is_empty = False
         self._ledger, self._target, self._spans = ledger, ledger.target, spans
         snapshot = self._target.snapshot
         self._shape = shape_of(snapshot, is_first_insert or not exists)
@@ -59,6 +82,9 @@ class Batch:
         self.method = self._otherwise
         if ledger.may_use_transaction:
             self.method = method_for(snapshot, self._shape, dialect, exists)
+        if self._reloading.steps:
+            self._otherwise = Method.STAGING
+            self.method = self.method if self.method is Method.TRANSACTION else Method.STAGING
         starts_over = is_first_insert and snapshot.is_incremental
         starts_over &= snapshot.full_history_restatement_only
         self._displaced = times.subtract(written, spans) if starts_over else []
@@ -88,7 +114,7 @@ class Batch:
                 fate += f" The table {table} has {counted(len(rows), 'rejected row')}."
             raise Rejected(error.errors, fate, table) from None
 
-    def write_rows(self, call: Callable[[], T]) -> T:
+    def write_rows(self, call: Callable[..., T]) -> T:
         try:
             return self._try_writing(call)
         except Exception as error:
@@ -106,9 +132,20 @@ class Batch:
 
     def commit_and_record(self) -> None:
         self.write.commit()
-        self._ledger.record(self._spans, self._displaced, self._intent)
+        self.is_empty = self._wrote_nothing()
+        self._ledger.record(self._spans, self._displaced, self._intent, self.is_empty)
 
-    def _try_writing(self, call: Callable[[], T]) -> T:
+    def _wrote_nothing(self) -> bool:
+        write, snapshot = self.write, self._target.snapshot
+        if self.rows or write.rows:
+            return False
+        if is_append(snapshot) and self._shape is Shape.REPLACE and write.has_result:
+            # Engines do not agree on the row count of a CREATE TABLE.
+            with observer_scope(None):
+                return self._target.is_empty()
+        return 0 in (self.rows, write.rows) or (snapshot.is_incremental and not write.has_result)
+
+    def _try_writing(self, call: Callable[..., T]) -> T:
         target = self._target
         if self.method is Method.TRANSACTION:
             intend = None if is_idempotent(target.snapshot) else self._intend
@@ -117,10 +154,16 @@ class Batch:
             self.write = StagedWrite(target, self._intend, self._shape)
         else:
             self.write = Write(target)
+        if self._reloading.guarded:
+            self.write.guard = EmptinessGuard(target, self._reloading.guarded)
         self._running.enter_context(self.write.running())
+        counts = []
         with writing_through(self.write):
-            result = call()
+            for step in [{"start": s, "end": e} for s, e in self._reloading.steps] or [{}]:
+                result = call(**step)
+                counts.append(self._count_rows())
             self.write.check()
+        self.rows = None if None in counts else sum(filter(None, counts))
         return result
 
     def _intend(self, facts: Mapping[str, Any]) -> None:

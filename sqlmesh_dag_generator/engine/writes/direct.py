@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from sqlglot import exp
 
+from sqlmesh_dag_generator.engine.writes.emptiness import EmptinessGuard
 from sqlmesh_dag_generator.engine.writes.tables import Target
 
 #: Notes in state, before the rows may land, how to find out whether they have.
@@ -24,6 +25,11 @@ class Write:
 
     def __init__(self, target: Target) -> None:
         self.target, self.adapter = target, target.adapter
+        self.guard: EmptinessGuard | None = None
+        #: False for a Python model that has given no DataFrame.
+        self.has_result = False
+        #: The rows of a staged append, once it is published.
+        self.rows: int | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:

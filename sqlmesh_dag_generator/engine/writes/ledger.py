@@ -12,8 +12,10 @@ from sqlglot import exp
 
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.times import Span
+from sqlmesh_dag_generator.engine.kinds import is_append
 from sqlmesh_dag_generator.engine.observe.scope import observer_scope
 from sqlmesh_dag_generator.engine.records import Kind, Records, Row
+from sqlmesh_dag_generator.engine.records.empty_time import EmptyTime
 from sqlmesh_dag_generator.engine.records.marks import (
     Cause,
     clear,
@@ -61,6 +63,8 @@ class Ledger:
         ]
         snapshot = target.snapshot
         self._recorded = [*(snapshot.intervals if target.is_deployable else snapshot.dev_intervals)]
+        notes_empty = target.is_deployable and is_append(snapshot)
+        self._empty = EmptyTime(records, snapshot, own) if notes_empty else None
         # Batches end on SQLMesh's worker threads.
         self._lock, self._keeping = threading.Lock(), threading.Lock()
 
@@ -85,10 +89,12 @@ class Ledger:
             self._records.add([row])
         return row
 
-    def record(self, spans: list[Span], displaced: list[Span], write: Row | None) -> None:
+    def record(
+        self, spans: list[Span], displaced: list[Span], write: Row | None, is_empty: bool
+    ) -> None:
         """`displaced` is the time that the table has lost, since the batch replaced all rows."""
         with self._lock:
-            self._record(spans, displaced, self._marks, write)
+            self._record(spans, displaced, self._marks, write, is_empty)
 
     def settle(self, only: list[Row] | None = None) -> list[Span]:
         """Finds out which batches that were cut off have landed, and records and returns those."""
@@ -99,7 +105,7 @@ class Ledger:
                 spans, displaced = spans_of(write), spans_of(write, "displaced")
                 if spans and self._evidence(write.payload["facts"]).has_landed():
                     known = [row for row in self._marks if row.id in write.payload["marks"]]
-                    self._record(spans, displaced, known, write)
+                    self._record(spans, displaced, known, write, is_empty=False)
                     landed += spans
                 else:
                     self._end_write(write)
@@ -131,7 +137,12 @@ class Ledger:
             self._rejected = [row, *(old for old in self._rejected if old not in replaced)]
 
     def _record(
-        self, spans: list[Span], displaced: list[Span], marks: list[Row], write: Row | None
+        self,
+        spans: list[Span],
+        displaced: list[Span],
+        marks: list[Row],
+        write: Row | None,
+        is_empty: bool,
     ) -> None:
         snapshot, is_dev = self.target.snapshot, not self.target.is_deployable
         # With no time left, the row only says that the warehouse has a table to drop.
@@ -140,6 +151,8 @@ class Ledger:
         # In this order, a store with no transactions risks a needless reload and no more.
         with self._records.transaction():
             write_companions(now)
+            if self._empty:
+                self._empty.note(spans, is_empty, now)
             for start, end in spans:
                 self._state.add_interval(snapshot, start, end, is_dev=is_dev, last_altered_ts=now)
             for span in () if is_dev else displaced:

@@ -151,7 +151,7 @@ class StagedWrite(DeferredWrite):
         if self._is_append:
             with observer_scope(None):
                 facts["rows_before"] = target.count(target.table)
-                facts["rows"] = target.count(self._staging.table)
+                facts["rows"] = self.rows = target.count(self._staging.table)
         self._is_publishing = True
         self._intend(facts)
         Staging(target, facts).publish()

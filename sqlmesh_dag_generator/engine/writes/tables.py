@@ -55,6 +55,10 @@ class Target:
         if self.adapter.SUPPORTS_GRANTS:
             self.adapter.sync_grants_config(table, {}, kind)
 
+    def is_empty(self) -> bool:
+        query = exp.select("1").from_(self.table).limit(1)
+        return not self.adapter.fetchall(query, quote_identifiers=True)
+
     def count(self, table: exp.Table) -> int:
         query = exp.select("COUNT(*)").from_(table)
         return int(self.adapter.fetchall(query, quote_identifiers=True)[0][0])

@@ -1,0 +1,267 @@
+"""With default settings, a table follows its input: ingests, asset events, clears and `reload`."""
+
+import pytest
+
+from sqlmesh_dag_generator import airflow_compat as compat
+from tests.support.ingests import APPEND, KEYED, Shop, said
+from tests.support.projects import BY_TIME, IN_WINDOW, carries
+
+CHAIN = {"m.a": carries("raw.feed"), "m.b": carries("m.a")}
+ALL = {1: 1, 2: 1, 3: 1}
+
+
+@pytest.fixture
+def shop(airflow, duck, clock):
+    return lambda models=CHAIN, **settings: Shop(airflow, duck(models), clock, **settings)
+
+
+def miss_the_second_day(shop):
+    shop.run(1).succeeded()
+    shop.failing.add(2)
+    failed = shop.run(2)
+    assert failed.state == "failed"
+    shop.run(3).succeeded()
+    return failed
+
+
+def test_an_ingest_that_is_run_again_brings_its_day_to_the_model_and_downstream(shop, mode):
+    shop = shop(**mode)
+    failed = miss_the_second_day(shop)
+    assert (shop.days("m.b"), shop.warned()) == ({1: 1, 3: 1}, [("empty", "m.a")])
+
+    shop.rerun(failed).succeeded()
+
+    assert shop.days("m.a") == shop.days("m.b") == ALL
+    assert "2026-03-03 00:00 of m.a, since slow_ingest ran after it was" in failed.log("m_a")
+    assert "of m.b, since its upstream m.a is reloaded: slow_ingest ran" in failed.log("m_b")
+    assert not shop.warned()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mode", "engine"), [("together", "duck"), ("per_model", "no_transactions")]
+)
+def test_each_kind_reloads_or_else_keeps_its_rows_and_warns(shop, mode, engine, request):
+    request.getfixturevalue(engine)
+    rolling = (
+        "SELECT s.ts::TIMESTAMP AS ts, (SELECT COUNT(*) FROM m.a AS p WHERE p.ts BETWEEN "
+        f"s.ts - INTERVAL 24 HOUR AND s.ts - INTERVAL 24 HOUR)::INT AS v FROM m.a AS s {IN_WINDOW}"
+    )
+    follow = {
+        "m.view": carries("m.a", kind="kind VIEW"),
+        "m.back": carries("m.view", kind=BY_TIME.replace(")", ", lookback 1)")),
+        "m.full": carries("m.back", kind="kind FULL"),
+        "m.keyed": carries("m.a", kind=KEYED.replace(")", ", batch_size 1)")),
+        "m.append": carries("raw.feed", kind=APPEND),
+        "m.behind_append": carries("m.append"),
+        "m.frozen": carries("m.a", kind=BY_TIME.replace(")", ", disable_restatement true)")),
+    }
+    parted = carries("m.a", "partitioned_by ts", kind="kind INCREMENTAL_BY_PARTITION")
+    shop = shop(
+        {**CHAIN, **follow, "m.rolling": (BY_TIME, rolling), "m.parted": parted},
+        execution={"mode": mode},
+    )
+    failed = miss_the_second_day(shop)
+    assert shop.warned() == [("empty", "m.a"), ("empty", "m.append")]
+
+    shop.rerun(failed).succeeded()
+
+    assert {name: shop.days(name) for name in follow} == dict.fromkeys(follow, ALL)
+    assert shop.days("m.rolling") == {1: 0, 2: 1, 3: 1}
+    assert shop.days("m.parted") == {1: 1, 3: 1}
+    assert "2026-03-02 00:00 → 2026-03-03 00:00" in shop.warnings[0]["message"]
+    assert "restate it (create_restate_task)" in shop.warnings[0]["message"]
+    assert shop.warned() == [("stale_input", "m.parted")]
+
+    shop.version = 2
+    shop.rerun(failed).succeeded()
+
+    assert shop.days("m.append") == shop.days("m.frozen") == ALL
+    assert shop.days("m.keyed") == shop.days("m.full") == {1: 1, 2: 2, 3: 1}
+    assert shop.warned() == [("stale_input", f"m.{n}") for n in ("append", "frozen", "parted")]
+    assert "Reloading" not in said(shop.run(4).succeeded())
+    assert not shop.warned()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first_plan", ["in_a_terminal", "after_the_ingest"])
+def test_a_catch_up_after_a_first_plan_costs_one_batch_a_run(shop, first_plan, mode):
+    models = {
+        **CHAIN,
+        "m.keyed": carries("m.a", kind=KEYED),
+        "m.append": carries("m.a", kind=APPEND),
+    }
+    shop = shop(models, **mode)
+    shop.after(3)
+    if first_plan == "in_a_terminal":
+        shop.project.plan()
+    else:
+        shop.ingest >> shop.dag.get_task("sqlmesh_plan_apply")
+
+    runs = [shop.run(day).succeeded() for day in (1, 2, 3)]
+
+    assert {name: shop.days(name) for name in models} == dict.fromkeys(models, ALL)
+    assert all("Loading 1 interval of m.b" in run.log("m_b") for run in runs)
+    assert not shop.warned()
+
+
+@pytest.mark.slow
+def test_a_late_hour_reaches_a_daily_model_that_was_idle_when_its_run_began(shop, clock, mode):
+    shop = shop(schedule="@hourly", **mode)
+    shop.ingest.python_callable = lambda: None
+    shop.copy(1)
+    shop.run(1).succeeded()
+    clock("2026-03-02 05:10")
+    assert shop.airflow.tick(shop.dag, "2026-03-02 05:00").succeeded().outcome("m_a") == "not_due"
+    clock("2026-03-02 06:10")
+    shop.ingest.python_callable = lambda: 1 / 0
+    failed = shop.airflow.tick(shop.dag, "2026-03-02 06:00")
+    shop.ingest.python_callable = lambda: None
+    shop.run(2).succeeded()
+    shop.copy(2)
+
+    shop.rerun(failed).succeeded()
+
+    assert shop.days("m.b") == {1: 1, 2: 1}
+
+
+def test_neither_an_ordinary_tick_nor_its_retry_reloads(shop, mode):
+    models = {"m.a": carries("raw.feed"), "m.append": carries("raw.feed", kind=APPEND)}
+    shop = shop(models, default_args={"retries": 1, "retry_delay": 0}, **mode)
+    shop.run(1).succeeded()
+    failures = [*models]
+    for task in shop.generator.select_tasks("m.*"):
+        task._post_execute_hook = lambda context, _: (
+            context["ti"].try_number > 1 or failures.pop() / 0
+        )
+
+    run = shop.run(2).succeeded()
+
+    assert (failures, shop.warned(), shop.days("m.append")) == ([], [], {1: 1, 2: 1})
+    assert run.outcome("m_a") == "up_to_date"
+
+
+@pytest.mark.slow
+def test_an_ordinary_tick_sends_the_same_statements_with_an_ingest_as_without(
+    airflow, duck, clock, tmp_path
+):
+    counts = []
+    for ingest in (True, False):
+        events = tmp_path / f"{ingest}.jsonl"
+        models = {**CHAIN, "m.append": carries("raw.feed", kind=APPEND)}
+        observer = {"sinks": [{"type": "jsonl", "path": str(events)}]}
+        shop = Shop(airflow, duck(models, f"dwh_{ingest}"), clock, ingest, observer=observer)
+        shop.copy(1, 2)
+        shop.run(1).succeeded()
+        events.unlink()
+        shop.run(2).succeeded()
+        counts.append(events.read_text().count('"statement_started"'))
+    assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.slow
+def test_a_sensor_an_empty_task_and_on_clear_keep_reload_nothing(shop):
+    shop = shop(
+        {**CHAIN, "m.c": carries("raw.feed")},
+        task_overrides={"select": "m.b m.c", "on_clear": "keep"},
+    )
+    shop.rerun(miss_the_second_day(shop)).succeeded()
+    assert [shop.days(f"m.{name}").get(2) for name in "abc"] == [1, None, None]
+
+    class Open(compat.BaseSensorOperator):
+        def poke(self, context):
+            return True
+
+    dag = shop.project.dag(dag_id="sensed")
+    (
+        Open(task_id="open", dag=dag)
+        >> compat.EmptyOperator(task_id="then", dag=dag)
+        >> dag.get_task("sqlmesh_start")
+    )
+    assert "Reloading" not in said(shop.run(2, dag=dag).succeeded())
+
+
+def whole_day(day):
+    return {"intervals": [[f"2026-03-{day:02}", f"2026-03-{day:02}"]]}
+
+
+@pytest.mark.parametrize("extra", [None, pytest.param(whole_day, marks=pytest.mark.slow)])
+def test_each_event_of_an_ingest_that_is_behind_brings_its_day(shop, extra, mode, tmp_path):
+    models = {
+        **CHAIN,
+        "m.hourly": carries("raw.feed", "cron '@hourly'"),
+        "m.append": carries("m.a", kind=APPEND),
+    }
+    shop, name = shop(models, ingest=False, **mode), f"ingest_{tmp_path.name}"
+    producer = shop.producer(name, f"s3://raw/{name}", extra)
+    shop.airflow.on_events(shop.dag, shop.run(1, dag=producer)).succeeded()
+    shop.after(3)
+
+    for day in (2, 3):
+        run = shop.airflow.on_events(shop.dag, shop.run(day, dag=producer)).succeeded()
+
+    assert {name: shop.days(name) for name in models} == dict.fromkeys(models, ALL)
+    assert f"since an event of s3://raw/{name} started this run" in run.log("m_a")
+    assert shop.warned() == [("empty", "m.hourly")], "the first event's run was ahead of its input"
+
+
+@pytest.mark.slow
+def test_an_event_of_the_projects_own_model_reloads_nothing(shop):
+    shop = shop({**CHAIN, "m.c": carries("raw.feed")}, select="m.a", emit_datasets=True)
+    marts = shop.project.dag(dag_id="marts", select="m.b m.c", auto_replan_on_change=False)
+    loaded = shop.run(1).succeeded()
+    shop.run(1, dag=marts).succeeded()
+    assert "Reloading" not in said(shop.airflow.on_events(marts, loaded).succeeded())
+
+
+@pytest.mark.parametrize("how", ["clear", pytest.param("backfill", marks=pytest.mark.slow)])
+def test_a_clear_or_a_backfill_takes_in_a_corrected_source(shop, how, mode):
+    shop = shop(ingest=False, **mode)
+    shop.copy(1, 2, 3)
+    runs = [shop.run(day).succeeded() for day in (1, 2, 3)]
+    shop.version = 17
+    shop.copy(1, 2, 3)
+
+    (runs[1].clear() if how == "clear" else shop.run(2, "backfill")).succeeded()
+
+    assert shop.days("m.a") == shop.days("m.b") == {1: 1, 2: 17, 3: 1}
+
+
+@pytest.mark.slow
+def test_reload_in_the_conf_rebuilds_the_latest_period_of_the_selection(shop, mode):
+    shop = shop({**CHAIN, "m.c": carries("raw.feed")}, ingest=False, on_clear="keep", **mode)
+    shop.copy(1, 2)
+    shop.run(2).succeeded()
+    shop.project.sql("DELETE FROM raw.feed")
+    assert shop.dag.params["reload"] is False
+
+    shop.airflow.trigger(shop.dag, {"reload": True, "select": "m.a+"}).succeeded()
+
+    assert [shop.days(f"m.{name}") for name in "abc"] == [{1: 1}, {1: 1}, {1: 1, 2: 1}]
+
+
+@pytest.mark.slow
+def test_the_run_task_and_an_operator_by_hand_follow_their_ingest(shop):
+    from sqlmesh_dag_generator import SQLMeshModelOperator
+
+    shop = shop({**CHAIN, "m.c": carries("raw.feed")}, ingest=False)
+    shop.after(2)
+    shop.project.plan()
+    with compat.DAG("whole", schedule="@daily", start_date=shop.dag.start_date) as dag:
+        compat.PythonOperator(task_id="ingest", python_callable=shop._ingest) >> [
+            shop.generator.create_run_task(dag, select="m.a+"),
+            SQLMeshModelOperator(task_id="c", model="m.c", project_path=shop.project.path),
+        ]
+
+    shop.run(1, dag=dag).succeeded()
+
+    assert shop.days("m.b") == shop.days("m.c") == {1: 1}
+
+
+@pytest.mark.slow
+def test_outside_prod_nothing_is_reloaded(shop):
+    shop = shop(environment="dev", auto_replan_on_change=False)
+    shop.after(1)
+    shop.project.plan().plan("dev", include_unmodified=True)
+    assert "dev may share its tables with prod" in shop.run(1).succeeded().log("m_a")
+    assert shop.days("m.a") == {}
