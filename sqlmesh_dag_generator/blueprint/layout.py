@@ -295,11 +295,11 @@ class Blueprint:
         if not work or self._settings.mark_skipped:
             work.append(self._gate)
         finish = [self._add(Role.FINISH, ids.FINISH, work)] if has_run_end else []
-        # The run's state is read from its last tasks. The finish task runs after failures too,
-        # and a task of the user's may be skipped before a model fails. So there is always another.
+        # The finish task runs after failures too, so it must never be all that the run's
+        # state is read from. A DAG without the janitor gets a plain end for that.
         if self._neighbours.leads:
             self._add(Role.JANITOR, ids.JANITOR, [*work, *finish])
-        else:
+        elif finish or self._settings.mark_skipped:
             self._add(Role.PLACEHOLDER, ids.END, [*work, *finish])
         if self._settings.trigger_dag_id:
             arguments = whole_dag_trigger(self._settings, self.dag_id)

@@ -113,6 +113,17 @@ def reads_earlier_time(snapshot: Snapshot) -> bool:
     return is_running or (is_sliced(snapshot) and bool(query.find(exp.Group, exp.Window)))
 
 
+def reads_only_own_time(snapshot: Snapshot) -> bool:
+    """Whether it can load new time while older time of a parent is outdated.
+
+    A table that is rebuilt whole can, since it is rebuilt again once that time is reloaded.
+    """
+    if not snapshot.is_model or is_rebuilt_whole(snapshot):
+        return snapshot.is_model
+    is_sql = isinstance(getattr(snapshot.model, "query", None), exp.Query)
+    return is_sql and not (snapshot.model.lookback or reads_earlier_time(snapshot))
+
+
 def _past_casts(node: Any) -> Any:
     while isinstance(node.parent, (exp.Cast, exp.Paren, exp.Date, exp.TsOrDsToDate)):
         node = node.parent

@@ -86,14 +86,10 @@ class ModelResult(Result):
     #: Whether waiting can help, and which other DAGs it would wait for.
     can_wait: bool = field(default=False, metadata=PRIVATE)
     awaited_dags: list[str] = field(default_factory=list, metadata=PRIVATE)
-    #: Whether some of what was held back belongs to this run's own window.
+    #: Whether it lacks due time other than a gap that is left alone, and time of this run's window.
+    is_held: bool = field(default=False, metadata=PRIVATE)
     lacks_window: bool = field(default=False, metadata=PRIVATE)
     new_data: NewData = field(default_factory=dict, metadata=PRIVATE)
-
-    @property
-    def is_held(self) -> bool:
-        """Whether it lacks due time, other than a gap that is left alone."""
-        return self.lacks_window or self.can_wait
 
     def must_wait(self, is_patient: bool) -> bool:
         return self.can_wait and (is_patient or bool(self.awaited_dags))

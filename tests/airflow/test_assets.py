@@ -62,7 +62,7 @@ def test_the_owner_announces_what_a_none_group_loaded_for_it(airflow, project, e
 
 
 def test_a_cleared_task_that_loads_nothing_announces_nothing(airflow, project, events, mode):
-    dag = project.dag(select="m.a", emit_datasets=True, **events.settings, **mode)
+    dag = project.dag(select="m.a", emit_datasets=True, on_clear="keep", **events.settings, **mode)
 
     run = airflow.tick(dag, DAY).succeeded()
     run.clear(run.id("m_a")).succeeded().clear().succeeded()
@@ -144,7 +144,10 @@ def test_a_clear_announces_what_the_failed_task_had_loaded(airflow, project, eve
 def test_a_green_run_that_is_cleared_and_then_fails_is_not_announced_again(
     airflow, project, events
 ):
-    generator = project.generator(select="m.a", emit_datasets=True, **events.settings)
+    # Otherwise the ingest of the last run would reload the day, which is announced too.
+    generator = project.generator(
+        select="m.a", emit_datasets=True, on_clear="keep", **events.settings
+    )
     dag = generator.build_dag()
     ingest = PythonOperator(task_id="ingest", python_callable=failing_on(2), dag=dag)
     ingest >> generator.select_tasks("m.a")

@@ -175,7 +175,10 @@ def test_assets_and_triggers_need_new_data_and_fire_once_per_run(airflow, duck, 
     midnight.clear(
         *(task for task in midnight.states if "trigger" in task or task.endswith("daily"))
     ).succeeded()
-    assert tick("2026-03-02 21:00")[1:] == ({"always"}, [2, 3])
+    assert [len(airflow.runs_of(dag_id)) for dag_id in ("tagged", "after_all")] == [2, 3]
+    # The triggers had fired in that run, so they pass the clear's reload on in the next one.
+    assert tick("2026-03-02 21:00")[1:] == ({"always"}, [3, 4])
+    assert tick("2026-03-02 20:00")[1:] == ({"always"}, [3, 4])
     assert airflow.runs_of("tagged")[0].conf == {
         "source": "sqlmesh",
         "model": '"wh"."m"."daily"',

@@ -171,7 +171,7 @@ def test_no_plan_backfill_or_none_group_gets_ahead_of_another_files_ingest(duck,
     eager = two.tick(build_dag_groups(generator.config, generator)["eager"], DAY)
     asked = airflow.trigger(backfill, {"models": "m.b"})
 
-    assert eager.outcome("m_b") == "waiting_on_upstream"
+    assert "must wait: m.a lacks 2026-03-02 00:00 → 2026-03-03 00:00" in eager.log("m_b")
     assert "name it in models too" in asked.error("manual_backfill")
     assert two.project.recorded()["m.a"] == ["03-01 00:00/03-02 00:00"]
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from sqlmesh_dag_generator import build_dag_groups
 from sqlmesh_dag_generator.airflow_compat import DAG, EmptyOperator, PythonOperator
 from tests.airflow.test_waiting import SIGNAL
 from tests.support.projects import BY_TIME, carries, feed, millis, moment, reads, ticks
@@ -106,6 +107,25 @@ def test_a_failure_after_the_skip_still_fails_the_run(airflow, late):
     dag.get_task("sqlmesh_wh_m_child") >> dag.get_task("sqlmesh_wh_m_broken")
     after(dag, "own_export", "m.a", "sqlmesh_janitor")
     assert airflow.tick(dag, "2026-03-03").state == "failed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fails", [False, True])
+def test_in_a_group_with_no_janitor_the_last_model_before_a_task_skips_it(airflow, late, fails):
+    project, settings, _ = late()
+    groups = [
+        {"dag_id": "first", "select": "m.child"},
+        {"dag_id": "second", "select": "m.a m.fine"},
+    ]
+    groups[0]["schedule"], groups[1]["default_args"] = "@daily", {"retries": 0}
+    dag = build_dag_groups(project.generator(dag_groups=groups, **settings).config)["second"]
+    dag.get_task("sqlmesh_wh_m_fine")._pre_execute_hook = lambda context: 1 / (not fails)
+    after(dag, "own_export", "m.a", "m.fine")
+
+    run = airflow.tick(dag, "2026-03-03")
+
+    expected = ("failed", "upstream_failed") if fails else ("success", "skipped")
+    assert (run.state, run.states["own_export"]) == expected
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ def test_a_models_log_names_what_the_plan_and_recovery_loaded(airflow, project, 
 
 def test_a_models_log_names_what_a_child_loaded(airflow, project, clock):
     clock("2026-03-03 00:10")
-    dag = project.dag()
+    dag = project.dag(on_clear="keep")
     parent = dag.get_task("sqlmesh_wh_m_a")
     # The parent's task fails before it begins, and the child's goes on.
     work = parent.work

@@ -1,15 +1,15 @@
-"""Waiting, clearing, narrowing, following state and warning, under a real scheduler."""
+"""Waiting, reloading, skipping, narrowing, following state and warning, under a real scheduler."""
 
 import json
 
 import pytest
 
 from scripts import local_airflow, workbench
-from sqlmesh_dag_generator import is_airflow_3
+from sqlmesh_dag_generator.airflow_compat import is_airflow_3, supports_partitions
 from tests.airflow.test_scheduler import Cluster
 from tests.airflow.test_waiting import SIGNAL
 from tests.support.projects import IN_WINDOW, Project, carries, feed, reads, ticks
-from tests.support.servers import wait_until
+from tests.support.servers import url_of, wait_until
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("steering")]
 
@@ -19,7 +19,7 @@ from datetime import datetime
 from pathlib import Path
 
 from sqlmesh_dag_generator import SQLMeshDAGGenerator, is_airflow_3
-from sqlmesh_dag_generator.airflow_compat import DAG
+from sqlmesh_dag_generator.airflow_compat import DAG, PythonOperator, make_dataset
 
 name, project, settings = %r
 
@@ -35,8 +35,42 @@ generator = SQLMeshDAGGenerator(
     project, on_warning_callback=note, on_failure_callback=note, **settings
 )
 day = datetime(2026, 3, 2 + is_airflow_3())
-once = {"schedule": "@daily", "start_date": day, "end_date": day, "catchup": True}
-with DAG(name, **({"schedule": None, "start_date": day} if name == "asked" else once)) as dag:
+once = {"schedule": "@daily", "end_date": day, "catchup": True, "max_active_runs": 1}
+twice = {**once, "end_date": day.replace(day=day.day + 1)}
+asset = make_dataset("s3://raw/feed")
+timing = {"asked": {"schedule": None}, "ingested": twice, "on_asset": {"schedule": [asset]}}
+
+
+def ingest(data_interval_end):
+    import psycopg2
+
+    copied = data_interval_end.day - 1
+    assert not Path(project, f".fails_{copied}").exists()
+    with psycopg2.connect(Path(project, ".dsn").read_text()) as connection:
+        connection.cursor().execute(
+            f"INSERT INTO raw.feed SELECT ts, 1 FROM GENERATE_SERIES(TIMESTAMP '2026-03-0{copied}',"
+            f" '2026-03-0{copied} 23:00', '1 hour') AS g(ts)"
+        )
+
+
+with DAG(name, start_date=day, **timing.get(name, once)) as dag:
+    generator.create_tasks_in_dag(dag)
+    if name == "ingested":
+        copy = PythonOperator(task_id="ingest", python_callable=ingest)
+        copy >> generator.select_tasks("source:raw.feed")
+    if name == "held":
+        generator.select_tasks("m.b") >> PythonOperator(task_id="export", python_callable=dict)
+if name == "on_asset":
+    with DAG("producer", start_date=day, **twice) as producer:
+        PythonOperator(task_id="ingest", python_callable=ingest, outlets=[asset])
+if settings.get("emit_partitions"):
+    from airflow.sdk import PartitionedAssetTimetable
+    from sqlmesh_dag_generator.airflow_compat import EmptyOperator
+
+    days = PartitionedAssetTimetable(assets=make_dataset("sqlmesh://models/m.b/partitions"))
+    with DAG("per_day", schedule=days) as per_day:
+        EmptyOperator(task_id="publish")
+if name == "asked" else once)) as dag:
     generator.create_tasks_in_dag(dag)
 if name == "asked":
     with DAG("pr", schedule=None, start_date=day) as pr:
@@ -48,15 +82,19 @@ TOGETHER = {"execution": {"mode": "together", "deferrable": True}, "auto_replan_
 SIGNALLED = (f"{reads('x')[0]} signals (landed())", f"SELECT ts, v FROM raw.feed {IN_WINDOW}")
 WARNS = "audits forall(criteria := (EXTRACT(HOUR FROM ts) > 0), blocking := false)"
 ENDS = "end '2026-03-02'"
+CHAIN = {"m.a": carries("raw.feed"), "m.b": carries("m.a")}
 DAGS = {
     "source": (
         {"m.a": carries("raw.feed")},
         {"sources": {"select": "raw.feed", "column": "ts"}, **TOGETHER},
     ),
     "signal": ({"m.a": SIGNALLED, "m.b": carries("m.a")}, {"wait_minutes": 20, **TOGETHER}),
-    "cleared": (
-        {"m.a": carries("raw.feed"), "m.b": carries("m.a")},
-        {"on_clear": "restate", **TOGETHER},
+    "held": ({"m.a": SIGNALLED, "m.b": carries("m.a")}, TOGETHER),
+    "cleared": (CHAIN, TOGETHER),
+    "ingested": (CHAIN, {"auto_replan_on_change": False}),
+    "on_asset": (
+        {name: (f"{kind} end '2026-03-03'", query) for name, (kind, query) in CHAIN.items()},
+        {"auto_replan_on_change": False, "emit_partitions": supports_partitions()},
     ),
     "asked": ({"m.a": ticks(f"{ENDS}, tags finance"), "m.b": ticks(ENDS)}, {}),
     "follows": (
@@ -81,7 +119,10 @@ def cluster(tmp_path_factory, postgres):
         database = postgres.new_database(name)
         project = Project(cluster.folder / name, models, database, model_defaults=defaults)
         project.write("signals/__init__.py", SIGNAL)
-        feed(project, "2026-03-03" if name == "cleared" else "2026-03-02")
+        through = {"cleared": "03-03", "ingested": "03-01 23:00", "on_asset": "03-01 23:00"}
+        feed(project, f"2026-{through.get(name, '03-02')}")
+        project.write(".dsn", url_of(database))
+        project.write(f".fails_{2 + (name == 'on_asset')}", "")
         cluster.projects[name] = project.plan(execution_time="2026-03-02")
         project.generator(graph_source=settings.get("graph_source"))
         text = DAG_FILE % ((name, str(project.path), settings),)
@@ -90,7 +131,7 @@ def cluster(tmp_path_factory, postgres):
         workbench.preloading(cluster.folder),
         local_airflow.started(cluster.folder, cluster.environment, cluster.port, triggerer=True),
     ):
-        for name in (*DAGS, "pr"):
+        for name in (*DAGS, "pr", *["per_day"] * supports_partitions(), "producer"):
             cluster.unpause(name)
         yield cluster
 
@@ -147,6 +188,41 @@ def test_a_clear_and_a_backfill_load_the_day_again(cluster):
         cluster.airflow(*command.split())
         wait_until(lambda: versions() == expected, 200, 1)  # noqa: B023
         assert (cluster.first_run("cleared"), versions()) == ("success", expected)
+
+
+def test_an_ingest_that_is_run_again_brings_its_day(cluster):
+    project = cluster.projects["ingested"]
+    wait_until(lambda: cluster.runs("ingested") == ["failed", "success"], 400, 1)
+    assert project.count("m.b") == 48
+    (project.path / ".fails_2").unlink()
+    day = f"2026-03-0{2 + is_airflow_3()}"
+
+    cluster.airflow(*f"tasks clear ingested -y -d -t ingest -s {day} -e {day}".split())
+
+    wait_until(lambda: cluster.runs("ingested") == ["success"] * 2, 200, 1)
+    assert project.count("m.b") == 72
+
+
+def test_each_event_brings_its_day_and_a_partitioned_consumer_gets_it(cluster):
+    project = cluster.projects["on_asset"]
+    assert (cluster.first_run("on_asset"), project.count("m.b")) == ("success", 48)
+    wait_until(lambda: cluster.runs("producer") == ["success", "failed"], 200, 1)
+    (project.path / ".fails_3").unlink()
+
+    cluster.airflow("tasks", "clear", "producer", "-y", "--only-failed")
+
+    wait_until(lambda: cluster.runs("on_asset") == ["success"] * 2, 200, 1)
+    assert project.count("m.b") == 72
+    if supports_partitions():
+        wait_until(lambda: cluster.runs("per_day") == ["success"] * 3, 100, 1)
+        keys = cluster.sql("SELECT partition_key FROM dag_run WHERE dag_id = 'per_day' ORDER BY 1")
+        assert [key for (key,) in keys] == [f"2026-03-0{day}T00:00:00" for day in (2, 3, 3)]
+
+
+def test_the_export_after_a_held_model_is_skipped_in_a_green_run(cluster):
+    assert (cluster.first_run("held"), cluster.states("held")["export"]) == ("success", "skipped")
+    heard = map(json.loads, (cluster.projects["held"].path / ".heard").read_text().splitlines())
+    assert sorted((w["kind"], w["model"]) for [w] in heard) == [("held", "m.a"), ("held", "m.b")]
 
 
 def test_a_narrowed_run_and_a_pull_request_leave_the_rest_of_prod_alone(cluster):

@@ -104,6 +104,7 @@ generation.upstream_coverage generation.fail_if_late_minutes
 generation.task_overrides.fail_if_late_minutes generation.on_drift generation.wait_minutes
 generation.task_overrides.wait_minutes generation.sources.select generation.sources.column
 generation.sources.sql generation.sources.lag_minutes generation.sources.timeout_minutes
+generation.sources.loaded_at generation.sources.late_days generation.emit_partitions
 generation.sources.on_timeout generation.on_clear generation.task_overrides.on_clear
 generation.graph_source airflow.on_warning_callback generation.task_overrides.on_warning_callback
 generation.plan_wait_seconds generation.plan_only generation.skip_backfill

@@ -153,7 +153,7 @@ def test_a_clear_reloads_only_what_came_due_in_that_run(airflow, duck, clock):
     scheduled, by_hand = airflow.tick(dag, "2026-03-03 05:00"), airflow.trigger(dag)
     feed(project, "2026-03-09", version=2)
 
-    assert "no period of m.daily came due" in scheduled.clear().succeeded().log("m_daily")
+    assert "No period of m.daily came due" in scheduled.clear().succeeded().log("m_daily")
     assert project.sql("SELECT ts FROM m.hourly WHERE v = 2") == [
         (moment("2026-03-03 04:00").replace(tzinfo=None),)
     ]

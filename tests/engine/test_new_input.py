@@ -1,8 +1,10 @@
 """With default settings, a table follows its input: ingests, asset events, clears and `reload`."""
 
 import pytest
+from airflow.timetables.base import TimeRestriction
 
 from sqlmesh_dag_generator import airflow_compat as compat
+from sqlmesh_dag_generator import build_dag_groups
 from tests.support.ingests import APPEND, KEYED, Shop, said
 from tests.support.projects import BY_TIME, IN_WINDOW, carries
 
@@ -265,3 +267,56 @@ def test_outside_prod_nothing_is_reloaded(shop):
     shop.project.plan().plan("dev", include_unmodified=True)
     assert "dev may share its tables with prod" in shop.run(1).succeeded().log("m_a")
     assert shop.days("m.a") == {}
+
+
+@pytest.mark.slow
+def test_a_dataset_group_that_comes_due_after_its_parent_also_starts_by_the_clock(shop, clock):
+    late, weekly = carries("m.a", "cron '30 6 * * *'"), carries("m.a", "cron '@weekly'")
+    groups = [
+        {"dag_id": f"{name}_group", "select": f"m.{name}", "wait_for_upstream": "dataset"}
+        for name in ("a", "late", "weekly")
+    ]
+    shop = shop({"m.a": CHAIN["m.a"], "m.late": late, "m.weekly": weekly}, ingest=False)
+    config = shop.project.generator(dag_groups=groups).config
+    dags = build_dag_groups(config)
+    shop.copy(1, 2)
+    shop.run(1, dag=dags["a_group"]).succeeded()
+    shop.airflow.on_events(dags["late_group"], shop.run(2, dag=dags["a_group"])).succeeded()
+    assert shop.days("m.late") == {1: 1}
+    clock("2026-03-03 06:31")
+
+    stored = shop.airflow.register(dags["late_group"]).timetable
+    tick = stored.next_dagrun_info(
+        last_automated_data_interval=None, restriction=TimeRestriction(None, None, catchup=False)
+    )
+    shop.airflow.tick(dags["late_group"], tick.run_after).succeeded()
+
+    assert shop.days("m.late") == {1: 1, 2: 1}
+    assert compat.cadence(dags["weekly_group"].timetable) is None
+
+
+@pytest.mark.slow
+def test_a_reload_that_another_dag_still_owes_does_not_stop_new_time(shop, clock, mode):
+    readers = {"m.c": carries("m.b"), "m.full": carries("m.b", kind="kind FULL")}
+    shop = shop({**CHAIN, **readers}, ingest=False, select="m.a m.b")
+    heard = []
+    marts = shop.project.dag(
+        dag_id="marts",
+        select=[*readers],
+        auto_replan_on_change=False,
+        on_warning_callback=lambda context: heard.extend(context["sqlmesh_warnings"]),
+        **mode,
+    )
+    shop.copy(1, 2, 3)
+    first = shop.run(1).succeeded()
+    shop.run(2).succeeded()
+    shop.project.sql("UPDATE raw.feed SET v = 17 WHERE DAY(ts) = 1")
+    first.clear(first.id("m_a")).succeeded()
+
+    shop.run(2, dag=marts).succeeded()
+
+    assert shop.days("m.c") == shop.days("m.full") == {1: 1, 2: 1}
+    assert sorted((w["kind"], w["model"]) for w in heard) == [("held", "m.c"), ("held", "m.full")]
+    shop.run(3).succeeded()
+    shop.run(3, dag=marts).succeeded()
+    assert shop.days("m.c") == shop.days("m.full") == {1: 17, 2: 1, 3: 1}

@@ -56,8 +56,9 @@ def test_a_table_of_format_1_keeps_the_time_that_an_append_may_load_again(airflo
     project.plan().sql((FIXTURES / "records_1.sql").read_text())
     project.sql(
         f"DELETE FROM {TABLE} WHERE name NOT LIKE '%c\"';"
-        f"UPDATE {TABLE} AS r SET holder = s.version, payload = REPLACE(payload, '0201000', '0801000') "
-        "FROM sqlmesh._snapshots AS s WHERE r.name = s.name"
+        f"UPDATE {TABLE} AS r SET holder = s.version, "
+        "payload = REPLACE(payload, '0201000', '0801000') FROM sqlmesh._snapshots AS s "
+        "WHERE r.name = s.name"
     )
 
     run = tick(airflow, clock, project, "2026-03-03").succeeded()

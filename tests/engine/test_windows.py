@@ -94,7 +94,7 @@ def test_a_cleared_old_run_takes_no_work_from_a_later_one(airflow, duck, clock, 
         "m.hourly": ["03-01 00:00/03-02 12:00"],
         "m.daily": ["03-01 00:00/03-02 00:00"],
     }
-    assert noon.outcome("hourly") == "up_to_date"
+    assert spans(noon, "hourly") == ["03-02T11:00/03-02T12:00"]
 
 
 def test_a_task_cleared_after_a_restatement_does_the_work(airflow, duck, clock):
@@ -289,7 +289,7 @@ def test_auto_restatement_reaches_past_the_window_and_the_bound_and_down_to_chil
     run = airflow.tick(dag, "2026-03-16").succeeded()
 
     assert spans(run, "m_a") == spans(run, "m_b") == ["03-07T00:00/03-16T00:00"]
-    assert run.clear().outcome("m_a") == "up_to_date"
+    assert spans(run.clear(), "m_a") == ["03-15T00:00/03-16T00:00"], "only the run's own window"
 
 
 def test_a_manual_backfill_fills_a_window_with_its_parents_and_refuses_nonsense(

@@ -124,6 +124,7 @@ class Builder:
             for parent in map(operators.__getitem__, task.upstream):
                 parent.downstream_task_ids.add(operator.task_id)
                 operator.upstream_task_ids.add(parent.task_id)
+            pipeline.has_end |= operator.ends_run
             if task.model and task.role is Role.MODEL:
                 pipeline.model_tasks[task.model.name] = operator.task_id
                 pipeline.reloads_on_clear |= operator.on_clear != "keep"

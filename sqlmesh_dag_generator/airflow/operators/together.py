@@ -28,6 +28,7 @@ from sqlmesh_dag_generator.airflow.run.ownership import (
 from sqlmesh_dag_generator.airflow.run.pipeline import SQLMeshTask, our_tasks, reschedule
 from sqlmesh_dag_generator.airflow.run.reporter import Reporter
 from sqlmesh_dag_generator.airflow.run.reports import Inbox, Report
+from sqlmesh_dag_generator.airflow.run.skipping import shares_children
 from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph, settings_of
 from sqlmesh_dag_generator.airflow.telemetry import Findings
 from sqlmesh_dag_generator.airflow_compat import Context
@@ -323,7 +324,7 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
         emitted = outlets_to_emit(self, self.announcements, loads)
         if any(hooks) or emitted or self.inlets or not self.ends_well(result):
             return None
-        if result.is_held or (self.users_children() and self.stands_for()):
+        if result.is_held or shares_children(self) or (self.users_children() and self.stands_for()):
             return None
         returns = self.pipeline.config.generation.return_value and self.do_xcom_push
         returned = {"return_value": values_of(result)} if returns else {}

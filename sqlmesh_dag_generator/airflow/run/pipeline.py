@@ -126,6 +126,8 @@ class Pipeline:
     plan_task: str | None = None
     recovery_task: str | None = None
     load_task: str | None = None
+    #: Whether a task of ours follows all models, and carries their failures into the run's state.
+    has_end: bool = False
     #: Whether any model's task loads its window again when it is cleared.
     reloads_on_clear: bool = False
     #: Whether its tasks fill a parent that another DAG owns, instead of waiting for it.

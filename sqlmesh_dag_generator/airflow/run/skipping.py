@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 #: The XCom key of each task whose model is held, and of the start task if any is.
 _HELD = "sqlmesh_held"
+#: That of a task which is about to succeed, in a DAG that has no last task of ours.
+_PASSED = "sqlmesh_passed"
 #: The trigger rules that skip a task if any upstream task is skipped, and if all are.
 _IF_ANY = ("all_success", "none_skipped", "all_done_min_one_success")
 _IF_ALL = ("one_success", "one_done", "none_failed_min_one_success")
@@ -36,15 +38,49 @@ def skip_children(task: SQLMeshTask, context: Context, held: Iterable[str] = ())
     """`held` names the models that the task has found to be held itself."""
     if not (children := task.users_children()) or compat.is_task_test(context):
         return
-    if not (names := [*held] or _held_behind(task, context)):
-        return
-    if skipped := sorted(each.task_id for each in children if _is_skipped(each, task, context)):
+    names, last = [*held] or _held_behind(task, context), children
+    if shares_children(task):
+        # A skip is final at once. With no task after it, the run would be green even if another of
+        # its upstream tasks then failed. So the last of those decides.
+        context["ti"].xcom_push(key=_PASSED, value=True)
+        last = [
+            child for child in children if all(_has_passed(p, context) for p in _peers(child, task))
+        ]
+    if not names:
+        peers = (
+            {p.task_id: p for c in last for p in _peers(c, task)} if shares_children(task) else {}
+        )
+        behind = {key for key, peer in peers.items() if _is_held(peer, context)}
+        last = [c for c in last if behind & c.upstream_task_ids and _rule(c) in _IF_ANY]
+        names = sorted(behind)
+    if skipped := sorted(each.task_id for each in last if _is_skipped(each, task, context)):
         log.warning(
             "Skipping %s, since %s lacks time of this run. To run a task all the same, give it "
             "the trigger rule none_failed.",
             *(listed(skipped), listed(names, 3)),
         )
         compat.skip_children(context, skipped)
+
+
+def shares_children(task: SQLMeshTask) -> bool:
+    """Whether it may have to skip a task of the user's for another model's sake."""
+    if not task.pipeline.start_task or task.pipeline.has_end:
+        return False
+    return any(_peers(child, task) for child in task.users_children())
+
+
+def _peers(child: Any, task: SQLMeshTask) -> list[SQLMeshTask]:
+    ours = (each for each in child.upstream_list if isinstance(each, SQLMeshTask))
+    working = (each for each in ours if each.command in ("run", "audit"))
+    return [p for p in working if p.pipeline is task.pipeline and p.task_id != task.task_id]
+
+
+def _has_passed(task: SQLMeshTask, context: Context) -> bool:
+    return has_flag(task.task_id, context, _PASSED)
+
+
+def _rule(task: Any) -> str:
+    return getattr(task.trigger_rule, "value", task.trigger_rule)
 
 
 def stop_behind_skipped(task: SQLMeshTask, context: Context) -> None:
@@ -70,7 +106,7 @@ def _is_skipped(child: Any, task: SQLMeshTask, context: Context) -> bool:
     ):
         # That one skips it, once it is known that no model has failed.
         return False
-    rule = getattr(child.trigger_rule, "value", child.trigger_rule)
+    rule = _rule(child)
     if rule not in _IF_ALL or not others:
         return rule in (*_IF_ANY, *_IF_ALL)
     states = compat.task_states(context, [each.task_id for each in others])

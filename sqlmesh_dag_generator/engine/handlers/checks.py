@@ -173,7 +173,7 @@ def check_coverage(session: Session, request: CheckCoverage) -> CoverageResult:
     [parent] = deployment.read([name])
     lacking = []
     for reader in deployment.read(reader for reader in request.readers if reader in deployment):
-        wanted = planner.wanted(reader)
+        wanted = planner.urgent(reader, planner.wanted(reader))
         # No run of the parent's DAG will fill these, and the reader goes on without them.
         left = times.subtract(planner.abandoned(parent), planner.needs(reader, wanted))
         spans = times.subtract(planner.lacks(parent), [*left, *planner.not_yet_loadable(parent)])

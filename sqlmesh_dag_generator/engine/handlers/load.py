@@ -165,6 +165,7 @@ def _not_deployed(session: Session, name: str) -> ModelResult:
         f"{session.environment}. Deploy it with `sqlmesh plan` or the plan task.",
         model=name,
         why_held=why,
+        is_held=True,
         lacks_window=True,
     )
 

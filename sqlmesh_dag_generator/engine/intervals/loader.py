@@ -26,6 +26,7 @@ from sqlmesh_dag_generator.engine.intervals.outcomes import ModelLoad
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.intervals.policy import GapAction
 from sqlmesh_dag_generator.engine.intervals.reloads import Reloads
+from sqlmesh_dag_generator.engine.kinds import reads_only_own_time
 from sqlmesh_dag_generator.engine.records import Kind
 from sqlmesh_dag_generator.engine.records.claims import ClaimReader
 from sqlmesh_dag_generator.engine.records.execution_time import ExecutionTime, clock
@@ -262,7 +263,7 @@ class Loader:
         return self._awaited_dags(snapshot, self.planner.wanted(snapshot))
 
     def _awaited_dags(self, snapshot: Snapshot, intervals: list[Span]) -> list[str]:
-        if self._policy.placement or not intervals:
+        if self._policy.placement or not (intervals := self.planner.urgent(snapshot, intervals)):
             return []
         dag_ids, behind, seen = set[str](), [snapshot], {snapshot.name}
         for child in behind:
@@ -271,7 +272,8 @@ class Loader:
             for parent in parents:
                 # Only what is due, since with `strict` a child also lacks what is not due yet.
                 lacking = times.intersect(self.planner.calendar.gaps(parent), intervals)
-                lacking += times.intersect(self.planner.stale(parent), [(0, intervals[-1][1])])
+                if not (self.planner.is_only_outdated(parent) and reads_only_own_time(child)):
+                    lacking += times.intersect(self.planner.stale(parent), [(0, intervals[-1][1])])
                 lacking = lacking and times.subtract(lacking, self.planner.not_yet_loadable(parent))
                 if lacking and not child.depends_on_past:
                     lacking = times.subtract(lacking, self.planner.abandoned(parent))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from sqlmesh.core.snapshot import Snapshot
 
@@ -56,9 +57,18 @@ def take_in(session: Session, calendar: Calendar, snapshot: Snapshot, new: NewIn
     row = next((r for r in calendar.deployment.marks(snapshot) if r.kind is Kind.INPUT), None)
     if not has_rows(snapshot) or (row and new.key in row.payload["keys"]):
         return False
-    marks: list[Row] = []
+    by_reason: dict[tuple[ChangeKind, str], list[Span]] = {}
     for change in new.changes:
-        marks += _marks_of(session, calendar, snapshot, change)
+        span = _changed_time(calendar, snapshot, change)
+        if not span and change.kind is not ChangeKind.INGEST:
+            log.info("No period of %s came due in this run.", display_name(snapshot))
+        elif span and not times.covered(span, times.merge(chain(*by_reason.values()))):
+            by_reason.setdefault((change.kind, change.why), []).append(span)
+    marks = [
+        mark
+        for (kind, why), spans in by_reason.items()
+        for mark in _marks_of(session, calendar, snapshot, times.merge(spans), kind, why)
+    ]
     if session.environment != "prod":
         return False
     records, keys = session.table_records, [*(row.payload["keys"] if row else ()), new.key]
@@ -71,21 +81,23 @@ def take_in(session: Session, calendar: Calendar, snapshot: Snapshot, new: NewIn
     return bool(marks)
 
 
-def _marks_of(session: Session, calendar: Calendar, top: Snapshot, change: Change) -> list[Row]:
-    name, span = display_name(top), _changed_time(calendar, top, change)
-    if not span:
-        if change.kind is not ChangeKind.INGEST:
-            log.info("No period of %s came due in this run. To reload one, clear its run.", name)
-        return []
+def _marks_of(
+    session: Session,
+    calendar: Calendar,
+    top: Snapshot,
+    spans: list[Span],
+    kind: ChangeKind,
+    why: str,
+) -> list[Row]:
     # What this run has marked upstream was passed on to all that lie downstream.
-    causes = {_cause(top, change.kind), Cause.RESTATE}
+    causes = {_cause(top, kind), Cause.RESTATE}
     known = marked_by(calendar.deployment.marks(top), calendar.window.run, *causes)
-    if not times.subtract(_overlap(calendar, top, [span], calendar.written(top)), known):
+    if not times.subtract(_overlap(calendar, top, spans, calendar.written(top)), known):
         return []
     if session.environment == "prod":
-        return Spread(session, calendar, change.kind, change.why).marks({top: [span]})
+        return Spread(session, calendar, kind, why).marks({top: spans})
     why = f"{session.environment} may share its tables with prod"
-    if change.kind in _EXPLICIT:
+    if kind in _EXPLICIT:
         raise PermanentError(
             f"Nothing was reloaded: {why}, so reloading works in prod only. Here, {_INSTEAD}."
         )

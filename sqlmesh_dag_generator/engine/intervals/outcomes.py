@@ -88,12 +88,16 @@ class ModelLoad:
             )
         if held:
             lacking = times.subtract(self.split.wanted, self.tally.intervals)
+            lacks_window = times.overlaps(calendar.own_time(snapshot), lacking)
+            can_wait = held[0] is Reason.WAITING_ON_SIGNAL or self.split.can_wait
+            is_outdated = bool(times.intersect(lacking, calendar.changed(snapshot)))
             result = replace(
                 result,
-                lacks_window=times.overlaps(calendar.own_time(snapshot), lacking),
+                is_held=lacks_window or can_wait or is_outdated,
+                lacks_window=lacks_window,
                 held_by=held[0],
                 why_held=held[1],
-                can_wait=held[0] is Reason.WAITING_ON_SIGNAL or self.split.can_wait,
+                can_wait=can_wait,
                 awaited_dags=self.awaited_dags,
             )
         if not (gaps := calendar.gaps(snapshot)):

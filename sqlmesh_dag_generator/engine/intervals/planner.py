@@ -24,7 +24,12 @@ from sqlmesh_dag_generator.engine.intervals.policy import (
     ReadyIntervals,
     Upstream,
 )
-from sqlmesh_dag_generator.engine.kinds import follows_input, is_sliced, must_wait_for_input
+from sqlmesh_dag_generator.engine.kinds import (
+    follows_input,
+    is_sliced,
+    must_wait_for_input,
+    reads_only_own_time,
+)
 from sqlmesh_dag_generator.engine.observe.scope import observer_scope
 from sqlmesh_dag_generator.engine.records.marks import Cause, marked
 from sqlmesh_dag_generator.engine.session.context import Session
@@ -114,9 +119,32 @@ class LoadPlanner:
             lacking = self.lacks(parent, must_wait_for_input(snapshot))
             abandoned = self.abandoned(parent) if lacking else []
             name, rejected = display_name(parent), self.rejected(parent)
-            upstreams.append(Upstream(name, lacking, abandoned, rejected, self.stale(parent)))
+            stale, is_outdated = self.stale(parent), self.is_only_outdated(parent)
+            upstreams.append(Upstream(name, lacking, abandoned, rejected, stale, is_outdated))
         must_reach = self.calendar.must_reach(snapshot)
-        return policy.split_by_upstream(wanted, upstreams, order_of(snapshot), must_reach)
+        is_known = any(each.is_only_outdated for each in upstreams) and reads_only_own_time(
+            snapshot
+        )
+        affected = self.calendar.stale(snapshot) if is_known else None
+        split = policy.split_by_upstream(
+            wanted, upstreams, order_of(snapshot), must_reach, affected
+        )
+        split.can_wait &= bool(split.rejected or self.urgent(snapshot, split.held))
+        return split
+
+    def urgent(self, snapshot: Snapshot, intervals: list[Span]) -> list[Span]:
+        """Leaves out the reloads of other runs' time, which are not worth a wait or a failure."""
+        if not (changed := self.calendar.changed(snapshot)):
+            return intervals
+        older = times.subtract(changed, [self.calendar.own_time(snapshot)])
+        return [interval for interval in intervals if not times.covered(interval, older)]
+
+    def is_only_outdated(self, snapshot: Snapshot) -> bool:
+        """Whether it is to load time again, and no restatement or failed batch has touched it."""
+        if not self.calendar.changed(snapshot):
+            return False
+        touched = marked(self.deployment.marks(snapshot), Cause.LOAD, Cause.RESTATE)
+        return not times.intersect(touched, self.calendar.written(snapshot))
 
     def stale(self, parent: Snapshot) -> list[Span]:
         """Returns the time that `parent` is due to load again, also past this run's window."""

@@ -56,6 +56,8 @@ class Upstream:
     rejected: Sequence[Span] = ()
     #: The time that it is about to load again. A query may look back at that from any later time.
     stale: Sequence[Span] = ()
+    #: Its rows of that time are whole, and only their input has changed.
+    is_only_outdated: bool = False
 
 
 @dataclass
@@ -127,24 +129,34 @@ def without_left_gaps(
 
 
 def split_by_upstream(
-    wanted: list[Span], upstreams: Sequence[Upstream], order: Order, must_reach: Span | None = None
+    wanted: list[Span],
+    upstreams: Sequence[Upstream],
+    order: Order,
+    must_reach: Span | None = None,
+    affected: Sequence[Span] | None = None,
 ) -> ReadyIntervals:
-    """`must_reach` is the interval that a load must not stop short of."""
+    """`must_reach` is the interval that a load must not stop short of.
+
+    `affected` is all the time that is built on outdated rows, if that is known.
+    """
     split = ReadyIntervals(wanted)
     # The time that cannot be loaded, and that past which a model that depends on order must not go.
     blocked: list[Span] = []
     barriers: list[Span] = []
     end = max(wanted[-1][1], must_reach[1] if must_reach else 0) if wanted else 0
     for parent in upstreams if wanted else ():
+        is_known = parent.is_only_outdated and affected is not None
         if spans := [span for span in parent.lacking if times.overlaps(span, wanted)]:
             split.lacking[parent.name] = spans
             blocked += spans
             # An abandoned gap must not freeze a table that is rebuilt each time. The table goes
             # on with that time unrecorded, and so is due again once the gap is filled.
-            barriers += times.subtract(spans, parent.abandoned if order is Order.REBUILT else ())
+            passed = [*parent.abandoned, *(parent.stale if is_known else ())]
+            barriers += times.subtract(spans, passed if order is Order.REBUILT else ())
         if stale := [s for s in times.subtract(parent.stale, parent.abandoned) if s[0] < end]:
             split.lacking[parent.name] = times.merge([*spans, *stale])
-            blocked.append((stale[0][0], end))
+            onward = [(stale[0][0], end)]
+            blocked += times.intersect(onward, affected or ()) if is_known else onward
         if parent.rejected:
             split.rejected[parent.name] = list(parent.rejected)
 
