@@ -31,24 +31,29 @@ test-system: $(READY)  ## The slow tests, and those that start a scheduler or Ku
 	$(BIN)/pytest -n 2 --dist loadgroup -m "slow or system" $(TESTS)
 
 # uv finds each Python, or downloads it. PYENV_VERSION lets it see pyenv's.
-# dbt does not run on Python 3.14, so its tests go with 3.11.
+PYTHON_3_11 ?= 3.11
 NEWEST := PYENV_VERSION=3.14 $(MAKE) PYTHON=3.14 VENV=.venv-3.14
-FACING := $(addprefix tests/,engine/test_twin.py engine/test_failures.py test_examples.py \
-		airflow/test_dags.py airflow/test_status.py) \
+AIRFLOW_2 := PYENV_VERSION=3.11 $(MAKE) PYTHON=$(PYTHON_3_11) STACK=airflow2
+# dbt does not run on Python 3.14. And the engine's slow tests, whose SQLMesh is the same in both,
+# take half the time on Airflow 2.
+ON_AIRFLOW_2 := tests/selection/test_dbt.py tests/engine
+FACING := $(addprefix tests/,test_examples.py airflow/test_dags.py airflow/test_status.py airflow/test_partitions.py) \
+	tests/airflow/test_skipping.py::test_an_export_is_skipped_as_its_trigger_rule_says \
 	$(addprefix tests/engine/test_clearing.py::test_,a_retry_never_reloads with_keep_the_log_says_how_to_reload) \
+	tests/engine/test_new_input.py::test_each_event_of_an_ingest_that_is_behind_brings_its_day \
 	tests/airflow/test_waiting.py::test_a_source_that_stays_stale_is_red_and_no_day_is_lost \
 	$(addprefix tests/airflow/test_together.py::test_, \
 		a_failed_models_retry_and_then_its_descendants_do_their_own_work \
 		the_loader_waits_for_an_ingest_and_loads_nothing_behind_a_failed_one)
 CRASHES := tests/engine/test_sweep.py::test_a_batch_is_written_once_or_the_table_is_as_it_was \
 	tests/engine/test_oracle.py::test_with_default_settings_the_tables_equal_a_rebuild
-matrix:  ## Everything on the newest versions, and what faces Airflow and SQLMesh on older ones
+matrix:  ## All tests but the cluster's, and on older versions what faces Airflow and SQLMesh
 	$(NEWEST) lint test
-	$(NEWEST) test-system TESTS=--ignore=tests/selection/test_dbt.py
-	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 LEFT_OUT=system test TESTS="$(FACING)"
-	PYENV_VERSION=3.11 $(MAKE) PYTHON=3.11 STACK=airflow2 test-system TESTS=tests/selection/test_dbt.py
+	$(NEWEST) test-system TESTS="$(addprefix --ignore=,$(ON_AIRFLOW_2))"
+	$(AIRFLOW_2) LEFT_OUT=system test TESTS="$(FACING)"
+	$(AIRFLOW_2) test-system TESTS="$(ON_AIRFLOW_2)"
 	PYENV_VERSION=3.9 $(MAKE) PYTHON=3.9 STACK=floor LEFT_OUT=system test \
-		TESTS="$(FACING) tests/engine/test_observation.py $(CRASHES)"
+		TESTS="$(FACING) $(addprefix tests/engine/test_,twin.py failures.py observation.py) $(CRASHES)"
 
 cluster-test:  ## Faults in a Celery cluster, in both modes; it needs Postgres and Redis installed
 	$(MAKE) VENV=.venv-cluster EXTRAS=dev,cluster .venv-cluster/.ready

@@ -86,7 +86,7 @@ def copied(tmp_path):
     return shutil.copytree(EXAMPLES, tmp_path / "examples", ignore=left_out)
 
 
-@pytest.fixture(params=["per_model", "together"])
+@pytest.fixture(params=["per_model", pytest.param("together", marks=pytest.mark.slow)])
 def mode(request):
     """Settings for a test that must hold in both modes."""
     return {"execution": {"mode": request.param}}

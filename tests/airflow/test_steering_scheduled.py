@@ -70,8 +70,6 @@ if settings.get("emit_partitions"):
     days = PartitionedAssetTimetable(assets=make_dataset("sqlmesh://models/m.b/partitions"))
     with DAG("per_day", schedule=days) as per_day:
         EmptyOperator(task_id="publish")
-if name == "asked" else once)) as dag:
-    generator.create_tasks_in_dag(dag)
 if name == "asked":
     with DAG("pr", schedule=None, start_date=day) as pr:
         own = {"environment": "pr_{{ dag_run.conf.pr }}"}

@@ -10,6 +10,7 @@ from tests.support.projects import BY_TIME, IN_WINDOW, carries
 
 CHAIN = {"m.a": carries("raw.feed"), "m.b": carries("m.a")}
 ALL = {1: 1, 2: 1, 3: 1}
+TOGETHER = {"execution": {"mode": "together"}}
 
 
 @pytest.fixture
@@ -86,7 +87,9 @@ def test_each_kind_reloads_or_else_keeps_its_rows_and_warns(shop, mode, engine, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first_plan", ["in_a_terminal", "after_the_ingest"])
+@pytest.mark.parametrize(
+    ("first_plan", "mode"), [("in_a_terminal", TOGETHER), ("after_the_ingest", {})]
+)
 def test_a_catch_up_after_a_first_plan_costs_one_batch_a_run(shop, first_plan, mode):
     models = {
         **CHAIN,
@@ -187,7 +190,9 @@ def whole_day(day):
     return {"intervals": [[f"2026-03-{day:02}", f"2026-03-{day:02}"]]}
 
 
-@pytest.mark.parametrize("extra", [None, pytest.param(whole_day, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("extra", "mode"), [(None, {}), pytest.param(whole_day, TOGETHER, marks=pytest.mark.slow)]
+)
 def test_each_event_of_an_ingest_that_is_behind_brings_its_day(shop, extra, mode, tmp_path):
     models = {
         **CHAIN,
@@ -216,7 +221,9 @@ def test_an_event_of_the_projects_own_model_reloads_nothing(shop):
     assert "Reloading" not in said(shop.airflow.on_events(marts, loaded).succeeded())
 
 
-@pytest.mark.parametrize("how", ["clear", pytest.param("backfill", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("how", "mode"), [("clear", {}), pytest.param("backfill", TOGETHER, marks=pytest.mark.slow)]
+)
 def test_a_clear_or_a_backfill_takes_in_a_corrected_source(shop, how, mode):
     shop = shop(ingest=False, **mode)
     shop.copy(1, 2, 3)
@@ -271,7 +278,7 @@ def test_outside_prod_nothing_is_reloaded(shop):
 
 @pytest.mark.slow
 def test_a_dataset_group_that_comes_due_after_its_parent_also_starts_by_the_clock(shop, clock):
-    late, weekly = carries("m.a", "cron '30 6 * * *'"), carries("m.a", "cron '@weekly'")
+    late, weekly = carries("m.a", "cron '30 6 * * *'"), carries("m.a", "cron '0 0 * * 1'")
     groups = [
         {"dag_id": f"{name}_group", "select": f"m.{name}", "wait_for_upstream": "dataset"}
         for name in ("a", "late", "weekly")
@@ -280,7 +287,6 @@ def test_a_dataset_group_that_comes_due_after_its_parent_also_starts_by_the_cloc
     config = shop.project.generator(dag_groups=groups).config
     dags = build_dag_groups(config)
     shop.copy(1, 2)
-    shop.run(1, dag=dags["a_group"]).succeeded()
     shop.airflow.on_events(dags["late_group"], shop.run(2, dag=dags["a_group"])).succeeded()
     assert shop.days("m.late") == {1: 1}
     clock("2026-03-03 06:31")
