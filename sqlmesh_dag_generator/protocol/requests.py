@@ -67,6 +67,8 @@ class NewInput:
     #: The same for all tasks and tries that would take these changes in. Only the first does.
     key: str
     changes: Sequence[Change]
+    #: The models with no task in this DAG that read a source which the same ingest fills.
+    other_readers: Sequence[str] = ()
 
 
 @record

@@ -110,3 +110,20 @@ def test_a_wrong_column_is_named(airflow, duck, clock, column, words):
     shop = Late(airflow, duck(MODELS), clock, watch={"loaded_at": column})
     shop.arrive(1, "02 00:05")
     assert re.search(words, shop.run(1).error("raw_feed"))
+
+
+@pytest.mark.slow
+def test_a_late_row_does_not_replace_a_day_that_the_source_has_purged(airflow, duck, clock):
+    shop = Late(
+        airflow,
+        duck({"m.view": carries("raw.feed", kind="kind VIEW"), "m.a": carries("m.view")}),
+        clock,
+    )
+    shop.day(1)
+    shop.day(2)
+    shop.project.sql("DELETE FROM raw.feed WHERE DAY(ts) = 1")
+    shop.project.sql("INSERT INTO raw.feed VALUES ('2026-03-01 05:00', 1, '2026-03-03 12:00')")
+
+    shop.day(3)
+
+    assert (shop.days("m.a"), shop.warned()) == ({1: 1, 2: 1, 3: 1}, [("stale_input", "m.a")])

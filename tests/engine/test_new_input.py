@@ -326,3 +326,18 @@ def test_a_reload_that_another_dag_still_owes_does_not_stop_new_time(shop, clock
     shop.run(3).succeeded()
     shop.run(3, dag=marts).succeeded()
     assert shop.days("m.c") == shop.days("m.full") == {1: 17, 2: 1, 3: 1}
+
+
+@pytest.mark.slow
+def test_a_reader_of_the_source_in_another_dag_gets_what_it_loaded_too_early(shop):
+    shop = shop({**CHAIN, "m.c": carries("raw.feed")}, select="m.a+")
+    other = shop.project.dag(dag_id="other", select="m.c", auto_replan_on_change=False)
+    shop.run(1).succeeded()
+    shop.run(2, dag=other).succeeded()
+    assert shop.days("m.c") == {1: 1}
+
+    for day in (2, 3):
+        shop.run(day).succeeded()
+    shop.run(3, dag=other).succeeded()
+
+    assert shop.days("m.c") == ALL

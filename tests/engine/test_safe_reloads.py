@@ -5,7 +5,7 @@ from sqlmesh.core.dialect import parse
 from sqlmesh.core.model import load_sql_based_model
 from sqlmesh.core.snapshot import Snapshot
 
-from sqlmesh_dag_generator.engine.kinds import reads_earlier_time
+from sqlmesh_dag_generator.engine.queries import reads_earlier_time
 from tests.support.faults import Faults
 from tests.support.ingests import APPEND, Shop
 from tests.support.projects import BY_TIME, IN_WINDOW, Project, carries
@@ -116,14 +116,49 @@ def test_a_replay_is_published_at_once_and_never_starts_the_table_over(
 
 
 @pytest.mark.slow
-def test_a_replay_does_not_end_on_the_one_day_that_an_ingest_leaves(airflow, duck, clock):
-    shop = Shop(airflow, duck({"m.latest": LATEST}), clock)
-    first, _ = shop.run(1).succeeded(), shop.run(2).succeeded()
-    shop.project.sql("DELETE FROM raw.feed")
+def test_a_source_that_has_only_one_day_takes_no_table_back_and_doubles_none(airflow, duck, clock):
+    keyed, rows = LATEST[0].replace(", batch_size 1", ""), LATEST[1].removesuffix(IN_WINDOW)
+    models = {
+        "m.windowed": (keyed, LATEST[1]),
+        "m.unfiltered": (keyed, rows),
+        "m.open": (keyed, f"{rows} WHERE ts >= @start_ts"),
+        "m.appended": (APPEND, f"{rows} WHERE ts >= @start_ts"),
+        "m.daily_state": (
+            BY_TIME,
+            "SELECT @start_ts::TIMESTAMP AS ts, MAX(DAY(ts))::INT * 24 AS v FROM raw.feed",
+        ),
+    }
+    project = duck(
+        {**models, "m.timeless": (keyed, LATEST[1].replace("ts::TIMESTAMP", "DAY(ts)::INT"))}
+    )
+    shop = Shop(airflow, project, clock)
+    shop.run(1).succeeded()
+    project.sql("DELETE FROM raw.feed")
+    shop.run(4).succeeded()
+    assert shop.days("m.appended") == {1: 1, 4: 1}
+    before, _ = project.tables(), shop.warned()
+    project.sql("DELETE FROM raw.feed")
 
-    shop.rerun(first).succeeded()
+    shop.run(1, "backfill").succeeded()
 
-    assert (shop.days("m.latest"), shop.warned()) == ({2: 1}, [("stale_input", "m.latest")])
+    assert project.tables() == before
+    assert shop.warned() == [("stale_input", name) for name in sorted(before)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["duck", "pg"])
+def test_a_replay_over_the_same_input_changes_nothing(engine, request, airflow, clock):
+    keyed = LATEST[0].replace(", batch_size 1", "")
+    total = f"SELECT 1::INT AS k, SUM(v)::INT AS v FROM raw.feed {IN_WINDOW}"
+    project = request.getfixturevalue(engine)(
+        {"m.latest": (keyed, LATEST[1]), "m.total": (keyed, total)}
+    )
+    shop = Shop(airflow, project, clock)
+    first, *_ = (shop.run(day).succeeded() for day in (1, 2, 3))
+    before = project.tables()
+
+    assert "Reloading" in first.clear().succeeded().log("m_latest")
+    assert (project.tables(), shop.warned()) == (before, [])
 
 
 @pytest.mark.slow
@@ -174,6 +209,16 @@ def test_an_appends_empty_day_is_loaded_once_whichever_reply_is_lost(
         ("SELECT ts FROM p WHERE ts >= @start_ts::DATE - INTERVAL 7 DAY", True),
         ("SELECT ts FROM p WHERE ts >= DATE_TRUNC('month', @start_date)", True),
         ("SELECT ts, SUM(v) OVER (ORDER BY ts) AS v FROM p", True),
+        (
+            f"WITH r AS (SELECT ts, LAG(v) OVER (ORDER BY ts) FROM p) SELECT ts FROM r {IN_WINDOW}",
+            True,
+        ),
+        (
+            f"WITH r AS (SELECT * FROM p {IN_WINDOW}) SELECT ts, LAG(v) OVER (ORDER BY ts) FROM r",
+            False,
+        ),
+        (f"SELECT ts FROM (SELECT MIN(ts) AS ts FROM p GROUP BY v) AS q {IN_WINDOW}", True),
+        ("SELECT @start_ts AS ts, SUM(v) AS v FROM p WHERE ts <= @end_ts", True),
         ("SELECT MIN(ts) AS ts, v FROM p GROUP BY v", True),
         (f"SELECT a.ts FROM p AS a JOIN p AS b ON b.ts <= a.ts {IN_WINDOW}", True),
         (f"SELECT a.ts FROM p AS a JOIN q ON q.day = a.ts - INTERVAL 1 DAY {IN_WINDOW}", True),

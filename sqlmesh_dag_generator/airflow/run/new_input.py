@@ -13,6 +13,7 @@ from sqlmesh_dag_generator.airflow.run.conf import asks_for_reload
 from sqlmesh_dag_generator.airflow.run.pipeline import SQLMeshTask, first_try
 from sqlmesh_dag_generator.airflow.run.xcom import stored_by
 from sqlmesh_dag_generator.airflow_compat import Context
+from sqlmesh_dag_generator.blueprint.inventory import readers_of
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import listed
 from sqlmesh_dag_generator.common.times import Span
@@ -44,7 +45,11 @@ class RunInput:
         for name, owner in owners.items():
             changes = [*(asked or self._repeat(owner)), *self._ingested(name, owner)]
             if changes:
-                found[name] = NewInput(digest([*attempt, owner.task_id])[:16], changes)
+                found[name] = NewInput(
+                    digest([*attempt, owner.task_id])[:16],
+                    changes,
+                    self._other_readers(name, owner),
+                )
         return found
 
     @cached_property
@@ -90,6 +95,26 @@ class RunInput:
             Change(ChangeKind.INGEST, self._tick, f"{listed(above, 3)} ran after it was loaded")
         ]
         return [*(changes if above else ()), *(self.events if reads_source else ())]
+
+    def _other_readers(self, name: str, owner: SQLMeshTask) -> list[str]:
+        if owner.on_clear == "keep" or not self._ingests:
+            return []
+        readers = {r for each in self._ingested_sources.values() if name in each for r in each}
+        return sorted(readers - self._pipeline.model_tasks.keys())
+
+    @cached_property
+    def _ingested_sources(self) -> dict[str, set[str]]:
+        """The sources whose nodes the user has put after an ingest, each with its readers."""
+        tasks, nodes = self._task.dag.task_dict, self._lineage.nodes
+        theirs = {
+            k: t.downstream_task_ids for k, t in tasks.items() if not isinstance(t, SQLMeshTask)
+        }
+        ours = (tasks[key] for key in reach(self._ingests, theirs) - theirs.keys())
+        names = (
+            t.model for t in ours if isinstance(t, SQLMeshTask) and t.pipeline is self._pipeline
+        )
+        sources = (name for name in names if name and name in nodes and nodes[name].is_source)
+        return {name: readers_of(name, self._lineage) - {name} for name in sources}
 
     @cached_property
     def _ingests(self) -> dict[str, tuple[set[str], set[str]]]:

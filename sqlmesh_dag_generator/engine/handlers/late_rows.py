@@ -7,7 +7,9 @@ the last day or two, by their own time and their hour of arrival. The next one c
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from sqlglot import exp
@@ -18,17 +20,22 @@ from sqlmesh.utils.date import to_time_column, to_timestamp
 
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import did_you_mean, unquoted
+from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.calendar import Calendar
-from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
+from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
 from sqlmesh_dag_generator.engine.intervals.new_input import Spread, has_changed
+from sqlmesh_dag_generator.engine.intervals.planner import holds_rows
 from sqlmesh_dag_generator.engine.records import Kind, Row
 from sqlmesh_dag_generator.engine.records.claims import expiry
 from sqlmesh_dag_generator.engine.records.marks import add_marks
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.graph.files import digest
+from sqlmesh_dag_generator.protocol.messages import WarningKind
 from sqlmesh_dag_generator.protocol.requests import ChangeKind, FindLateRows
 from sqlmesh_dag_generator.protocol.results import Result
+
+log = logging.getLogger(__name__)
 
 #: How long after its `loaded_at` a row may commit.
 _MARGIN = times.DAY
@@ -77,7 +84,13 @@ def find_late_rows(session: Session, request: FindLateRows) -> Result:
         # After the search, so that a reader which has begun to load meanwhile counts too.
         deployment.refresh(readers)
         calendar = Calendar(deployment, request.window)
-        if tops := {each: spans for each in readers if has_changed(calendar, each, spans)}:
+        tops = {each: spans for each in readers if has_changed(calendar, each, spans)}
+        if tops and (oldest := source.oldest_before(min(hour for _, hour in changed))):
+            tops = {each: _without_purged(session, calendar, each, spans, oldest) for each in tops}
+            # A view must not pass on what a table behind it has refused.
+            spans = reduce(times.intersect, tops.values(), spans)
+            tops = {each: spans if each.is_view else own for each, own in tops.items()}
+        if tops := {each: own for each, own in tops.items() if own}:
             why = f"{name} has got late rows"
             spread = Spread(session, calendar, ChangeKind.INGEST, why, heeds_keep=False)
             add_marks(session.table_records, spread.marks(tops))
@@ -93,6 +106,26 @@ def find_late_rows(session: Session, request: FindLateRows) -> Result:
     return Result(
         f"{name} has {f'late rows in {times.describe(late)}' if tops else 'no late rows'}."
     )
+
+
+def _without_purged(
+    session: Session, calendar: Calendar, reader: Snapshot, spans: list[Span], oldest: int
+) -> list[Span]:
+    """`oldest` is where the source's other rows begin. Before that, it has only the late ones."""
+    early = [calendar.fitted(reader, span) for span in times.intersect(spans, [(0, oldest)])]
+    parts = times.intersect(early, [(0, oldest)])
+    if not (
+        lost := [span for span in parts if holds_rows(session, calendar.deployment, reader, span)]
+    ):
+        return spans
+    text = (
+        f"{display_name(reader)} keeps its rows for {times.describe(lost)}, since its source has "
+        "late rows for that time and no longer has the others. To load them, copy that time into "
+        "the source again, and restate it (create_restate_task)."
+    )
+    log.warning("%s", text)
+    session.warn(WarningKind.STALE_INPUT, reader.name, text)
+    return times.subtract(spans, [calendar.fitted(reader, span) for span in lost])
 
 
 def _midnight(moment: int) -> int:
@@ -115,7 +148,7 @@ class _Column:
 
 
 class _Source:
-    """Each query is bounded by both columns, so that either can prune the table's partitions."""
+    """The search is bounded by both columns, so that either can prune the table's partitions."""
 
     def __init__(
         self, adapter: EngineAdapter, request: FindLateRows, readers: list[Snapshot]
@@ -133,6 +166,12 @@ class _Source:
     def newest(self) -> int:
         [(value,)] = self._fetch(exp.select(exp.Max(this=self._arrival.value.copy())))
         return to_timestamp(value) if value else 0
+
+    def oldest_before(self, arrival: int) -> int:
+        """Returns the first day of the rows that arrived before then, or 0."""
+        query = exp.select(exp.Min(this=self._time.value.copy()))
+        [(value,)] = self._fetch(query.where(exp.not_(self._from(self._arrival, arrival))))
+        return _midnight(to_timestamp(value)) if value else 0
 
     def counts(self, since: int) -> Counts:
         keys = [self._time.truncated(self._unit), self._arrival.truncated("HOUR")]

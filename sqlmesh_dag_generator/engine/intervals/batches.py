@@ -19,8 +19,9 @@ from sqlmesh_dag_generator.engine.internals.scheduler import FilteringScheduler,
 from sqlmesh_dag_generator.engine.internals.strategy import SteeredScheduler, SteeredState
 from sqlmesh_dag_generator.engine.intervals.invalidation import Invalidator
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner, has_blocking_audits
-from sqlmesh_dag_generator.engine.kinds import filters_on_start, is_append, is_rebuilt_whole
+from sqlmesh_dag_generator.engine.kinds import is_append, is_rebuilt_whole
 from sqlmesh_dag_generator.engine.observe.console import explain_failures
+from sqlmesh_dag_generator.engine.queries import filters_on_window
 from sqlmesh_dag_generator.engine.records import Records, Row
 from sqlmesh_dag_generator.engine.records.announcements import load_rows
 from sqlmesh_dag_generator.engine.records.execution_time import ExecutionTime
@@ -242,11 +243,13 @@ class ModelScheduler(BatchScheduler):
         #: The time that this load writes again although nobody has asked for that.
         self._automatic: list[Span] = []
         self._replay: list[Span] = []
+        self._replays_each_tick = False
         table, is_deployable = deployment.table(snapshot), deployment.deployability.is_deployable
         written = table.written if is_deployable(snapshot) else table.dev_written
         self.ledger = self.open_table(snapshot, deployment.deployability, table.rows, written)
 
-    def load(self, intervals: list[Span], tally: Tally) -> None:
+    def load(self, intervals: list[Span], tally: Tally, replays_each_tick: bool) -> None:
+        self._replays_each_tick = replays_each_tick
         snapshot, deployment, stop = self._snapshot, self._deployment, self._session.stop
         self.tallies[snapshot.name] = tally
         written, restated = (
@@ -284,14 +287,27 @@ class ModelScheduler(BatchScheduler):
             # A signal holds the rest back.
             own.clear()
         snapshot = self._snapshot
-        if self._ingest_tick and is_append(snapshot) and filters_on_start(snapshot):
+        if self._ingest_tick and is_append(snapshot) and filters_on_window(snapshot):
             # A tick for which it writes nothing can then be loaded once its ingest has run.
             by_tick = partial(self._calendar.by_tick, snapshot, tick=self._ingest_tick)
             own[:] = [part for batch in own for part in by_tick(batch)]
         elif self._automatic and snapshot.is_incremental_by_unique_key:
             replay = [batch for batch in own if batch[0] < self._automatic[-1][1]]
-            if len(replay) > 1:
-                self._replay, own[: len(replay)] = replay, [(replay[0][0], replay[-1][1])]
+            steps, window = replay, self._calendar.window
+            if self._replays_each_tick:
+                ticked = (
+                    (window.since, window.end)
+                    if window.since and window.since < window.end
+                    else None
+                )
+                tick = self._ingest_tick or ticked or (0, times.DAY)
+                steps = [
+                    s
+                    for batch in replay
+                    for s in self._calendar.by_tick(snapshot, batch, tick, None)
+                ]
+            if len(steps) > 1:
+                self._replay, own[: len(replay)] = steps, [(replay[0][0], replay[-1][1])]
         if len(own) < 2:
             # The batch then runs on this thread, which has its connections open.
             self.max_workers = 1

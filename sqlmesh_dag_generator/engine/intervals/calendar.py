@@ -24,7 +24,6 @@ from sqlmesh_dag_generator.protocol.requests import Window
 
 #: Without a limit, each run of a long backfill could reload all the time after it.
 _REACH = 31 * times.DAY
-_MOST_TICKS = 31
 
 
 class Calendar:
@@ -138,12 +137,14 @@ class Calendar:
         since = [self._due_through(snapshot, self.window.since)] if self.window.since else []
         return min([self.latest(snapshot), *since]), self.window.end
 
-    def by_tick(self, snapshot: Snapshot, span: Span, tick: Span) -> list[Span]:
-        """Splits `span` as runs of that length would have loaded it, up to a limit."""
+    def by_tick(
+        self, snapshot: Snapshot, span: Span, tick: Span, most: int | None = 31
+    ) -> list[Span]:
+        """Splits `span` as runs of that length would have loaded it, up to `most` times."""
         step, parts, end = tick[1] - tick[0], list[Span](), span[1]
         while end > span[0]:
             before = tick[1] + (self.due_at(snapshot, (0, end)) - 1 - tick[1]) // step * step
-            start = self._due_through(snapshot, before) if len(parts) < _MOST_TICKS else 0
+            start = self._due_through(snapshot, before) if len(parts) != most else 0
             parts.append((max(start, span[0]), end))
             end = start
         return parts[::-1]

@@ -131,10 +131,8 @@ class Loader:
                 self._settle(job, load, inputs)
             if new and take_in(self._session, calendar, snapshot, new):
                 self.deployment.refresh([snapshot])
-            if (
-                self._request.exactly is None
-                and Reloads(self._session, calendar, snapshot).give_up_unsafe()
-            ):
+            reloads = Reloads(self._session, calendar, snapshot)
+            if self._request.exactly is None and reloads.give_up_unsafe():
                 self.deployment.refresh([snapshot])
             load.split = self.planner.split_by_upstream(snapshot, self._wanted(snapshot, needed))
             if load.split.can_wait:
@@ -142,7 +140,7 @@ class Loader:
             began = time.monotonic()
             try:
                 if load.split.ready:
-                    self._run(job, load, inputs)
+                    self._run(job, load, inputs, reloads)
             except RunError as error:
                 if not self._session.stop.requested:
                     text = self._session.secrets.hide(without_ansi(str(error)))
@@ -151,9 +149,8 @@ class Loader:
             self._send_state(load, time.monotonic() - began)
         return load
 
-    def _run(self, job: Job, load: ModelLoad, inputs: list[Snapshot]) -> None:
+    def _run(self, job: Job, load: ModelLoad, inputs: list[Snapshot], reloads: Reloads) -> None:
         session, snapshot, ready = self._session, load.snapshot, load.split.ready
-        reloads = Reloads(session, self.planner.calendar, snapshot)
         written = self.planner.calendar.written(snapshot)
         reloads.say_why(ready)
         log.info(
@@ -162,7 +159,9 @@ class Loader:
             *(counted(len(ready), "interval"), display_name(snapshot), times.describe(ready)),
         )
         try:
-            self._scheduler(job, snapshot, inputs).load(ready, load.tally)
+            self._scheduler(job, snapshot, inputs).load(
+                ready, load.tally, reloads.replay.needs_steps
+            )
         finally:
             if not session.stop.requested:
                 reloads.warn_of_empty_time(load.tally, written, self._request.ingest_tick)

@@ -28,9 +28,9 @@ from sqlmesh_dag_generator.engine.kinds import (
     Reload,
     has_rows,
     is_rebuilt_whole,
-    reads_earlier_time,
     reload_of,
 )
+from sqlmesh_dag_generator.engine.queries import reads_earlier_time
 from sqlmesh_dag_generator.engine.records import Kind, Row
 from sqlmesh_dag_generator.engine.records.claims import ClaimReader
 from sqlmesh_dag_generator.engine.records.marks import (
@@ -71,6 +71,7 @@ def take_in(session: Session, calendar: Calendar, snapshot: Snapshot, new: NewIn
     ]
     if session.environment != "prod":
         return False
+    marks += _marks_of_other_readers(session, calendar, new)
     records, keys = session.table_records, [*(row.payload["keys"] if row else ()), new.key]
     # The marks first. A try that ends in between costs a needless reload, and loses none.
     add_marks(records, marks)
@@ -103,6 +104,25 @@ def _marks_of(
         )
     log.info("Nothing is reloaded, since %s. Here, %s.", why, _INSTEAD)
     return []
+
+
+def _marks_of_other_readers(session: Session, calendar: Calendar, new: NewInput) -> list[Row]:
+    """No task of theirs waits for the ingest, so they may have loaded its time before it."""
+    deployment, claims, tops = calendar.deployment, ClaimReader(session.records), {}
+    change = next((each for each in new.changes if each.kind is ChangeKind.INGEST), None)
+    for reader in deployment.read(n for n in new.other_readers if n in deployment):
+        span = change and _changed_time(calendar, reader, change)
+        known = marked_by(deployment.marks(reader), calendar.window.run, Cause.INPUT)
+        if not (
+            span
+            and times.subtract(_overlap(calendar, reader, [span], had(calendar, reader)), known)
+        ):
+            continue
+        # A DAG that has it behind an ingest of its own sees to it.
+        gated_in = {dag_id for dag_id, _ in claims.gates([reader.name])}
+        if gated_in.isdisjoint(dict(claims.of(reader.name))) and not claims.keeps(reader.name):
+            tops[reader] = [span]
+    return Spread(session, calendar, change.kind, change.why).marks(tops) if tops and change else []
 
 
 def _changed_time(calendar: Calendar, snapshot: Snapshot, change: Change) -> Span | None:
@@ -254,7 +274,7 @@ def has_changed(calendar: Calendar, snapshot: Snapshot, spans: list[Span]) -> bo
 def may_be_stale(calendar: Calendar, snapshot: Snapshot, new: NewInput) -> bool:
     """Whether the task must look under the model's lock, since another may have loaded the time."""
     spans = _spans(calendar, snapshot, new)
-    if not spans or has_changed(calendar, snapshot, spans):
+    if not spans or new.other_readers or has_changed(calendar, snapshot, spans):
         return True
     return _due_at(calendar, snapshot, spans[0][0]) <= times.now()
 
@@ -286,6 +306,8 @@ def forecast(
         elif starts and has_rows(snapshot):
             since[name] = min(starts)
             found.loadable_at[name] = _due_at(calendar, snapshot, since[name])
+            if name in new and new[name].other_readers:
+                found.loadable_at[name] = 0
     return found
 
 

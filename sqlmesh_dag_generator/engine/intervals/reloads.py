@@ -12,7 +12,8 @@ from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.batches import Tally
 from sqlmesh_dag_generator.engine.intervals.calendar import Calendar
 from sqlmesh_dag_generator.engine.intervals.deployment import display_name
-from sqlmesh_dag_generator.engine.kinds import Reload, filters_on_start, is_append, reload_of
+from sqlmesh_dag_generator.engine.intervals.replay import Replay, plan_replay
+from sqlmesh_dag_generator.engine.kinds import Reload, is_append, reload_of
 from sqlmesh_dag_generator.engine.observe.scope import observer_scope
 from sqlmesh_dag_generator.engine.records import Kind, Row
 from sqlmesh_dag_generator.engine.records.empty_time import EmptyTime
@@ -31,6 +32,7 @@ class Reloads:
     def __init__(self, session: Session, calendar: Calendar, snapshot: Snapshot) -> None:
         self._session, self._calendar, self._snapshot = session, calendar, snapshot
         self._deployment, self._name = calendar.deployment, display_name(snapshot)
+        self.replay = Replay()
 
     def give_up_unsafe(self) -> bool:
         """Returns whether it has cleared any mark."""
@@ -102,9 +104,11 @@ class Reloads:
         frozen = f"{self._name} has disable_restatement set"
         if reload is Reload.NEVER:
             is_frozen = snapshot.disable_restatement
-            return changed, frozen if is_frozen else "its kind cannot load a part of its time again"
-        if reload is Reload.REPLAY and self._has_lost_other_time(changed):
-            return changed, "its input has no other time, so older rows would replace newer ones"
+            return changed, frozen if is_frozen else "it cannot load a part of its time again"
+        if reload is Reload.REPLAY:
+            self.replay = plan_replay(self._session, self._calendar, self._target(), changed)
+        if self.replay.goes_back:
+            return changed, "its input lacks the later time, so older rows would replace newer ones"
         if reload is not Reload.WHERE_EMPTY:
             return [], ""
         if not is_append(snapshot):
@@ -115,32 +119,6 @@ class Reloads:
             empty.note(self._calendar.written(snapshot), True, snapshot.last_altered_ts or 0)
             self._deployment.refresh([snapshot])
         return times.subtract(changed, empty.spans), "appending them again would double them"
-
-    def _has_lost_other_time(self, changed: list[Span]) -> bool:
-        """An ingest may leave only its own day in the source, and the replay would end on that."""
-        snapshot, model = self._snapshot, self._snapshot.model
-        written = self._calendar.written(snapshot)
-        if (
-            changed[-1][1] == written[-1][1]
-            or model.pre_statements
-            or not filters_on_start(snapshot)
-        ):
-            return False
-        family = [snapshot, *self._deployment.read(self._deployment.parents(snapshot.name))]
-
-        def gives_rows(span: Span) -> bool:
-            rows = self._session.evaluator.evaluate_and_fetch(
-                snapshot,
-                start=span[0],
-                end=span[1],
-                execution_time=times.now(),
-                snapshots={member.name: member for member in family},
-                limit=1,
-            )
-            return not rows.empty
-
-        others = reversed(times.subtract(written, changed))
-        return not (any(map(gives_rows, others)) or self._target().is_empty())
 
     def _reads_a_source(self) -> bool:
         """The models downstream of one that does would only repeat its warning."""
