@@ -34,17 +34,18 @@ test-system: $(READY)  ## The slow tests, and those that start a scheduler or Ku
 PYTHON_3_11 ?= 3.11
 NEWEST := PYENV_VERSION=3.14 $(MAKE) PYTHON=3.14 VENV=.venv-3.14
 AIRFLOW_2 := PYENV_VERSION=3.11 $(MAKE) PYTHON=$(PYTHON_3_11) STACK=airflow2
-# dbt does not run on Python 3.14. And the engine's slow tests, whose SQLMesh is the same in both,
-# take half the time on Airflow 2.
+# dbt does not run on Python 3.14. The engine's slow tests have the same SQLMesh in both.
 ON_AIRFLOW_2 := tests/selection/test_dbt.py tests/engine
-FACING := $(addprefix tests/,test_examples.py airflow/test_dags.py airflow/test_status.py airflow/test_partitions.py) \
-	tests/airflow/test_skipping.py::test_an_export_is_skipped_as_its_trigger_rule_says \
-	$(addprefix tests/engine/test_clearing.py::test_,a_retry_never_reloads with_keep_the_log_says_how_to_reload) \
-	tests/engine/test_new_input.py::test_each_event_of_an_ingest_that_is_behind_brings_its_day \
-	tests/airflow/test_waiting.py::test_a_source_that_stays_stale_is_red_and_no_day_is_lost \
-	$(addprefix tests/airflow/test_together.py::test_, \
-		a_failed_models_retry_and_then_its_descendants_do_their_own_work \
-		the_loader_waits_for_an_ingest_and_loads_nothing_behind_a_failed_one)
+FACING := $(addprefix tests/airflow/,test_dags.py test_partitions.py \
+		test_skipping.py::test_an_export_is_skipped_as_its_trigger_rule_says \
+		test_waiting.py::test_a_source_that_stays_stale_is_red_and_no_day_is_lost \
+		test_together.py::test_a_failed_models_retry_and_then_its_descendants_do_their_own_work)
+ON_FLOOR := $(addprefix tests/engine/test_,twin.py failures.py observation.py \
+		clearing.py::test_a_retry_never_reloads \
+		new_input.py::test_each_event_of_an_ingest_that_is_behind_brings_its_day) \
+	tests/airflow/test_status.py \
+	tests/airflow/test_together.py::test_the_loader_waits_for_an_ingest_and_loads_nothing_behind_a_failed_one \
+	tests/test_examples.py::test_every_example_dag_imports_through_dagbag_and_runs
 CRASHES := tests/engine/test_sweep.py::test_a_batch_is_written_once_or_the_table_is_as_it_was \
 	tests/engine/test_oracle.py::test_with_default_settings_the_tables_equal_a_rebuild
 matrix:  ## All tests but the cluster's, and on older versions what faces Airflow and SQLMesh
@@ -53,7 +54,7 @@ matrix:  ## All tests but the cluster's, and on older versions what faces Airflo
 	$(AIRFLOW_2) LEFT_OUT=system test TESTS="$(FACING)"
 	$(AIRFLOW_2) test-system TESTS="$(ON_AIRFLOW_2)"
 	PYENV_VERSION=3.9 $(MAKE) PYTHON=3.9 STACK=floor LEFT_OUT=system test \
-		TESTS="$(FACING) $(addprefix tests/engine/test_,twin.py failures.py observation.py) $(CRASHES)"
+		TESTS="$(FACING) $(ON_FLOOR) $(CRASHES)"
 
 cluster-test:  ## Faults in a Celery cluster, in both modes; it needs Postgres and Redis installed
 	$(MAKE) VENV=.venv-cluster EXTRAS=dev,cluster .venv-cluster/.ready

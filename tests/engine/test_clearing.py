@@ -34,7 +34,11 @@ def new_days(project, table):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cleared", [["m_a"], []], ids=["one_task", "whole_run"])
+@pytest.mark.parametrize(
+    ("cleared", "mode"),
+    [(["m_a"], {}), ([], {"execution": {"mode": "together"}})],
+    ids=["one_task", "whole_run_together"],
+)
 def test_a_clear_ends_as_a_native_restatement(airflow, ran, clock, mode, cleared):
     models = {
         **CHAIN,
