@@ -197,7 +197,10 @@ def play(seed, airflow, duck, clock, monkeypatch, **settings):
     assert world.differences() == {}, world.describe()
     assert game.faults.fired, "no fault came"
     leftovers = "information_schema.tables WHERE REGEXP_MATCHES(table_name, '^(rejected|__temp)')"
-    assert world.project.count(leftovers) == 0
+    # In its state's schema, SQLMesh itself leaves a temporary table if it is killed.
+    assert (
+        world.project.sql(f"SELECT table_name FROM {leftovers} AND table_schema <> 'sqlmesh'") == []
+    )
     return {
         **game.seen,
         "faults": game.faults.fired,

@@ -7,7 +7,13 @@ from functools import partial
 import duckdb
 import pendulum
 
-from sqlmesh_dag_generator.airflow_compat import DAG, PythonOperator, cadence, make_dataset
+from sqlmesh_dag_generator.airflow_compat import (
+    DAG,
+    PythonOperator,
+    cadence,
+    is_airflow_3,
+    make_dataset,
+)
 from sqlmesh_dag_generator.common.ticks import Ticks
 from tests.support.projects import HOURS, IN_WINDOW, moment
 
@@ -313,6 +319,11 @@ class World:
         self.clock(self.now + timedelta(minutes=1))
 
     def last_tick(self, timetable, by=None):
+        if not is_airflow_3():
+            return timetable.infer_manual_data_interval(
+                run_after=pendulum.instance(by or self.now)
+            ).end
+        # There, a cron string infers the moment itself.
         return pendulum.instance(Ticks(tuple(cadence(timetable))).latest(by or self.now))
 
     def tick(self, dag):
