@@ -38,22 +38,21 @@ def skip_children(task: SQLMeshTask, context: Context, held: Iterable[str] = ())
     """`held` names the models that the task has found to be held itself."""
     if not (children := task.users_children()) or compat.is_task_test(context):
         return
-    names, last = [*held] or _held_behind(task, context), children
+    names = [*held] or _held_behind(task, context)
     if shares_children(task):
         # A skip is final at once. With no task after it, the run would be green even if another of
         # its upstream tasks then failed. So the last of those decides.
         context["ti"].xcom_push(key=_PASSED, value=True)
-        last = [
-            child for child in children if all(_has_passed(p, context) for p in _peers(child, task))
-        ]
+        children = [c for c in children if all(_has_passed(p, context) for p in _peers(c, task))]
+        if not names:
+            peers = {p.task_id: p for child in children for p in _peers(child, task)}
+            names = sorted(key for key, peer in peers.items() if _is_held(peer, context))
+            children = [
+                c for c in children if c.upstream_task_ids & {*names} and _rule(c) in _IF_ANY
+            ]
     if not names:
-        peers = (
-            {p.task_id: p for c in last for p in _peers(c, task)} if shares_children(task) else {}
-        )
-        behind = {key for key, peer in peers.items() if _is_held(peer, context)}
-        last = [c for c in last if behind & c.upstream_task_ids and _rule(c) in _IF_ANY]
-        names = sorted(behind)
-    if skipped := sorted(each.task_id for each in last if _is_skipped(each, task, context)):
+        return
+    if skipped := sorted(each.task_id for each in children if _is_skipped(each, task, context)):
         log.warning(
             "Skipping %s, since %s lacks time of this run. To run a task all the same, give it "
             "the trigger rule none_failed.",

@@ -23,8 +23,8 @@ from sqlmesh_dag_generator.common.formatting import did_you_mean, unquoted
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.calendar import Calendar
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
-from sqlmesh_dag_generator.engine.intervals.new_input import Spread, has_changed
 from sqlmesh_dag_generator.engine.intervals.planner import holds_rows
+from sqlmesh_dag_generator.engine.intervals.spread import Spread, has_changed
 from sqlmesh_dag_generator.engine.records import Kind, Row
 from sqlmesh_dag_generator.engine.records.claims import expiry
 from sqlmesh_dag_generator.engine.records.marks import add_marks

@@ -293,25 +293,19 @@ class ModelScheduler(BatchScheduler):
             own[:] = [part for batch in own for part in by_tick(batch)]
         elif self._automatic and snapshot.is_incremental_by_unique_key:
             replay = [batch for batch in own if batch[0] < self._automatic[-1][1]]
-            steps, window = replay, self._calendar.window
-            if self._replays_each_tick:
-                ticked = (
-                    (window.since, window.end)
-                    if window.since and window.since < window.end
-                    else None
-                )
-                tick = self._ingest_tick or ticked or (0, times.DAY)
-                steps = [
-                    s
-                    for batch in replay
-                    for s in self._calendar.by_tick(snapshot, batch, tick, None)
-                ]
+            steps = self._each_tick(replay) if self._replays_each_tick else replay
             if len(steps) > 1:
                 self._replay, own[: len(replay)] = steps, [(replay[0][0], replay[-1][1])]
         if len(own) < 2:
             # The batch then runs on this thread, which has its connections open.
             self.max_workers = 1
         return batches
+
+    def _each_tick(self, batches: list[Span]) -> list[Span]:
+        calendar, window = self._calendar, self._calendar.window
+        since = window.since if window.since and window.since < window.end else None
+        tick = self._ingest_tick or ((since, window.end) if since else (0, times.DAY))
+        return [s for batch in batches for s in calendar.by_tick(self._snapshot, batch, tick, None)]
 
     def reloading(self, batch: Span) -> Reloading:
         if self._replay and batch[0] == self._replay[0][0]:
