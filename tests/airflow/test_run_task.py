@@ -28,7 +28,7 @@ def test_it_loads_what_sqlmesh_run_would_between_the_projects_statements(airflow
 
     assert (project.tables(), project.recorded()) == (twin.tables(), twin.recorded())
     assert len(run.xcom("sqlmesh_run")["models"]) == len(run.asset_events()) == 4
-    assert airflow.trigger(dag).succeeded().outcome("sqlmesh_run") == "not_due"
+    assert airflow.tick(dag, "2026-03-04").succeeded().outcome("sqlmesh_run") == "not_due"
     assert project.sql("SELECT n FROM raw.done") == [(0,), (1,)]
     assert "since sqlmesh_run was cleared" in run.clear().succeeded().log("sqlmesh_run")
     assert project.sql("SELECT n FROM raw.done") == [(0,), (1,)] * 2

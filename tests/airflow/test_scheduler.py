@@ -108,13 +108,11 @@ class Cluster:
         )
 
     def airflow(self, *arguments):
-        return subprocess.run(
-            ["airflow", *arguments],
-            env=self.environment,
-            check=True,
-            capture_output=True,
-            text=True,
-        ).stdout
+        done = subprocess.run(
+            ["airflow", *arguments], env=self.environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+        return done.stdout
 
 
 @pytest.fixture(scope="module")

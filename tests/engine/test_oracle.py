@@ -173,7 +173,7 @@ def play(seed, airflow, duck, clock, monkeypatch, **settings):
     if event == "restate":
         game.restate()
     elif event == "clear":
-        game.check(rng.choice(game.runs).clear())
+        game.check(world.clear(rng.choice(game.runs)))
     else:
         if event == "deploy":
             world.add_model()
@@ -185,7 +185,7 @@ def play(seed, airflow, duck, clock, monkeypatch, **settings):
         game.bring_input()
     game.end_trouble()
     # A person reruns a run that was to bring new input, and has failed.
-    game.settle([run.clear() for run in game.input_runs if run.state != "success"])
+    game.settle([world.clear(run) for run in game.input_runs if run.state != "success"])
     world.pass_time((LAST_ROUND - world.now).total_seconds() / 3600)
     for dag in world.dags:
         # A monthly DAG has no tick left, so a person clears its last run.

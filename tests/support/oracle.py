@@ -343,8 +343,12 @@ class World:
     def rerun(self, run):
         """Clears a failed ingest, with all downstream of it."""
         ingest = run.dag.get_task(self.ingest_id)
-        run.clear(ingest.task_id, *ingest.get_flat_relative_ids())
-        dags = (d for d in self.dags if run.dag.dag_id.startswith(f"{d.dag_id}_"))
+        return self.clear(run, ingest.task_id, *ingest.get_flat_relative_ids())
+
+    def clear(self, run, *task_ids):
+        """Returns the run or, for an ingest DAG's, the one that its event starts."""
+        has_event = run.clear(*task_ids).state == "success"
+        dags = (d for d in self.dags if has_event and run.dag.dag_id.startswith(f"{d.dag_id}_"))
         return next((self.airflow.on_events(dag, run) for dag in dags), run)
 
     def add_model(self):
