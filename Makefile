@@ -34,8 +34,6 @@ test-system: $(READY)  ## The slow tests, and those that start a scheduler or Ku
 PYTHON_3_11 ?= 3.11
 NEWEST := PYENV_VERSION=3.14 $(MAKE) PYTHON=3.14 VENV=.venv-3.14
 AIRFLOW_2 := PYENV_VERSION=3.11 $(MAKE) PYTHON=$(PYTHON_3_11) STACK=airflow2
-# dbt does not run on Python 3.14. The engine's slow tests have the same SQLMesh in both.
-ON_AIRFLOW_2 := tests/selection/test_dbt.py tests/engine
 FACING := $(addprefix tests/airflow/,test_dags.py test_partitions.py \
 		test_skipping.py::test_an_export_is_skipped_as_its_trigger_rule_says \
 		test_waiting.py::test_a_source_that_stays_stale_is_red_and_no_day_is_lost \
@@ -48,11 +46,13 @@ ON_FLOOR := $(addprefix tests/engine/test_,twin.py failures.py observation.py \
 	tests/test_examples.py::test_every_example_dag_imports_through_dagbag_and_runs
 CRASHES := tests/engine/test_sweep.py::test_a_batch_is_written_once_or_the_table_is_as_it_was \
 	tests/engine/test_oracle.py::test_with_default_settings_the_tables_equal_a_rebuild
+# dbt does not run on Python 3.14. The engine's slow tests meet the same SQLMesh on 3.11.
 matrix:  ## All tests but the cluster's, and on older versions what faces Airflow and SQLMesh
 	$(NEWEST) lint test
-	$(NEWEST) test-system TESTS="$(addprefix --ignore=,$(ON_AIRFLOW_2))"
+	$(NEWEST) test-system TESTS="--ignore=tests/selection/test_dbt.py --ignore=tests/engine"
 	$(AIRFLOW_2) LEFT_OUT=system test TESTS="$(FACING)"
-	$(AIRFLOW_2) test-system TESTS="$(ON_AIRFLOW_2)"
+	$(AIRFLOW_2) test-system TESTS=tests/selection/test_dbt.py
+	$(AIRFLOW_2) test-system TESTS=tests/engine
 	PYENV_VERSION=3.9 $(MAKE) PYTHON=3.9 STACK=floor LEFT_OUT=system test \
 		TESTS="$(FACING) $(ON_FLOOR) $(CRASHES)"
 
