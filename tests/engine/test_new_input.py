@@ -341,3 +341,15 @@ def test_a_reader_of_the_source_in_another_dag_gets_what_it_loaded_too_early(sho
     shop.run(3, dag=other).succeeded()
 
     assert shop.days("m.c") == ALL
+
+
+@pytest.mark.slow
+def test_a_model_behind_one_that_cannot_reload_warns_too(shop):
+    parted = carries("raw.feed", "partitioned_by ts", kind="kind INCREMENTAL_BY_PARTITION")
+    shop = shop({"m.parted": parted, "m.append": carries("m.parted", kind=APPEND)})
+    shop.run(1).succeeded()
+    shop.version = 2
+
+    shop.run(1).succeeded()
+
+    assert shop.warned() == [("stale_input", "m.append"), ("stale_input", "m.parted")]

@@ -92,7 +92,7 @@ class Spread:
             ):
                 some = {s: spans for s, spans in own.items() if (s in tops) is is_top}
                 rows += marks_for(session, calendar, some, cause, why, calendar.window.run)
-        due = {s: spans for s, spans in stale.items() if self._passes_on(s)}
+        due = {s: spans for s, spans in stale.items() if self._reloads(s)}
         send_invalidated(session, calendar, due)
         if following := [display_name(snapshot) for snapshot in due if snapshot not in tops]:
             log.info("These follow, in this run or their next: %s.", listed(following))
@@ -117,7 +117,8 @@ class Spread:
             has = calendar.written(model) if self._kind in EXPLICIT else had(calendar, model)
             if own := overlap(calendar, model, changed, has):
                 stale[model] = own
-            if not (own and self._passes_on(model)):
+            # Also through a model that cannot reload, since a pending restatement may rebuild it.
+            if not own or (self._kind is ChangeKind.RESTATE and model.disable_restatement):
                 continue
             passed_on[model.name] = [*(changed if is_rebuilt_whole(model) else own)]
             if model in tops and self._kind is not ChangeKind.INGEST:
@@ -140,7 +141,7 @@ class Spread:
             return model.disable_restatement
         return bool(self._claims and self._claims.keeps(model.name))
 
-    def _passes_on(self, model: Snapshot) -> bool:
+    def _reloads(self, model: Snapshot) -> bool:
         if self._kind is ChangeKind.RESTATE:
             return not model.disable_restatement
         return cause_for(model, self._kind) is Cause.RESTATE or reload_of(model) is not Reload.NEVER
