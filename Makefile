@@ -1,7 +1,8 @@
 # Needs only Python and make. STACK chooses the versions: a file in constraints/.
 STACK ?= newest
 PYTHON ?= python3
-EXTRAS ?= dev
+EXTRAS ?= $(EXTRAS_$(STACK))dev
+EXTRAS_newest := bundles,
 LEFT_OUT ?= slow or system or cluster
 VENV ?= .venv-$(STACK)
 BIN := $(VENV)/bin

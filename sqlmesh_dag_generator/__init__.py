@@ -20,6 +20,7 @@ _MODULES = {
     "airflow.operators.maintenance": "SQLMeshAuditOperator SQLMeshHealthCheckOperator "
     "SQLMeshJanitorOperator SQLMeshStatusOperator",
     "airflow.operators.model": "SQLMeshModelOperator",
+    "airflow.operators.rollback": "SQLMeshRollbackOperator",
     "airflow.sensors.model": "SQLMeshModelSensor",
     "airflow_compat": "BaseHook BashOperator Dataset EmptyOperator ExternalTaskSensor "
     "PythonOperator TriggerDagRunOperator Variable dag_schedule_kwargs "
@@ -31,6 +32,7 @@ _MODULES = {
     "errors": "ConfigError ProjectError RunError SQLMeshDagError SelectionError",
     "generator": "SQLMeshDAGGenerator build_dag_groups build_manifest write_manifest",
     "manifest.reading": "diff_manifests",
+    "project.workspace": "strict_parsing",
     "reporting.reader": "read_events",
     "selection": "explain_selection select_models",
 }
@@ -65,6 +67,7 @@ __all__ = [
     "SQLMeshModelSensor",
     "SQLMeshPlanOperator",
     "SQLMeshRestateOperator",
+    "SQLMeshRollbackOperator",
     "SQLMeshRunOperator",
     "SQLMeshStatusOperator",
     "SQLMeshUnitTestOperator",
@@ -86,6 +89,7 @@ __all__ = [
     "register_credential_resolver",
     "resolve_credentials",
     "select_models",
+    "strict_parsing",
     "supports_datasets",
     "write_manifest",
 ]
@@ -111,6 +115,7 @@ if TYPE_CHECKING:
         SQLMeshStatusOperator,
     )
     from sqlmesh_dag_generator.airflow.operators.model import SQLMeshModelOperator
+    from sqlmesh_dag_generator.airflow.operators.rollback import SQLMeshRollbackOperator
     from sqlmesh_dag_generator.airflow.sensors.model import SQLMeshModelSensor
     from sqlmesh_dag_generator.airflow_compat import (
         BaseHook,
@@ -156,6 +161,7 @@ if TYPE_CHECKING:
         write_manifest,
     )
     from sqlmesh_dag_generator.manifest.reading import diff_manifests
+    from sqlmesh_dag_generator.project.workspace import strict_parsing
     from sqlmesh_dag_generator.reporting.reader import read_events
     from sqlmesh_dag_generator.selection import explain_selection, select_models
 

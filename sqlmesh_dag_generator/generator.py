@@ -185,6 +185,30 @@ class SQLMeshDAGGenerator:
         kwargs.update(environment=environment, select=select)
         return self._task("deploy.Plan", dag, task_id, timeout, kwargs)
 
+    def create_review_tasks(
+        self,
+        dag: DAG,
+        approvers: Any = None,
+        approval_timeout: timedelta | None = None,
+        **kwargs: Any,
+    ) -> list[Any]:
+        """Adds the preview, the approval and the deploy, in that order, and returns them."""
+        add = _airflow("dag.review").add_review_tasks
+        return add(dag, self._workspace, approvers, approval_timeout, kwargs)
+
+    def create_rollback_task(
+        self,
+        dag: DAG,
+        task_id: str = ids.ROLLBACK,
+        plan_only: bool = False,
+        execution_timeout: timedelta | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        timeout = execution_timeout or self.config.generation.plan_timeout
+        return self._task(
+            "rollback.Rollback", dag, task_id, timeout, {**kwargs, "plan_only": plan_only}
+        )
+
     def create_run_task(
         self,
         dag: DAG,

@@ -181,4 +181,4 @@ def no_transactions(monkeypatch):
 @pytest.fixture
 def no_wait(monkeypatch):
     """For tests that remove a model, and are not about the half minute that a plan then waits."""
-    monkeypatch.setattr("sqlmesh_dag_generator.engine.plans.hold.STILL_SECONDS", 0)
+    monkeypatch.setattr("sqlmesh_dag_generator.engine.plans.checkout.STILL_SECONDS", 0)

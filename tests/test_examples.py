@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.projects import Project
+from tests.support.projects import Project, git
 
 
 @pytest.fixture
@@ -103,15 +103,7 @@ def test_every_example_dag_imports_through_dagbag_and_runs(airflow, copied, cloc
 
 
 def test_the_ci_recipe_comments_on_a_change_and_fails_on_lost_history(copied):
-    def git(*arguments):
-        subprocess.run(
-            ["git", "-c", "user.name=CI", "-c", "user.email=ci@example.com", *arguments],
-            cwd=copied,
-            check=True,
-            capture_output=True,
-        )
-
-    git("init"), git("add", "."), git("commit", "-m", "base")
+    git(copied, "init"), git(copied, "add", "."), git(copied, "commit", "-m", "base")
     (copied / "bikeshare/models/marts/busiest_stations.sql").unlink()
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 

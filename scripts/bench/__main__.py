@@ -1,6 +1,6 @@
 import argparse
 
-from scripts.bench import following, page, processes, report, scheduled, together
+from scripts.bench import following, page, previewing, processes, report, scheduled, together
 from scripts.bench.lab import Lab
 from scripts.workbench import ROOT
 from sqlmesh_dag_generator import is_airflow_3
@@ -14,6 +14,7 @@ ON_AIRFLOW_3 = [
     *(scheduled.skip, scheduled.arrive),
     *(together.together, together.together_large, together.together_waiting),
     *(following.deployed_parse, following.deployed_arrive, page.page),
+    previewing.preview,
 ]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*ON_AIRFLOW_2, *ON_AIRFLOW_3)}
 

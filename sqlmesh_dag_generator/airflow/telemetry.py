@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -148,6 +148,15 @@ def operator_lineage(
         inputs=[InputDataset(**described(t)) for t in read] + [audited()] * bool(findings.audits),
         outputs=[OutputDataset(**described(model), outputFacets=counts)],
     )
+
+
+def deploy_lineage(names: Iterable[str], lineage: Lineage, warehouses: Mapping[str, Any]) -> Any:
+    """The tables whose rows a deploy has changed. Their own tasks tell what each one reads."""
+    from airflow.providers.openlineage.extractors import OperatorLineage
+
+    models = (lineage.nodes.get(name) or Model(name, name, "FULL") for name in names)
+    each = (operator_lineage(model, lineage, warehouses, Findings("")) for model in models)
+    return OperatorLineage(outputs=[table for found in each for table in found.outputs])
 
 
 def _name(model: str, measure: str) -> str:

@@ -26,20 +26,25 @@ from sqlmesh_dag_generator.airflow_compat.names import HOMES, find, is_airflow_3
 from sqlmesh_dag_generator.airflow_compat.runs import (
     ENDED,
     FEW_TASKS,
+    bundle_version,
     can_push_xcom,
     first_rescheduled_at,
     is_backfill,
     is_task_test,
+    knows_triggering_user,
     off_the_loop,
     run_exists,
     run_times,
     runs_alone,
+    set_failure_callbacks,
     set_xcom_in,
     set_xcom_in_database,
     skip_children,
     skip_tasks,
     states_in,
     task_states,
+    triggering_user,
+    was_cleared,
     xcom_in,
 )
 
@@ -82,6 +87,11 @@ def supports_display_names() -> bool:
 
 
 def has_plugin_tabs() -> bool:
+    return version() >= (3, 1)
+
+
+def has_approvals() -> bool:
+    """Whether it has tasks that wait for a person's answer."""
     return version() >= (3, 1)
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sqlmesh_dag_generator.airflow_compat.names import is_airflow_3
+from sqlmesh_dag_generator.airflow_compat.names import is_airflow_3, version
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -173,3 +175,51 @@ def skip_children(context: Context, task_ids: Collection[str]) -> None:
     if is_airflow_3():
         set_xcom_in_database(context, "skipmixin_key", {"skipped": sorted(task_ids)})
     skip_tasks(context, task_ids)
+
+
+def was_cleared(context: Context) -> bool:
+    """Whether the run was cleared after it had ended. Airflow counts that since 2.8."""
+    return bool(getattr(context["dag_run"], "clear_number", 0))
+
+
+def bundle_version(context: Context, path: str) -> str | None:
+    """The version of the run's DAG bundle, if it has versions and holds this path."""
+    bundle = getattr(context["ti"], "bundle_instance", None)
+    holds_it = bundle and Path(path).resolve().is_relative_to(Path(bundle.path).resolve())
+    return bundle.version if bundle and holds_it else None
+
+
+def knows_triggering_user() -> bool:
+    return version() != (3, 0)
+
+
+def triggering_user(context: Context, mentioning: str | None) -> str | None:
+    """Airflow 2 has that only in its audit log, where a value of the run's conf must find it."""
+    run: Any = context["dag_run"]
+    if is_airflow_3() or not mentioning:
+        return getattr(run, "triggering_user_name", None)
+    from airflow.utils.session import create_session
+
+    table = importlib.import_module("airflow.models.log").Log
+    with create_session() as session:
+        query = session.query(table.owner).filter(
+            table.dag_id == run.dag_id,
+            table.event.like("%trigger") | table.event.like("%post_dag_run"),
+            table.extra.contains(mentioning, autoescape=True),
+            table.dttm <= (run.queued_at or run.start_date),
+        )
+        return query.order_by(table.dttm.desc()).limit(1).scalar()
+
+
+def set_failure_callbacks(task: Any, callbacks: Sequence[Callable[[Context], Any]]) -> None:
+    """For the try that is running."""
+
+    def call_each(context: Context) -> None:
+        for callback in callbacks:
+            try:
+                callback(context)
+            except Exception:
+                logging.getLogger(__name__).exception("on_failure_callback failed.")
+
+    # Airflow takes a list only since 2.6.
+    task.on_failure_callback = [*callbacks] if version() >= (2, 6) else call_each

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 
 from sqlmesh_dag_generator.common.formatting import counted, listed
+from sqlmesh_dag_generator.common.formatting import markdown_text as text
 from sqlmesh_dag_generator.graph.model import Lineage, Model
 
-_ESCAPES = str.maketrans(
-    {"<": "&lt;", ">": "&gt;", "&": "&amp;", "\n": " ", "\r": " "}
-    | {mark: "\\" + mark for mark in "\\`*_[]|#!~"}
-)
-_OPENING = re.compile(r"^(\d*)((?<=\d)[.)](?=\s|$)|(?<!\d)[-+=])")
 _MAX_NAMES = 25
 DAG_HEADING = "### SQLMesh project"
 
 #: The purpose of each helper task, by its command.
 _PURPOSES = {
+    "approve": "Waits for a person to approve the preview. Only that plan can then be deployed.",
     "audit": "Runs audits on data that is already loaded. It changes nothing.",
     "backfill": "Loads what is missing in a window that you choose. Data that is loaded already "
     "stays as it is. Trigger the DAG to give the models and the window.",
@@ -40,10 +35,14 @@ _PURPOSES = {
     "no worker.",
     "plan": "Deploys the project's files if they differ from what is deployed, as `sqlmesh plan` "
     "would. The models' tasks run only what is deployed.",
+    "preview": "Builds the changed models in an environment of their own, and reports what a "
+    "deploy would do to the data. It does not change prod.",
     "recover": "Loads the time that earlier runs missed, unless a gap is longer than the recovery "
     "bound. A model that fails here is left to its own task.",
     "restate": "Loads a window again. **It replaces the data** of the models that you name, and "
     "of all models downstream. Trigger the DAG to give the models and the window.",
+    "rollback": "Restores the models as they were before the last deploy, and says what cannot "
+    "come back. The models' own tasks then load the time since.",
     "run_all": "Loads all that is due of its models, as `sqlmesh run` would. It is red if any of "
     "them failed.",
     "start": "Finds out which models are due, and runs the project's `before_all`. The task of a "
@@ -52,13 +51,6 @@ _PURPOSES = {
     "test": "Runs the project's unit tests, and shows the difference for each that fails.",
     "trigger": "Starts another DAG if this run has loaded new data.",
 }
-
-
-@lru_cache(maxsize=8192)
-def text(words: str) -> str:
-    """Users' words, kept from being read as Markdown or HTML."""
-    # Only at the start of a line would these make a list, a rule or a heading.
-    return _OPENING.sub(r"\1\\\2", words.strip().translate(_ESCAPES))
 
 
 def _table(head: str, rows: Iterable[str]) -> str:

@@ -26,13 +26,17 @@ LINT = "sqlmesh_lint"
 AUDIT = "sqlmesh_audit"
 INVALIDATE = "sqlmesh_invalidate"
 STATUS = "sqlmesh_status"
+PREVIEW = "sqlmesh_preview"
+APPROVE = "sqlmesh_approve"
+DEPLOY = "sqlmesh_deploy"
+ROLLBACK = "sqlmesh_rollback"
 RESTATE = "sqlmesh_restate"
 MANUAL_BACKFILL = "sqlmesh_manual_backfill"
 
 #: No model gets one of these. The later ones are not reserved, since a model may have them already.
 _HELPERS = {HEALTH_CHECK, PLAN_APPLY, START, GUARD, RECOVERY, FINISH, JANITOR, END}
 _HELPERS |= {UNIT_TESTS, LINT, AUDIT, RESTATE, MANUAL_BACKFILL}
-_LATER_HELPERS = {LOAD, LOADED, RUN, INVALIDATE, STATUS}
+_LATER_HELPERS = {LOAD, LOADED, RUN, INVALIDATE, STATUS, PREVIEW, APPROVE, DEPLOY, ROLLBACK}
 
 MAX_LENGTH = 250
 _NOT_WORD = re.compile(r"[\W_]+")

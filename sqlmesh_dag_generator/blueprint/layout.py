@@ -298,7 +298,8 @@ class Blueprint:
         # The finish task runs after failures too, so it must never be all that the run's
         # state is read from. A DAG without the janitor gets a plain end for that.
         if self._neighbours.leads:
-            self._add(Role.JANITOR, ids.JANITOR, [*work, *finish])
+            # The models run after a plan that failed, so its failure must get here by itself.
+            self._add(Role.JANITOR, ids.JANITOR, [*work, *finish, *self.keys(Role.PLAN_APPLY)])
         elif finish or self._settings.mark_skipped:
             self._add(Role.PLACEHOLDER, ids.END, [*work, *finish])
         if self._settings.trigger_dag_id:

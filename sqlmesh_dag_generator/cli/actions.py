@@ -24,7 +24,16 @@ from sqlmesh_dag_generator.manifest.reading import read_manifest
 from sqlmesh_dag_generator.project import dag_file, validation
 from sqlmesh_dag_generator.project.workspace import Workspace
 from sqlmesh_dag_generator.protocol.messages import Open
-from sqlmesh_dag_generator.protocol.requests import Policy, ReadStatus, Window
+from sqlmesh_dag_generator.protocol.requests import (
+    Deploy,
+    Policy,
+    Preview,
+    ReadHistory,
+    ReadStatus,
+    Request,
+    Window,
+)
+from sqlmesh_dag_generator.protocol.results import R
 from sqlmesh_dag_generator.reporting.reader import read_events, timelines
 from sqlmesh_dag_generator.runners.base import ask, runner_for
 
@@ -45,7 +54,8 @@ def _workspace(arguments: Namespace) -> Workspace:
     if not base:
         settings.setdefault("project_path", ".")
     config = DAGGeneratorConfig.from_settings(settings, base)
-    return Workspace(config, exact=True, may_ask_airflow=arguments.action == "status")
+    connects = arguments.action in ("status", "preview", "history")
+    return Workspace(config, exact=True, may_ask_airflow=connects)
 
 
 def _loaded(arguments: Namespace) -> Workspace:
@@ -129,15 +139,42 @@ def _compile(arguments: Namespace) -> int:
     return 0
 
 
+def _ask(workspace: Workspace, request: Request[R], doing: str) -> R:
+    with spinner(doing):
+        runner = runner_for(workspace.config.execution)
+        return ask(runner, Open(workspace.project_for_work()), request)
+
+
+def _preview(arguments: Namespace) -> int:
+    with redirect_stdout(sys.stderr):
+        workspace = _workspace(arguments)
+        config = workspace.config
+        deploy = Deploy(
+            strict=config.generation.upstream_coverage == "strict",
+            force=config.generation.force_deploy,
+            concurrency=config.execution.concurrency,
+        )
+        result = _ask(workspace, Preview(deploy), "Building the change")
+    output.print_preview(result, arguments.format)
+    if result.failure:
+        remark(f"error: {result.failure}")
+    return int(bool(result.failure))
+
+
+def _history(arguments: Namespace) -> int:
+    with redirect_stdout(sys.stderr):
+        found = _ask(_workspace(arguments), ReadHistory(), "Reading SQLMesh's state")
+    output.print_history(found.entries, arguments.format)
+    return 0
+
+
 def _status(arguments: Namespace) -> int:
     # A project's config.py may print, and so may Airflow while it looks up a connection.
     with redirect_stdout(sys.stderr):
         workspace = _loaded(arguments)
         models = {name: model for name, model in workspace.models.items() if model.has_intervals}
         request = ReadStatus(list(models), Window(times.now()), Policy(), workspace.definitions)
-        with spinner("Reading SQLMesh's state"):
-            runner = runner_for(workspace.config.execution)
-            found = ask(runner, Open(workspace.project_for_work()), request)
+        found = _ask(workspace, request, "Reading SQLMesh's state")
     entries = status.entries_of(models, found, request.window.end)
     if arguments.format == "json":
         print_json(entries)
@@ -169,5 +206,7 @@ _ACTIONS: dict[str, Callable[[Namespace], int]] = {
     "validate_only": _validate,
     "compile": _compile,
     "status": _status,
+    "preview": _preview,
+    "history": _history,
     "events": _events,
 }

@@ -17,6 +17,8 @@ FORMATS = {
     "validate_only": ("text", "json"),
     "compile": (),
     "status": ("text", "json"),
+    "preview": ("text", "json", "markdown"),
+    "history": ("text", "json"),
     "events": ("text", "json"),
 }
 
@@ -79,10 +81,12 @@ def build_parser() -> argparse.ArgumentParser:
     add("--validate-only", action="store_true", help="every problem that a deploy would meet")
     add("--compile", action="store_true", help="write the graph that graph_cache: frozen reads")
     add("--status", action="store_true", help="per model: loaded through when, gaps and drift")
+    add("--preview", action="store_true", help="build the change apart, and compare it with prod")
+    add("--history", action="store_true", help="the deploys and rollbacks that tasks have made")
     add("--events", nargs="+", metavar="FILE", help="a timeline from event files or task logs")
 
     add = parser.add_argument_group("output").add_argument
-    add("--format", type=str.lower, help="text or json; mermaid for -l; markdown for --diff")
+    add("--format", type=str.lower, help="text, json; mermaid (-l); markdown (--diff, --preview)")
     add("--fail-on", metavar="KINDS", help="with --diff: exit 1 on these, such as removed,renamed")
     add("-v", "--verbose", action="store_true", help="more detail, and tracebacks")
     add("--version", action="version", version=f"%(prog)s {__version__}")
@@ -104,7 +108,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         )
     if arguments.fail_on and action != "diff":
         parser.error("--fail-on goes with --diff")
-    if arguments.dry_run and action in ("manifest", "compile"):
+    if arguments.dry_run and action in ("manifest", "compile", "preview"):
         parser.error(f"--dry-run does not go with {flag}")
     if action == "diff" and len(arguments.diff) > 2:
         parser.error("--diff takes one or two manifests")

@@ -12,19 +12,22 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from sqlmesh_dag_generator.blueprint import cards
 from sqlmesh_dag_generator.blueprint.groups import Split
 from sqlmesh_dag_generator.common.formatting import (
     counted,
     duration,
     listed,
+    markdown_text,
     on_one_line,
     table,
     unquoted,
 )
 from sqlmesh_dag_generator.manifest.reading import Change, Diff
 from sqlmesh_dag_generator.project.validation import Report
+from sqlmesh_dag_generator.protocol.results import HistoryEntry, PreviewResult
+from sqlmesh_dag_generator.reporting import preview
 from sqlmesh_dag_generator.reporting.reader import Invocation, Step
+from sqlmesh_dag_generator.reporting.results import plain
 
 
 def print_json(value: Any) -> None:
@@ -151,6 +154,34 @@ def print_report(report: Report, form: str | None) -> None:
     print(f"{counted(len(report.problems), 'problem')}." if report.problems else "No problems.")
 
 
+def print_preview(result: PreviewResult, form: str | None) -> None:
+    if form == "json":
+        facts = {key: getattr(result, key) for key in ("digest", "environment", "why_held", "also")}
+        print_json({**facts, "builds": not result.failure, "models": plain(result.models)})
+    elif not result.digest:
+        print(result.summary)
+    else:
+        print((preview.as_markdown if form == "markdown" else preview.as_text)(result).rstrip())
+
+
+def print_history(entries: list[HistoryEntry], form: str | None) -> None:
+    if form == "json":
+        print_json(plain(entries))
+        return
+    rows = [
+        [
+            f"{entry.at:%Y-%m-%d %H:%M}",
+            entry.action,
+            (entry.commit or "")[:12],
+            entry.triggered_by or "",
+            entry.approved_by or "",
+            listed(f"{name} ({how})" for name, how in entry.models.items()),
+        ]
+        for entry in entries
+    ]
+    print_table(["AT (UTC)", "ACTION", "COMMIT", "TRIGGERED BY", "APPROVED BY", "MODELS"], rows)
+
+
 _SLOWEST = 5
 
 
@@ -211,7 +242,7 @@ def print_diff(diff: Diff, form: str | None) -> None:
         print_json(diff.names())
         return
     markdown = form == "markdown"
-    text: Callable[[str], str] = cards.text if markdown else on_one_line
+    text: Callable[[str], str] = markdown_text if markdown else on_one_line
     sections = []
     for dag_id, (old, new) in diff.schedules.items():
         sections.append(text(f"The schedule of {dag_id} changes: {old} → {new}"))
@@ -253,6 +284,10 @@ def _what(change: Change) -> str:
 def _field(field: str, old: Any, new: Any) -> str:
     if field == "name":
         return f"was {old}"
+    if field == "upstream":
+        return f"the columns that it gets from {listed(new)}, or its metadata"
+    if field == "missing_columns":
+        return f"BROKEN, it reads what does not exist: {listed(new)}" if new else "no longer broken"
     if field in ("data_hash", "metadata_hash", "description"):
         return {"data_hash": "its SQL or definition", "metadata_hash": "its metadata"}.get(
             field, "its description"

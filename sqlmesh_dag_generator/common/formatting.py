@@ -7,11 +7,17 @@ import re
 import signal
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from functools import lru_cache
 
 from sqlmesh_dag_generator.common import times
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|.?)")
+_ESCAPES = str.maketrans(
+    {"<": "&lt;", ">": "&gt;", "&": "&amp;", "\n": " ", "\r": " "}
+    | {mark: "\\" + mark for mark in "\\`*_[]|#!~"}
+)
+_OPENING = re.compile(r"^(\d*)((?<=\d)[.)](?=\s|$)|(?<!\d)[-+=])")
 
 
 def did_you_mean(typed: str, known: Iterable[str], prefix: str = "", cutoff: float = 0.6) -> str:
@@ -97,6 +103,13 @@ def audit_finds(audit: str, model: str, rows: int) -> str:
 def on_one_line(text: str) -> str:
     """Replaces control characters, which could move the cursor or break a line."""
     return _CONTROL.sub(" ", text)
+
+
+@lru_cache(maxsize=8192)
+def markdown_text(words: str) -> str:
+    """Users' words, kept from being read as Markdown or HTML."""
+    # Only at the start of a line would these make a list, a rule or a heading.
+    return _OPENING.sub(r"\1\\\2", words.strip().translate(_ESCAPES))
 
 
 def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

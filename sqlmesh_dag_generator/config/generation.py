@@ -187,7 +187,7 @@ class GenerationConfig(Section):
     plan_only: bool = Field(False, description="Show the plan and apply nothing.")
     skip_backfill: bool = Field(False, description="Do not apply a plan that needs a backfill.")
     force_deploy: bool = Field(
-        False, description="Deploy the files even where they look older than what is deployed."
+        False, description="Deploy the files even where a plan would be held back."
     )
     backfill_scope: Annotated[Literal["changed", "all"], AnyCase] = Field(
         "changed",

@@ -22,6 +22,8 @@ from sqlmesh_dag_generator.engine.handlers import (
     lifecycle,
     load,
     maintenance,
+    preview,
+    rollback,
 )
 from sqlmesh_dag_generator.engine.internals.context import load_materializations
 from sqlmesh_dag_generator.engine.observe.console import sql_sent_to
@@ -44,6 +46,9 @@ _HANDLERS: dict[type, Callable[[Session, Any], Any]] = {
     requests.CheckCoverage: checks.check_coverage,
     requests.ReadStatus: checks.read_status,
     requests.Deploy: deploy.deploy,
+    requests.Preview: preview.preview,
+    requests.RollBack: rollback.roll_back,
+    requests.ReadHistory: deploy.read_history,
     requests.InvalidateRange: maintenance.invalidate_range,
     requests.RunTests: checks.run_tests,
     requests.Lint: checks.lint,

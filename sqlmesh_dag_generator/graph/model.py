@@ -91,6 +91,8 @@ class Model:
     shared_name: str | None = None
     #: Each use of an audit, with its arguments and whether it blocks.
     audit_uses: list[str] = field(default_factory=list)
+    #: What it reads that a parent lacks, each as "column of model".
+    missing_columns: list[str] = field(default_factory=list)
 
     def __hash__(self) -> int:
         return hash(self.name)

@@ -18,7 +18,7 @@ from sqlmesh_dag_generator.graph.model import reach
 VERSION = 1
 MAX_BYTES = 256 * 1024 * 1024
 
-_LISTS = ("tags", "audits", "depends_on", "sources")
+_LISTS = ("tags", "audits", "depends_on", "sources", "columns", "missing_columns")
 _TEXTS = {"name", "fqn", "task_id", "dag_id", "kind", "cron", "cron_tz", "interval_unit", "owner"}
 _TEXTS |= {"path", "project", "description", "dataset_uri", "data_hash", "metadata_hash"}
 
@@ -100,13 +100,19 @@ def _plain_kind(kind: str) -> str:
 Manifest = Union[Mapping[str, Any], str, os.PathLike[str]]
 Entries = Mapping[str, Mapping[str, Any]]
 
+#: Each change's category, model and fields.
+_Found = list[tuple[str, str, dict[str, tuple[Any, Any]]]]
+
 #: The fields behind each way in which a model that is on both sides can differ.
 _FIELDS = {
     "renamed": ("task_id",),
     "rescheduled": ("cron", "cron_tz", "interval_unit"),
     "rewired": ("depends_on", "sources"),
     "moved": ("dag_id",),
-    "modified": ("data_hash", "kind", "owner", "tags", "audits", "description", "metadata_hash"),
+    "modified": (
+        *("data_hash", "columns", "missing_columns", "kind", "owner", "tags", "audits"),
+        *("description", "metadata_hash"),
+    ),
 }
 #: `changed` is about the task: its id, DAG, schedule, edges, and what selects it.
 _CHANGES_TASK = {"task_id", "dag_id", "kind", "tags", *_FIELDS["rescheduled"], *_FIELDS["rewired"]}
@@ -148,7 +154,7 @@ def compare(old: Manifest, new: Manifest) -> Diff:
         {n: e for n, e in side["models"].items() if both_know_audits or e.get("kind") != "AUDIT"}
         for side in sides
     )
-    found: list[tuple[str, str, dict[str, tuple[Any, Any]]]] = []
+    found: _Found = []
     renames = _renames(before, after)
     for name in sorted(after):
         if name in renames:
@@ -163,6 +169,7 @@ def compare(old: Manifest, new: Manifest) -> Diff:
     for name in sorted(before.keys() - after.keys() - {*renames.values()}):
         found.append(("removed", name, {"task_id": (before[name].get("task_id"), None)}))
 
+    _blame_upstream(found, after)
     readers = {"removed": _readers(before), "other": _readers(after)}
     changes = [
         Change(kind, name, fields, len(reach([name], readers.get(kind, readers["other"]))) - 1)
@@ -181,12 +188,27 @@ def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, di
         }
         for category, fields in _FIELDS.items()
     }
+    if new.get("missing_columns") and "missing_columns" not in old:
+        found["modified"]["missing_columns"] = ([], new["missing_columns"])
     # The metadata hash covers the cron too, and is news only if no plain field tells more.
     if found["rescheduled"] or len(found["modified"]) > 1:
         found["modified"].pop("metadata_hash", None)
     if len({plain_cron(cron or "") for cron in found["rescheduled"].get("cron", ())}) == 1:
         del found["rescheduled"]["cron"]
     return {category: fields for category, fields in found.items() if fields}
+
+
+def _blame_upstream(found: _Found, after: Entries) -> None:
+    """A model's metadata hash covers its parents' columns, so those may be all that changed."""
+    reshaped = {
+        unquoted(after[name].get("fqn") or name): name
+        for _, name, fields in found
+        if fields.keys() & {"columns", "data_hash"}
+    }
+    for _, name, fields in found:
+        above = after[name].get("depends_on", ()) if [*fields] == ["metadata_hash"] else ()
+        if parents := [reshaped[parent] for parent in above if parent in reshaped]:
+            fields["upstream"] = (fields.pop("metadata_hash")[0], parents)
 
 
 def _renames(before: Entries, after: Entries) -> dict[str, str]:

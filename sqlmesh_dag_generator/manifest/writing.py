@@ -73,6 +73,8 @@ def _describe(model: Model, selected: Mapping[str, Model]) -> dict[str, Any]:
         "description": model.description,
         "depends_on": sorted(unquoted(p) for p in model.dependencies if p in selected),
         "sources": sorted(unquoted(p) for p in model.dependencies if p not in selected),
+        "columns": sorted(model.columns),
+        "missing_columns": model.missing_columns,
         "data_hash": model.data_hash,
         "metadata_hash": model.metadata_hash,
     }

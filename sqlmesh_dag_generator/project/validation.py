@@ -22,7 +22,7 @@ from sqlmesh_dag_generator.config.section import airflow_id
 from sqlmesh_dag_generator.errors import ProjectError, SQLMeshDagError
 from sqlmesh_dag_generator.graph.files import LOCKING_STORES, absolute, project_files
 from sqlmesh_dag_generator.graph.model import IntervalUnit, Model
-from sqlmesh_dag_generator.project.workspace import Workspace, project_of
+from sqlmesh_dag_generator.project.workspace import Workspace, is_parsing_strictly, project_of
 from sqlmesh_dag_generator.runners.base import check_runner
 
 
@@ -78,6 +78,8 @@ def _examine_project(workspace: Workspace, report: Report) -> None:
         models = workspace.models
     report.problems += broken_rules(models.values(), settings.model_checks)
     report.problems += missing_merges(models.values())
+    # A plan deploys the whole project, whatever is selected.
+    report.problems += missing_columns(graph.models.values())
 
     inventory = workspace.inventory
     fix = "Rename one of them, so that each task's id is its model's name."
@@ -189,6 +191,17 @@ def missing_merges(models: Iterable[Model]) -> list[tuple[str, str]]:
     ]
 
 
+def missing_columns(models: Iterable[Model]) -> list[tuple[str, str]]:
+    return [
+        (
+            f"{model.display_name} reads what does not exist: {listed(model.missing_columns)}.",
+            f"Change {model.home}, or give that model the column.",
+        )
+        for model in models
+        if model.missing_columns
+    ]
+
+
 def id_clashes(ids: TaskIds, models: Iterable[Model]) -> list[str]:
     shown = {name for model in models for name in (model.name, *model.dependencies)}
     return [
@@ -211,5 +224,7 @@ def warnings_about(blueprint: Blueprint, cadence: list[Cron] | timedelta | None)
     models = blueprint.models.values()
     if broken := broken_rules(models, blueprint.config.generation.model_checks):
         raise ProjectError("\n".join(" ".join(problem) for problem in broken))
-    merges = [" ".join(problem) for problem in missing_merges(models)]
-    return [*id_clashes(blueprint.inventory.ids, models), *merges, *too_coarse(models, cadence)]
+    failing = [" ".join(problem) for problem in (*missing_merges(models), *missing_columns(models))]
+    if failing and is_parsing_strictly():
+        raise ProjectError("\n".join(failing))
+    return [*id_clashes(blueprint.inventory.ids, models), *failing, *too_coarse(models, cadence)]

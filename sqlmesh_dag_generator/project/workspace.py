@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -51,6 +53,23 @@ def _has_task(graph: ModelGraph, task_id: str) -> bool:
     return TaskIds(graph.lineage).may_have(task_id)
 
 
+_STRICT = ContextVar("strict", default=False)
+
+
+@contextmanager
+def strict_parsing() -> Iterator[None]:
+    """For a test of DAG files. A project that is broken fails their import, whatever is cached."""
+    token = _STRICT.set(True)
+    try:
+        yield
+    finally:
+        _STRICT.reset(token)
+
+
+def is_parsing_strictly() -> bool:
+    return _STRICT.get()
+
+
 class Workspace:
     """`exact` waits for the files as they are, where a parse would make do with an older graph."""
 
@@ -58,7 +77,7 @@ class Workspace:
         self, config: DAGGeneratorConfig, exact: bool = False, may_ask_airflow: bool = True
     ) -> None:
         self.config = config
-        self._exact = exact
+        self._exact = exact or is_parsing_strictly()
         # A graph from state needs the real connections.
         self._may_ask_airflow = may_ask_airflow or config.generation.follows_state
         #: The DAGs that were given tasks of its models, by id.

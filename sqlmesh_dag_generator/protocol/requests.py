@@ -280,6 +280,23 @@ class FinishRun(Request[results.FinishResult]):
 
 
 @record
+class Origin:
+    """The run that asks for a deploy or a rollback. All is empty on the command line."""
+
+    dag_id: str = ""
+    run_id: str = ""
+    triggered_by: Optional[str] = None
+    approved_by: Optional[str] = None
+    #: The version of the DAG bundle, if the project is part of one that has versions.
+    bundle_version: Optional[str] = None
+    #: When the run first began, as far as Airflow still knows.
+    began: int = 0
+    #: The task or its run was cleared, or is part of a backfill.
+    is_repeat: bool = False
+    is_retry: bool = False
+
+
+@record
 class Deploy(Request[results.PlanResult]):
     plan_only: bool = False
     skip_backfill: bool = False
@@ -291,9 +308,12 @@ class Deploy(Request[results.PlanResult]):
     gated: frozenset[str] = frozenset()
     #: The models for which the plan's run brings new input.
     fed: frozenset[str] = frozenset()
+    origin: Origin = field(default_factory=Origin)
+    #: If set, any plan with another digest is an error.
+    digest: Optional[str] = None
     #: As in `Policy`.
-    dag_id: str = ""
     strict: bool = False
+    concurrency: Optional[int] = None
     channels: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: The models that have a task in a DAG of the same file.
     owned: frozenset[str] = frozenset()
@@ -309,6 +329,30 @@ class Deploy(Request[results.PlanResult]):
     select: Sequence[str] = ()
     #: A virtual environment gets no view of a model that is the same as in prod.
     only_changed: bool = False
+
+
+@record
+class Preview(Request[results.PreviewResult]):
+    """Builds what this deploy would change in an environment of its own, and compares."""
+
+    deploy: Deploy
+
+
+@record
+class RollBack(Request[results.PlanResult]):
+    """Restores the models as they were before the last deploy. It reads no files."""
+
+    origin: Origin
+    plan_only: bool
+    allow_destructive: Sequence[str]
+    #: As in `Deploy`.
+    channels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    owned: frozenset[str] = frozenset()
+
+
+@record
+class ReadHistory(Request[results.HistoryResult]):
+    pass
 
 
 @record

@@ -23,6 +23,7 @@ class Status(str, Enum):
     GAPS_FOUND = "gaps_found"
     APPLIED = "applied"
     PLAN_ONLY = "plan_only"
+    PREVIEWED = "previewed"
 
 
 class Reason(str, Enum):
@@ -39,6 +40,8 @@ class Reason(str, Enum):
     NO_CHANGES = "no_changes"
     BACKFILL_SKIPPED = "backfill_skipped"
     NEWER_DEPLOYMENT = "newer_deployment"
+    ROLLED_BACK = "rolled_back"
+    ALREADY_PREVIEWED = "already_previewed"
     EMPTY_FILE = "empty_file"
     NO_TESTS = "no_tests"
     NO_AUDITS = "no_audits"
@@ -221,7 +224,87 @@ class Changes:
 @record
 class PlanResult(Result):
     plan_id: Optional[str] = None
+    #: It names the versions that the plan deploys and those that they replace.
+    digest: Optional[str] = None
     changes: Optional[Changes] = field(default=None, metadata=PRIVATE)
+    #: Why the plan is held back, if it is.
+    why_held: Optional[str] = field(default=None, metadata=PRIVATE)
+    #: The models whose rows it has changed.
+    rewritten: list[str] = field(default_factory=list, metadata=PRIVATE)
+    #: For a rollback: what does not come back.
+    irreversible: Optional[list[str]] = None
+
+
+@record
+class RowDiff:
+    """How two versions of a table differ in the columns that both have."""
+
+    #: None for the whole table.
+    window: Optional[tuple[int, int]]
+    #: The columns by which rows are matched. With none, a changed row is removed and added.
+    grain: list[str]
+    unchanged: int
+    changed: int
+    added: int
+    removed: int
+
+
+@record
+class ModelPreview:
+    """It holds counts and definitions, and never a value from a table."""
+
+    #: As people write it.
+    name: str
+    change: str
+    #: False if only a model upstream has changed.
+    is_direct: bool
+    diff: str = ""
+    #: Each with its type, or with the old and the new one.
+    added_columns: dict[str, str] = field(default_factory=dict)
+    removed_columns: dict[str, str] = field(default_factory=dict)
+    retyped_columns: dict[str, tuple[str, str]] = field(default_factory=dict)
+    #: The columns whose values may change. None for all.
+    affected_columns: Optional[list[str]] = None
+    rows_before: Optional[int] = None
+    rows_after: Optional[int] = None
+    row_diff: Optional[RowDiff] = None
+    audits: dict[str, AuditResult] = field(default_factory=dict)
+    #: The time that the deploy takes over from the preview, and that it has yet to load.
+    reused: Spans = field(default_factory=list)
+    backfill: Spans = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@record
+class PreviewResult(PlanResult):
+    #: The environment in which the change is built.
+    environment: Optional[str] = None
+    models: list[ModelPreview] = field(default_factory=list, metadata=PRIVATE)
+    #: What the plan changes beside models.
+    also: list[str] = field(default_factory=list, metadata=PRIVATE)
+    #: The error, if the change does not build. The warehouse's words in it may quote a value.
+    failure: Optional[str] = field(default=None, metadata=PRIVATE)
+
+
+@record
+class HistoryEntry:
+    #: `deploy` or `rollback`.
+    action: str
+    at: datetime
+    commit: Optional[str]
+    dag_id: str
+    run_id: str
+    triggered_by: Optional[str]
+    approved_by: Optional[str]
+    digest: str
+    #: How each model changed, by its name as people write it.
+    models: dict[str, str]
+
+
+@record
+class HistoryResult(Result):
+    #: The newest comes first.
+    entries: list[HistoryEntry] = field(default_factory=list)
 
 
 @record

@@ -19,6 +19,8 @@ class Incidents:
         self._name_of = name_of
         #: The model, interval, statement and audit, as far as they are known.
         self.failure: dict[str, Any] = {}
+        #: All models that have failed.
+        self.failed_models: set[str] = set()
         self._warnings: list[dict[str, Any]] = []
         self._failing_rows: Counter[tuple[str, str]] = Counter()
         self._sql: dict[str, str] = {}
@@ -82,6 +84,7 @@ class Incidents:
 
     def _fail(self, event: Event) -> None:
         facts = {"model": _model_of(event), "interval": event["payload"].get("interval")}
+        self.failed_models.update(filter(None, [facts["model"]]))
         self.failure = self.failure or {**facts, **self._suspects.get(step_key(event), {})}
         self._point_to_kept_rows()
 

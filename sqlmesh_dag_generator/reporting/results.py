@@ -39,6 +39,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, list):
         is_spans = value and isinstance(value[0], tuple)
         return times.iso_spans(value) if is_spans else [plain(inner) for inner in value]
+    if isinstance(value, tuple):
+        return [times.iso(each) if isinstance(each, int) else each for each in value]
     if isinstance(value, datetime):
         return value.isoformat()
     return value.value if isinstance(value, Enum) else value

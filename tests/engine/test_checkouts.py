@@ -130,7 +130,7 @@ def test_an_empty_file_removes_nothing(airflow, old, no_wait):
 
 @pytest.mark.slow
 def test_a_folder_that_is_half_way_through_a_sync_drops_no_view(airflow, old, monkeypatch):
-    from sqlmesh_dag_generator.engine.handlers import deploy as plan
+    from sqlmesh_dag_generator.engine.plans import build as plan
 
     dag, file = old.dag(), old.path / "models/m.b.sql"
     aside = shutil.move(file, old.path.parent)
@@ -151,7 +151,7 @@ def test_a_folder_that_is_half_way_through_a_sync_drops_no_view(airflow, old, mo
 
 
 def test_a_plan_gives_up_on_files_that_never_stop_changing(airflow, old, monkeypatch):
-    monkeypatch.setattr("sqlmesh_dag_generator.engine.plans.hold._MAX_WAIT_SECONDS", 0)
+    monkeypatch.setattr("sqlmesh_dag_generator.engine.plans.checkout._MAX_WAIT_SECONDS", 0)
     dag = old.dag()
     (old.path / "models/m.b.sql").unlink()
 

@@ -14,8 +14,8 @@ from sqlmesh_dag_generator import (
     update_execution,
 )
 from sqlmesh_dag_generator.airflow.telemetry import dataset_name, namespace
-from sqlmesh_dag_generator.blueprint.cards import text
 from sqlmesh_dag_generator.cli import main
+from sqlmesh_dag_generator.common.formatting import markdown_text as text
 from sqlmesh_dag_generator.graph.model import Model
 from tests.support.projects import Project, events_in, ticks
 

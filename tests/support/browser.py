@@ -12,3 +12,15 @@ def chromium():
     path = program("chromium", "chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path)
+
+
+def visitor(browser, cluster, name=None):
+    context = browser.new_context(viewport={"width": 1900, "height": 1100})
+    context.set_default_timeout(90_000)
+    if name:
+        login = {"username": name, "password": name}
+        answer = context.request.post(f"{cluster.url}/auth/token", data=login).json()
+        context.add_cookies(
+            [{"name": "_token", "value": answer["access_token"], "url": cluster.url + "/"}]
+        )
+    return context

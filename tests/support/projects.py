@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 from contextlib import closing, contextmanager
 from datetime import datetime, timezone
 from pathlib import Path
@@ -207,3 +208,8 @@ def warmed(generator):
 
 def events_in(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def git(folder, *arguments):
+    command = ["git", "-c", "user.name=CI", "-c", "user.email=ci@example.com", *arguments]
+    return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout

@@ -237,6 +237,32 @@ class Run:
             run.state = DagRunState.RUNNING
         return self.finish()
 
+    def answer(self, option, user="ann"):
+        """As the API server takes a person's answer to the run's approval."""
+        from airflow.models.trigger import handle_event_submit
+        from airflow.triggers.base import TriggerEvent
+        from airflow.utils.session import create_session
+
+        with create_session() as session:
+            instance, request = self._request(session)
+            request.responded_by, request.responded_at = {"id": user, "name": user}, pendulum.now()
+            request.chosen_options, request.params_input = [option], {}
+            event = TriggerEvent(request.as_resume_event_payload())
+            handle_event_submit(event, task_instance=instance, session=session)
+        return self.finish()
+
+    def shown_to_approver(self):
+        from airflow.utils.session import create_session
+
+        with create_session() as session:
+            return self._request(session)[1].body
+
+    def _request(self, session):
+        from airflow.models.hitl import HITLDetail
+
+        instance = self._row(session).get_task_instance(self.id("approve"), session=session)
+        return instance, session.get(HITLDetail, instance.id)
+
     def xcom(self, task_id, key="return_value"):
         from airflow.models import xcom
         from airflow.utils.session import create_session

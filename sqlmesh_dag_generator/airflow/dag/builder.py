@@ -248,7 +248,7 @@ class Builder:
         if task.role is Role.PLAN_APPLY:
             return {"execution_timeout": self._settings.plan_timeout, "do_xcom_push": True}
         if task.role is Role.START:
-            return {"do_xcom_push": True}
+            return {"do_xcom_push": True, **self._start_rules()}
         if task.role is Role.RECOVERY:
             return shared_arguments(self._settings)
         if task.role is Role.LOAD:
@@ -267,6 +267,13 @@ class Builder:
             Role.PLACEHOLDER,
         )
         return {"trigger_rule": AFTER_SKIPS} if ends_run or may_follow_skips else {}
+
+    def _start_rules(self) -> dict[str, Any]:
+        """No trigger rule tells a plan that has failed from one that could not run."""
+        usual = self._inherited.get("trigger_rule", "all_success")
+        if self._pipeline.plan_task and usual in ("all_success", "none_failed", AFTER_SKIPS):
+            return {"trigger_rule": "all_done", "usual_rule": getattr(usual, "value", usual)}
+        return {}
 
     def _loader_rules(self) -> dict[str, Any]:
         deferrable = self._blueprint.config.execution.deferrable

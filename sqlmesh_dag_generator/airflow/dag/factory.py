@@ -63,8 +63,12 @@ def add_task(
     if task.command == "run_all":
         workspace.dags[task.dag_id] = dag
     # Do not emit asset events for dev environments.
-    if isinstance(task, LoadingOperator) and not getattr(task, "is_dev", False):
+    if getattr(task, "is_dev", False):
+        return task
+    if isinstance(task, LoadingOperator):
         announce_after(task, workspace)
+    elif task.command in ("plan", "rollback"):
+        _give_assets(task, workspace)
     return task
 
 
@@ -163,8 +167,24 @@ def announce_after(task: LoadingOperator, workspace: Workspace) -> None:
             trigger.listen_to(task, name)
 
 
+def _give_assets(task: SQLMeshOperator, workspace: Workspace) -> None:
+    """A deploy emits the models' asset events. Their own tasks start the DAGs that they trigger."""
+    config = workspace.config
+    emits = (
+        config.generation.emit_datasets or config.generation.emit_partitions or config.dag_groups
+    )
+    try:
+        uris = _announcements(workspace, with_seeds=True)[0] if emits else {}
+    except SQLMeshDagError as error:
+        log.warning("%s will emit no asset event. %s", task.task_id, error)
+        return
+    require_partitions(config.generation)
+    for name, own in uris.items():
+        task.announcement_of(name, *own)
+
+
 def _announcements(
-    workspace: Workspace,
+    workspace: Workspace, with_seeds: bool = False
 ) -> tuple[dict[str, tuple[str | None, str | None]], list[_Trigger]]:
     """Those of the DAG, or of the DAGs, that the same settings make."""
     inventory, config = workspace.inventory, workspace.config
@@ -176,7 +196,8 @@ def _announcements(
     for own, selection, awaited in dags:
         settings = own.generation
         models = {n: m for n, m in selection.items() if m.has_intervals and not m.is_source}
-        for name, model in models.items():
+        seeds = {n: m for n, m in selection.items() if m.kind == "SEED" and with_seeds}
+        for name, model in {**models, **seeds}.items():
             emits = settings.emit_datasets or name in awaited
             own_uris = (
                 asset_uri(model, settings) if emits else None,

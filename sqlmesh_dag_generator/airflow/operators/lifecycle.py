@@ -19,6 +19,7 @@ from sqlmesh_dag_generator.airflow.run.pipeline import SQLMeshTask, our_tasks
 from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph
 from sqlmesh_dag_generator.airflow.run.xcom import push_packed, storable, stored_by
 from sqlmesh_dag_generator.airflow_compat import Context
+from sqlmesh_dag_generator.blueprint.layout import AFTER_SKIPS
 from sqlmesh_dag_generator.common.formatting import counted, gap_left_alone, lacks, listed, unquoted
 from sqlmesh_dag_generator.errors import PermanentError
 from sqlmesh_dag_generator.graph.model import reach
@@ -64,6 +65,32 @@ class SQLMeshStartOperator(SQLMeshOperator):
 
     command = "start"
 
+    def __init__(self, *, usual_rule: str | None = None, **kwargs: Any) -> None:
+        """It applies the trigger rule `usual_rule` itself, and excuses a plan that has failed."""
+        super().__init__(**kwargs)
+        self._usual_rule, self._follows_failed_plan = usual_rule, False
+
+    def _heed_upstream(self, context: Context) -> None:
+        if not self._usual_rule or self.trigger_rule != "all_done":
+            return
+        states, plan = compat.task_states(context, self.upstream_task_ids), self.pipeline.plan_task
+        failed = sorted(key for key, own in states.items() if own & {"failed", "upstream_failed"})
+        if failed:
+            # The task that failed has raised the alert.
+            compat.set_failure_callbacks(self, [])
+            self.email_on_failure = False
+        if failed and (failed != [plan] or states[failed[0]] != {"failed"}):
+            raise compat.AirflowFailException(
+                f"Nothing is loaded, since {listed(failed)}, or a task before that, has failed."
+            )
+        skipped = sorted(key for key, own in states.items() if "skipped" in own)
+        needed = {"all_success": 1, AFTER_SKIPS: len(states)}.get(self._usual_rule)
+        if skipped and needed and len(skipped) >= needed:
+            raise compat.AirflowSkipException(f"Nothing is loaded: {listed(skipped)} was skipped.")
+        if failed:
+            self._follows_failed_plan = True
+            log.warning("%s has failed. The models run as they are deployed.", plan)
+
     def work(self, attempt: TaskAttempt) -> Result:
         pipeline, context = self.pipeline, attempt.context
         pipeline.require_matches(context)
@@ -78,6 +105,9 @@ class SQLMeshStartOperator(SQLMeshOperator):
         # The report of gaps tells what recovery will do, so it is asked as that task.
         recovery = owners.get(pipeline.recovery_task or "")
         policy = (TaskGraph(recovery, context) if recovery else graph).policy(models)
+        if self._follows_failed_plan:
+            # If it has stopped half way, no wait will see it finish.
+            policy = replace(policy, plan_wait_seconds=0)
         request = pipeline.start_request(models, policy, new_input, context)
         return attempt.perform(replace(request, claims=claims))
 
@@ -86,6 +116,7 @@ class SQLMeshStartOperator(SQLMeshOperator):
         return True
 
     def execute(self, context: Context) -> Any:
+        self._heed_upstream(context)
         pipeline, result = self.pipeline, self.observed_work(context)
         found = values_of(result)
         if result.reports:

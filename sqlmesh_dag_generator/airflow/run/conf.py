@@ -88,6 +88,10 @@ class Conf:
         """Whether the DAG has our field of this name."""
         return is_ours(self._dag, key)
 
+    def is_users(self, key: str) -> bool:
+        """Whether the DAG has a param of this name that is not ours."""
+        return key in self._dag.params and not self.is_in_form(key)
+
     def get(self, key: str, default: Any) -> Any:
         """From the run's conf, else the task's own default, else the DAG's params."""
         # Only the user's. A field of our form has the default of whichever task came first.

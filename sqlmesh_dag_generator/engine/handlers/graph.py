@@ -15,6 +15,7 @@ from sqlmesh.core.engine_adapter.mixins import LogicalMergeMixin
 from sqlmesh.core.notification_target import NotificationEvent
 
 from sqlmesh_dag_generator.common.formatting import counted, unquoted
+from sqlmesh_dag_generator.engine.columns import missing_columns
 from sqlmesh_dag_generator.engine.internals.connections import adapter_class, keep_offline
 from sqlmesh_dag_generator.engine.internals.context import (
     environment_statements,
@@ -180,6 +181,8 @@ def _describe(node: Any, context: Context, types: dict[tuple[exp.DataType, str],
         column_descriptions=dict(node.column_descriptions),
         time_column=node.time_column and node.time_column.column.name,
         grains=[grain.sql(node.dialect) for grain in node.grains],
+        # Of models that are read from state, the context has no parent.
+        missing_columns=missing_columns(node, context.models),
         needs_missing_merge=bool(merges) and not _can_merge(context.config.get_connection(gateway)),
         **shared,
     )

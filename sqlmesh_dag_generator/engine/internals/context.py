@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -78,8 +78,57 @@ def requirements(context: Context) -> dict[str, str]:
     )
 
 
+relies_on(Context, "_models _standalone_audits _loaded")
+
+
+def use_nodes(
+    context: Context, nodes: Iterable[Any], required: Mapping[str, str], statements: list[Any]
+) -> None:
+    """Makes a context plan these models and audits, in place of the project's files."""
+    for node in nodes:
+        (context._models if node.is_model else context._standalone_audits)[node.fqn] = node
+    context._requirements, context._environment_statements = {**required}, statements
+    context._loaded = True
+
+
 def diff_of(builder: PlanBuilder) -> context_diff.ContextDiff:
     return builder._context_diff
+
+
+relies_on(PlanBuilder, "_forward_only _allow_destructive_models _end _default_start")
+relies_on(PlanBuilder, "_end_override_per_model _selected_models _categorizer_config")
+
+
+def builder_in(context: Context, name: str, prod: PlanBuilder, built: set[str]) -> PlanBuilder:
+    """Plans the same snapshots for a virtual environment, without comparing the project again."""
+    there = (each for each in context.state_sync.get_environments_summary() if each.name == name)
+    diff = prod._context_diff.copy(
+        update={
+            "environment": name,
+            "is_new_environment": True,
+            "normalize_environment_name": True,
+            "previous_plan_id": next((each.plan_id for each in there), None),
+            "previously_promoted_snapshot_ids": set(),
+        }
+    )
+    return context.PLAN_BUILDER_TYPE(
+        diff,
+        is_dev=True,
+        backfill_models=built,
+        enable_preview=True,
+        include_unmodified=not built,
+        end_bounded=True,
+        forward_only=prod._forward_only,
+        allow_destructive_models=prod._allow_destructive_models,
+        categorizer_config=prod._categorizer_config,
+        default_start=prod._default_start,
+        default_end=prod._end,
+        end_override_per_model=prod._end_override_per_model,
+        selected_models=prod._selected_models,
+        environment_ttl=context.environment_ttl,
+        environment_suffix_target=context.config.environment_suffix_target,
+        environment_catalog_mapping=context.environment_catalog_mapping,
+    )
 
 
 def include_unmodified(builder: PlanBuilder) -> None:
@@ -107,7 +156,7 @@ def using_scheduler(context: Context, plan: Plan, create: Callable[..., Any]) ->
     if getattr(evaluator, "create_scheduler", None) is not create_scheduler:
         raise ConfigError(f"Nothing was deployed: {why}. {fix}")
     yield
-    if plan.missing_intervals and not created:
+    if not (created or plan.skip_backfill) and plan.missing_intervals:
         raise ConfigError(f"{why}, so it may have loaded models ahead of their ingests. {fix}")
 
 

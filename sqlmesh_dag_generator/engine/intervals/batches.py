@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -47,8 +47,8 @@ class Tally:
     rows: list[int] = field(default_factory=list)
     #: Each audit's name and failing rows, once per batch.
     audits: list[tuple[str, int]] = field(default_factory=list)
-    #: The blocking audits that rejected a batch.
-    rejected_by: list[str] = field(default_factory=list)
+    #: The blocking audits that rejected a batch, each with its failing rows.
+    rejected_by: Counter[str] = field(default_factory=Counter)
     #: The batches that wrote no row, and the reloaded intervals that kept theirs for that reason.
     empty: list[Span] = field(default_factory=list)
     kept: list[Span] = field(default_factory=list)
@@ -106,7 +106,7 @@ class BatchScheduler(SteeredScheduler, FilteringScheduler):
         )
         self.tallies: dict[str, Tally] = defaultdict(Tally)
         self._session, self._state, self._records = session, state, records
-        self._invalidator = invalidator
+        self._invalidator, self.environment = invalidator, session.environment
         self._tables: dict[str, _Table] = {}
 
     def open_table(
@@ -116,14 +116,16 @@ class BatchScheduler(SteeredScheduler, FilteringScheduler):
         adapter = self.snapshot_evaluator.get_adapter(snapshot.model_gateway)
         target = Target(snapshot, index.is_deployable(snapshot), adapter)
         companion = partial(self._companion, snapshot)
-        ledger = Ledger(
-            self._records, self._state, target, self._session.environment, rows, companion
-        )
+        ledger = Ledger(self._records, self._state, target, self.environment, rows, companion)
         self._tables[snapshot.name] = _Table(ledger, written)
         return ledger
 
     def marks_after(self, snapshot: Snapshot, loaded: list[Span]) -> list[Row]:
         return self._invalidator.marks_after(snapshot, loaded) if self._invalidator else []
+
+    def is_deployed(self, snapshot: Snapshot) -> bool:
+        """Whether the environment's readers see the table that is written."""
+        return True
 
     def with_record(self, snapshot: Snapshot, loaded: list[Span], timestamp: int) -> None:
         """Called in the transaction that records a batch."""
@@ -171,6 +173,7 @@ class BatchScheduler(SteeredScheduler, FilteringScheduler):
             is_first_insert=not has and kwargs["batch_index"] == 0,
             reloading=self.reloading((start, end)),
             count_rows=count_rows,
+            is_deployed=self.is_deployed(snapshot),
         )
         if _is_marked_ahead(snapshot):
             table.ledger.mark(spans)
@@ -183,7 +186,7 @@ class BatchScheduler(SteeredScheduler, FilteringScheduler):
                     partial(super().evaluate, snapshot, start, end, *args, **kwargs)
                 )
         except Rejected as error:
-            tally.rejected_by += [each.audit_name for each in error.errors]
+            tally.rejected_by.update({each.audit_name: int(each.count) for each in error.errors})
             if error.table:
                 self._session.recorder.send(RowsKept(snapshot.name, f"SELECT * FROM {error.table}"))
             raise

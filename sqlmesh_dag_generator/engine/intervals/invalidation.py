@@ -33,6 +33,7 @@ from sqlmesh_dag_generator.engine.records.marks import (
     other_versions,
     table_key,
 )
+from sqlmesh_dag_generator.engine.records.standby import standby_marks
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.graph.model import reach
 
@@ -50,7 +51,16 @@ def marks_for(
     if spans and session.environment == "prod":
         tables += sorted(other_versions(session.state, spans))
     by_name = {snapshot.name: own for snapshot, own in spans.items()}
-    return [mark(name, key, cause, by_name[name], why, run) for name, key in tables]
+    marks = [mark(name, key, cause, by_name[name], why, run) for name, key in tables]
+    starts = [start for own in spans.values() for start, _ in own]
+    if starts and session.environment == "prod":
+        # New input for a model may have come through any of its sources.
+        read = {n for s in spans for n in s.node.depends_on}
+        entries = calendar.deployment.entries
+        sources = {n for n in read if n not in entries or entries[n].get("kind_name") == "EXTERNAL"}
+        changed = {*by_name, *sources}
+        marks += standby_marks(session.table_records, changed, by_name, min(starts), why)
+    return marks
 
 
 def had(calendar: Calendar, snapshot: Snapshot) -> list[Span]:

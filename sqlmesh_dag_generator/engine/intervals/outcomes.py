@@ -59,7 +59,7 @@ class ModelLoad:
             line = error.partition("\n")[0]
             return Attempt(
                 failed=times.subtract(self.split.ready, tally.intervals),
-                audits=list(dict.fromkeys(tally.rejected_by)),
+                audits=list(tally.rejected_by),
                 why=line.partition(": ")[2] or line,
             )
         reason, why = self.held() or (None, None)

@@ -1,13 +1,12 @@
-"""Logs and applies a plan: one at a time, and beside the models' tasks."""
+"""Applies a plan: one at a time, and beside the models' tasks."""
 
 from __future__ import annotations
 
-import logging
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from sqlmesh.core.plan import Plan
@@ -15,22 +14,22 @@ from sqlmesh.core.snapshot import DeployabilityIndex, Snapshot, SnapshotEvaluato
 from sqlmesh.utils.errors import ConflictingPlanError, LinterError, PlanError, SQLMeshError
 
 from sqlmesh_dag_generator.common import times
-from sqlmesh_dag_generator.common.formatting import counted, listed, unquoted
+from sqlmesh_dag_generator.common.formatting import unquoted
 from sqlmesh_dag_generator.engine.internals.context import using_scheduler
 from sqlmesh_dag_generator.engine.intervals.batches import BatchScheduler, Tally
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.intervals.invalidation import Invalidator
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
+from sqlmesh_dag_generator.engine.plans.changes import changes_of
 from sqlmesh_dag_generator.engine.plans.policy import PlanPolicy
+from sqlmesh_dag_generator.engine.plans.views import restore_views
 from sqlmesh_dag_generator.engine.records import Kind, Records, Row
 from sqlmesh_dag_generator.engine.records.marks import TABLE_KINDS, Cause, mark, table_key
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.engine.writes.method import is_idempotent
 from sqlmesh_dag_generator.errors import NotDeployed, ProjectError, RunError
 from sqlmesh_dag_generator.protocol.requests import Window
-from sqlmesh_dag_generator.protocol.results import Changes, Spans
-
-log = logging.getLogger(__name__)
+from sqlmesh_dag_generator.protocol.results import Spans
 
 _NO_TABLE = re.compile("does not exist|doesn't exist|not found", re.I)
 
@@ -45,6 +44,11 @@ def only_plan(session: Session) -> Iterator[None]:
         if not session.state:
             del session.state
         yield
+
+
+def only_build(session: Session) -> AbstractContextManager[None]:
+    """A preview and a deploy may build the same new table. A rollback need not wait for either."""
+    return session.locks.hold("a preview or a deploy", "build", session.environment)
 
 
 @contextmanager
@@ -62,9 +66,17 @@ def explained(session: Session) -> Iterator[None]:
 
 class _PlanScheduler(BatchScheduler):
     policy: PlanPolicy
+    #: The models whose batches go to a table that the environment does not read yet.
+    new_tables: Collection[str]
+    is_preview: bool
+
+    def is_deployed(self, snapshot: Snapshot) -> bool:
+        return snapshot.name not in self.new_tables
 
     def before_signals(self, snapshot: Snapshot, intervals: Spans, context: Any) -> Spans:
         # As for a signal that is not ready, SQLMesh makes the table and holds its children back.
+        if self.is_preview and self.is_deployed(snapshot):
+            return []
         return self.policy.of(snapshot.name, intervals)
 
     def batch_intervals(self, *args: Any, **kwargs: Any) -> Any:
@@ -97,6 +109,8 @@ class _PlanScheduler(BatchScheduler):
 
     def marks_after(self, snapshot: Snapshot, loaded: Spans) -> list[Row]:
         marks = super().marks_after(snapshot, loaded)
+        if self.is_preview and not self._tables[snapshot.name].ledger.target.is_deployable:
+            return marks
         if snapshot.name in self.policy.provisional and not snapshot.disable_restatement:
             why = "a deploy built it from a new source, ahead of that source's ingest"
             marks.append(mark(snapshot.name, table_key(snapshot), Cause.RESTATE, loaded, why))
@@ -107,53 +121,94 @@ class _PlanScheduler(BatchScheduler):
         return marks
 
 
-def apply(session: Session, plan: Plan, policy: PlanPolicy) -> dict[str, Spans]:
-    """Returns the intervals that were really loaded, by model."""
-    context = session.context
+def apply(
+    session: Session, plan: Plan, policy: PlanPolicy | None, concurrency: int | None = None
+) -> dict[str, Spans]:
+    """Returns the intervals that were really loaded, by model. With no policy, it loads none."""
     tallies: dict[str, Tally] = defaultdict(Tally)
     with ExitStack() as locks, session.recorder.run(session.environment, None, None):
-        live = _live_tables(plan)
+        live = _live_tables(plan) if policy else _shared_tables(plan)
         for snapshot in live:
             name = snapshot.name
             locks.enter_context(
                 session.locks.hold(unquoted(name), "model", name, snapshot.version or "")
             )
-        invalidator = _invalidator(session, live)
-
-        def create_scheduler(snapshots: Iterable[Snapshot], evaluator: SnapshotEvaluator) -> Any:
-            state: Any = context.state_sync
-            records = Records(state.state_sync.engine_adapter, state.state_sync.schema, "")
-            scheduler = _PlanScheduler(session, snapshots, evaluator, state, records, invalidator)
-            scheduler.policy, scheduler.tallies = policy, tallies
-            return scheduler
-
-        try:
-            with using_scheduler(context, plan, create_scheduler):
-                context.apply(plan)
-        except ConflictingPlanError as error:
-            raise RunError(f"Another plan came first. {error}") from None
-        except SQLMeshError as error:
-            session.stop.raise_if_requested()
-            text = "\n".join([str(error), *session.console.findings])
-            if _NO_TABLE.search(text) and changes_of(plan, policy).deferred:
-                text += (
-                    "\nA source must exist when its readers are deployed, even if it is empty. "
-                    "If a task of yours creates it, put that task before this one."
-                )
-            raise RunError(text) from None
+        restore_views(session, plan, all_of_them=not policy)
+        invalidator = _invalidator(session, live) if policy else None
+        _evaluate(session, plan, policy, concurrency, new_tables(plan), tallies, invalidator)
     return {name: times.merge(tallies[name].intervals) for name in sorted(tallies)}
+
+
+def apply_preview(
+    session: Session,
+    plan: Plan,
+    policy: PlanPolicy,
+    concurrency: int | None,
+    tallies: dict[str, Tally],
+) -> None:
+    """It writes to no deployed table. `tallies` tells what was done, also after an error."""
+    index, snapshots = plan.deployability_index, plan.snapshots.values()
+    apart = {*new_tables(plan), *(s.name for s in snapshots if not index.is_representative(s))}
+    with session.recorder.run(plan.context_diff.environment, None, None):
+        _evaluate(session, plan, policy, concurrency, apart, tallies, None)
+
+
+def _evaluate(
+    session: Session,
+    plan: Plan,
+    policy: PlanPolicy | None,
+    concurrency: int | None,
+    apart: Collection[str],
+    tallies: dict[str, Tally],
+    invalidator: Invalidator | None,
+) -> None:
+    context, environment = session.context, plan.context_diff.environment
+
+    def create_scheduler(snapshots: Iterable[Snapshot], evaluator: SnapshotEvaluator) -> Any:
+        state: Any = context.state_sync
+        records = Records(state.state_sync.engine_adapter, state.state_sync.schema, "")
+        scheduler = _PlanScheduler(session, snapshots, evaluator, state, records, invalidator)
+        vars(scheduler).update(policy=policy, tallies=tallies, new_tables=apart)
+        scheduler.environment, scheduler.is_preview = (
+            environment,
+            environment != session.environment,
+        )
+        scheduler.max_workers = min(scheduler.max_workers, concurrency or sys.maxsize)
+        return scheduler
+
+    try:
+        with using_scheduler(context, plan, create_scheduler):
+            context.apply(plan)
+    except ConflictingPlanError as error:
+        raise RunError(f"Another plan came first. {error}") from None
+    except SQLMeshError as error:
+        session.stop.raise_if_requested()
+        text = "\n".join([str(error), *session.console.findings])
+        if _NO_TABLE.search(text) and changes_of(plan, policy).deferred:
+            text += (
+                "\nA source must exist when its readers are deployed, even if it is empty. "
+                "If a task of yours creates it, put that task before this one."
+            )
+        raise RunError(text) from None
+
+
+def new_tables(plan: Plan) -> set[str]:
+    """Returns the models that get another table than the deployed one."""
+    diff = plan.context_diff
+    modified = diff.modified_snapshots.values()
+    return {*(s.name for s in diff.added), *(n.name for n, o in modified if n.version != o.version)}
+
+
+def _shared_tables(plan: Plan) -> list[Snapshot]:
+    modified = plan.context_diff.modified_snapshots
+    return [new for _, (new, old) in sorted(modified.items()) if new.version == old.version]
 
 
 def _live_tables(plan: Plan) -> list[Snapshot]:
     """Of the tables that the plan loads, those to which a model's task may be writing."""
-    diff = plan.context_diff
     loaded = [plan.snapshots[missing.snapshot_id] for missing in plan.missing_intervals]
-    return [
-        snapshot
-        for snapshot in sorted(loaded, key=lambda snapshot: snapshot.name)
-        if snapshot.snapshot_id not in diff.added
-        and diff.modified_snapshots.get(snapshot.name, [snapshot])[-1].version == snapshot.version
-    ]
+    apart = new_tables(plan)
+    return sorted((s for s in loaded if s.name not in apart), key=lambda snapshot: snapshot.name)
 
 
 def live_planner(session: Session) -> LoadPlanner | None:
@@ -182,60 +237,3 @@ def _invalidator(session: Session, live: list[Snapshot]) -> Invalidator | None:
     # Now, while state still shows their gaps.
     planner.deployment.read(s.name for s in live if s.name in planner.deployment)
     return Invalidator(session, planner)
-
-
-def changes_of(plan: Plan, policy: PlanPolicy) -> Changes:
-    diff = plan.context_diff
-    missing = {m.snapshot_id.name: m.intervals for m in plan.missing_intervals}
-    allowed = {name: policy.of(name, intervals) for name, intervals in missing.items()}
-    return Changes(
-        added=sorted(snapshot.name for snapshot in diff.added),
-        changed=sorted(diff.modified_snapshots),
-        removed=sorted(snapshot.name for snapshot in diff.removed_snapshots),
-        backfill={name: times.merge(spans) for name, spans in allowed.items() if spans},
-        deferred=[name for name in missing if len(allowed[name]) < len(missing[name])],
-    )
-
-
-def log_plan(plan: Plan, changes: Changes, details: bool) -> None:
-    diff = plan.context_diff
-    log.info(
-        "The plan: %d added, %d changed, %d removed; %s to backfill.",
-        *map(len, (changes.added, changes.changed, changes.removed)),
-        counted(len(changes.backfill), "model"),
-    )
-    if changes.deferred:
-        log.info(
-            "These wait for tasks that come after the plan, so their own tasks load the rest: %s.",
-            listed(map(unquoted, changes.deferred)),
-        )
-    if not details:
-        return
-    for name in changes.added:
-        log.info("  added     %s", unquoted(name))
-    for name in changes.changed:
-        snapshot = diff.modified_snapshots[name][0]
-        category = snapshot.change_category.name if snapshot.change_category else "uncategorized"
-        how = category.lower().replace("_", " ") + (
-            ", forward-only" if snapshot.is_forward_only else ""
-        )
-        line = f"  changed   {unquoted(name)} ({how})"
-        if text := None if diff.indirectly_modified(name) else diff.text_diff(name):
-            for part in (f"::group::{line}", text, "::endgroup::"):
-                log.info("%s", part)
-        else:
-            log.info("%s", line)
-    for name in changes.removed:
-        log.info("  removed   %s", unquoted(name))
-    for name, spans in changes.backfill.items():
-        log.info("  backfill  %s: %s", unquoted(name), times.describe(spans))
-    for changed, what in (
-        (diff.has_requirement_changes, "Python requirements"),
-        (diff.has_environment_statements_changes, "before_all or after_all"),
-        (
-            diff.is_unfinalized_environment,
-            "the last plan did not finish, and this one completes it",
-        ),
-    ):
-        if changed:
-            log.info("  also      %s", what)

@@ -1,13 +1,8 @@
-"""Why a plan must not be applied yet: old or half-synced files, or upstream data."""
+"""Why a plan must not be applied yet: old or half-synced files, a rollback, or upstream data."""
 
 from __future__ import annotations
 
-import logging
-import subprocess
-import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterable
 
 from sqlmesh.core.plan import Plan
 
@@ -15,122 +10,19 @@ from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import listed, unquoted
 from sqlmesh_dag_generator.engine.intervals.deployment import is_reverted
 from sqlmesh_dag_generator.engine.intervals.planner import is_empty
+from sqlmesh_dag_generator.engine.plans.changes import definitions_of
+from sqlmesh_dag_generator.engine.plans.checkout import Checkout
 from sqlmesh_dag_generator.engine.plans.policy import PlanPolicy
+from sqlmesh_dag_generator.engine.records.history import History
 from sqlmesh_dag_generator.engine.session.context import Session
-from sqlmesh_dag_generator.errors import RunError
-from sqlmesh_dag_generator.graph.files import (
-    content_hash,
-    opened_hash,
-    project_files,
-    project_folders,
-)
-from sqlmesh_dag_generator.protocol.messages import Project
-from sqlmesh_dag_generator.protocol.requests import Deploy
+from sqlmesh_dag_generator.protocol.requests import Deploy, Origin
 from sqlmesh_dag_generator.protocol.results import Reason
-
-log = logging.getLogger(__name__)
-
-
-STILL_SECONDS = 30
-_MAX_WAIT_SECONDS = 600
-#: Reproducible builds and zip files date everything 1970 or 1980.
-_EARLIEST_REAL_TIME = 946_684_800
-_MODEL_PLACES = ("models", "audits", "external_models")
-
-
-class Checkout:
-    def __init__(self, project: Project, opened_files: Sequence[str]) -> None:
-        self._roots, self._opened = project.paths, opened_files
-
-    def content(self) -> str:
-        return content_hash(self._roots) + opened_hash(self._roots[0], self._opened)
-
-    def changed_at(self) -> int | None:
-        """The last commit or, for files that differ from it, the last change. None if unknown."""
-        moments = [_committed_at(root) or self._modified_at(root) for root in self._roots]
-        # Outside the project only a commit counts, since a mounted secret is always new.
-        outside = (Path(self._roots[0], name) for name in self._opened if name.startswith(".."))
-        moments += filter(None, (_committed_at(str(file.parent), file.name) for file in outside))
-        return round(1000 * max(moments)) if min(moments) > _EARLIEST_REAL_TIME else None
-
-    def _modified_at(self, root: str) -> float:
-        inside = (Path(root, name) for name in self._opened if not name.startswith(".."))
-        opened = (file.stat().st_mtime for file in inside if file.exists())
-        return max([_last_change(root, "st_mtime"), *opened])
-
-    def empty_model_files(self) -> list[str]:
-        files = [(Path(f), root) for root in self._roots for f in project_files(root)]
-        return [
-            name
-            for file, root in files
-            if (name := file.relative_to(root).as_posix()).startswith(_MODEL_PLACES)
-            and file.suffix in (".sql", ".py", ".yaml", ".yml")
-            and file.name != "__init__.py"
-            and file.is_file()
-            and not file.read_bytes().strip()
-        ]
-
-    def wait_until_still(self, sleep: Callable[[float], None]) -> str:
-        """Returns the content, once that has not changed for `STILL_SECONDS`."""
-        content, began = self.content(), time.monotonic()
-        # The time of the inode's change, which a sync cannot set back as it can the file's.
-        rested = time.time() - max(_last_change(root, "st_ctime") for root in self._roots)
-        since = began - max(rested, 0)
-        if rested < STILL_SECONDS:
-            log.info("The plan removes models. Waiting for %d s without a change.", STILL_SECONDS)
-        while time.monotonic() - since < STILL_SECONDS:
-            if time.monotonic() - began > _MAX_WAIT_SECONDS:
-                raise RunError(
-                    "Nothing was deployed: the plan removes models, and the project's files are "
-                    "still changing after ten minutes. Try again when their sync has ended."
-                )
-            sleep(1)
-            if (found := self.content()) != content:
-                content, since = found, time.monotonic()
-        return content
-
-
-def _last_change(root: str, clock: str) -> float:
-    """Folders count, since a deletion shows only there. Not the root, where every run writes."""
-    moments = [0.0]
-    for folder, files in project_folders(root):
-        for file in files:
-            with suppress(OSError):
-                moments.append(getattr(Path(file).stat(), clock))
-        changed = getattr(Path(folder).stat(), clock)
-        bytecode = Path(folder, "__pycache__")
-        # Reading a project makes that folder, which is not a change.
-        if folder != root and not (bytecode.exists() and changed <= bytecode.stat().st_mtime):
-            moments.append(changed)
-    return max(moments)
-
-
-def _committed_at(root: str, name: str = ".") -> float | None:
-    def git(*arguments: str) -> str:
-        # git-sync writes as another user. Its folder is trusted anyway: its config.py is run.
-        command = ["git", "--no-optional-locks", "-c", "safe.directory=*", *arguments, "--", name]
-        return subprocess.run(
-            command, cwd=root, check=True, capture_output=True, text=True, timeout=60
-        ).stdout
-
-    try:
-        seconds = git("log", "-1", "--first-parent", "--format=%ct").strip()
-        edited = git("diff", "--name-only", "--relative", "HEAD")
-        untracked = git("ls-files", "-z", "--others", "--exclude-standard").split("\0")
-    except (OSError, subprocess.SubprocessError):
-        return None
-    new = {f"{root}/{file}" for file in untracked if file}
-    if not seconds or edited or (new and not new.isdisjoint(project_files(root))):
-        return None
-    # The end of that second, since git does not say when within it.
-    return int(seconds) + 0.999
-
 
 _FORCE = 'To deploy them anyway, trigger the DAG with {"force_deploy": true}.'
 
 
 def reason_to_hold(
-    session: Session, request: Deploy, plan: Plan, policy: PlanPolicy
+    session: Session, request: Deploy, plan: Plan, policy: PlanPolicy, history: History
 ) -> tuple[Reason, str] | None:
     """Returns the reason code and its explanation, or None if the plan may be applied."""
     checkout = Checkout(session.project, request.opened_files)
@@ -142,13 +34,18 @@ def reason_to_hold(
         )
     if request.force:
         return None
-    displaced = _displaced_by_going_back(session, plan) if request.in_run else {}
-    age = checkout.changed_at() if displaced else None
-    if age and (newer := sorted(name for name, created in displaced.items() if age < created)):
-        return Reason.NEWER_DEPLOYMENT, (
-            f"The files in {session.project.root} date from {times.describe_moment(age)} UTC, "
-            f"and would undo what was deployed later: {listed(map(unquoted, newer))}. {_FORCE}"
-        )
+    # A digest says that a person has chosen just this plan.
+    is_repeat = request.origin.is_repeat and not request.only_changed
+    if (request.in_run or is_repeat) and not request.digest:
+        if undone := history.rolled_back(definitions_of(session, plan)):
+            return Reason.ROLLED_BACK, (
+                f"The files would restore what was rolled back: {_names(undone)}. Revert that "
+                f"change in the files. {_FORCE}"
+            )
+        if why := _older_bundle(session, request.origin, history) or _older_files(
+            session, plan, checkout, is_repeat
+        ):
+            return Reason.NEWER_DEPLOYMENT, f"{why} {_FORCE}"
     if tainted := policy.on_rejected_rows:
         readers, holders = _names(tainted), _names(tainted.values())
         return Reason.WAITING_ON_UPSTREAM, (
@@ -169,6 +66,39 @@ def reason_to_hold(
         return Reason.WAITING_ON_UPSTREAM, (
             f"The files would rebuild deployed models from {listed(map(unquoted, empty))}, which "
             f"has no rows yet. The first plan after its ingest deploys them. {_FORCE}"
+        )
+    return None
+
+
+def _older_bundle(session: Session, origin: Origin, history: History) -> str | None:
+    """A run keeps the bundle's version with which it began, and the files' times say nothing."""
+    version = origin.bundle_version
+    if not version or version == (history.in_progress.get("commit") or history.last_commit()):
+        return None
+    summaries = session.state.get_environments_summary()
+    ends = (e.finalized_ts or times.now() for e in summaries if e.name == session.environment)
+    is_first_chance = history.in_progress and not origin.is_repeat
+    if history.has_superseded(version) or (next(ends, 0) > origin.began and not is_first_chance):
+        return (
+            f"This run has the bundle's version {version}, and {session.environment} was deployed "
+            "after that. A new run deploys the bundle's latest version."
+        )
+    return None
+
+
+def _older_files(session: Session, plan: Plan, checkout: Checkout, is_repeat: bool) -> str | None:
+    if not (displaced := _displaced_by_going_back(session, plan)):
+        return None
+    if is_repeat:
+        return (
+            f"The files would undo what is deployed of {_names(displaced)}, which a cleared or "
+            "backfilled run never does."
+        )
+    age = checkout.changed_at()
+    if age and (newer := [name for name, created in displaced.items() if age < created]):
+        return (
+            f"The files in {session.project.root} date from {times.describe_moment(age)} UTC, "
+            f"and would undo what was deployed later: {_names(newer)}."
         )
     return None
 

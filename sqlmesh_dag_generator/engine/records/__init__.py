@@ -65,6 +65,11 @@ class Kind(str, Enum):
     EMPTY = "empty"
     #: How many rows had lately arrived in a source when it was last searched for late ones.
     ARRIVALS = "arrivals"
+    #: A deploy or a rollback that has ended, and one that has begun.
+    DEPLOY = "deploy"
+    DEPLOYING = "deploying"
+    #: What a table reads that is not deployed and may yet be: a preview's, or a displaced one.
+    STANDBY = "standby"
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,15 @@ from sqlmesh_dag_generator.engine.kinds import Reload, is_rebuilt_whole, reload_
 from sqlmesh_dag_generator.engine.records import Kind, Records, Row
 
 #: The rows about a table. They last until the janitor finds that its version is gone.
-TABLE_KINDS = (Kind.MARK, Kind.WRITE, Kind.REJECTED, Kind.NO_TRANSACTION, Kind.INPUT, Kind.EMPTY)
+TABLE_KINDS = (
+    Kind.MARK,
+    Kind.WRITE,
+    Kind.REJECTED,
+    Kind.NO_TRANSACTION,
+    Kind.INPUT,
+    Kind.EMPTY,
+    Kind.STANDBY,
+)
 _NEVER = 2**53
 
 

@@ -66,12 +66,14 @@ class Batch:
         is_first_insert: bool,
         reloading: Reloading,
         count_rows: Callable[[], int | None],
+        is_deployed: bool,
     ) -> None:
         """`written` is the time that the table has. `dialect` is as for `method_for`.
 
         `count_rows` tells how many rows SQLMesh has just written, if the engine says.
         """
         self._reloading, self._count_rows = reloading if exists else Reloading(), count_rows
+        self._is_deployed = is_deployed
         self.rows: int | None = None
         #: Whether it is known to have written no row.
         self.is_empty = False
@@ -109,6 +111,8 @@ class Batch:
             if not isinstance(error, NodeAuditsErrors):
                 raise
             fate = "The interval is not recorded." if self._shape is Shape.NONE else self.write.fate
+            if not self._is_deployed:
+                fate = "The batch was for a new version of the model, which is not deployed."
             table = self._keep(rows) if rows else None
             if rows and table:
                 fate += f" The table {table} has {counted(len(rows), 'rejected row')}."

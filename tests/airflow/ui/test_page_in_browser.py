@@ -3,18 +3,15 @@
 import json
 import re
 import subprocess
-from datetime import datetime, timedelta, timezone
 from urllib.parse import urlsplit
 
 import pytest
 
-from scripts import local_airflow, workbench
 from sqlmesh_dag_generator import airflow_compat
 from sqlmesh_dag_generator.common import times
-from tests.airflow.test_scheduler import Cluster
+from tests.airflow.ui.conftest import HOLE_FROM, HOLE_TO, UNDER, YESTERDAY
 from tests.support import trouble
-from tests.support.browser import chromium
-from tests.support.projects import ROOT, Project, millis
+from tests.support.browser import visitor
 from tests.support.servers import wait_until
 
 pytestmark = [
@@ -22,72 +19,6 @@ pytestmark = [
     pytest.mark.xdist_group("browser"),
     pytest.mark.skipif(not airflow_compat.has_plugin_tabs(), reason="needs Airflow 3.1"),
 ]
-
-TODAY = datetime.now(timezone.utc).date()
-START, HOLE_FROM, HOLE_TO, YESTERDAY = (str(TODAY - timedelta(days=n)) for n in (6, 5, 3, 1))
-DAG_FILE = """# An Airflow DAG file.
-from datetime import datetime
-
-from airflow import DAG
-
-from sqlmesh_dag_generator import SQLMeshDAGGenerator
-
-generator = SQLMeshDAGGenerator(%r, sources=%r, recovery={"max_intervals": 1})
-with DAG("on_call", schedule="@daily", start_date=datetime(2026, 1, 1)) as dag:
-    generator.create_tasks_in_dag(dag)
-with DAG("restate", schedule=None) as restate:
-    generator.create_restate_task(restate)
-"""
-#: Airflow is served under a path, as it often is behind a proxy.
-UNDER = "/airflow"
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory, postgres):
-    cluster = Cluster(tmp_path_factory.mktemp("browser") / "work", postgres, on_postgres=True)
-    folder, cluster.url = cluster.folder, f"http://127.0.0.1:{cluster.port}{UNDER}"
-    (folder / "passwords.json").write_text(json.dumps({"admin": "admin", "stranger": "stranger"}))
-    cluster.environment.update(
-        PYTHONPATH=str(ROOT),
-        AIRFLOW__API__BASE_URL=cluster.url,
-        AIRFLOW__CORE__EXECUTION_API_SERVER_URL=f"{cluster.url}/execution/",
-        AIRFLOW__CORE__AUTH_MANAGER="tests.support.logins.OneDagDenied",
-        AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS="false",
-        AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS="admin:admin,stranger:viewer",
-        AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE=str(folder / "passwords.json"),
-        AIRFLOW__OPENLINEAGE__DISABLED="true",
-    )
-    defaults = {"dialect": "postgres", "start": START}
-    database = postgres.new_database("dwh")
-    project = Project(folder / "dwh", trouble.models(YESTERDAY), database, model_defaults=defaults)
-    cluster.project = trouble.deploy(project, YESTERDAY, (millis(HOLE_FROM), millis(HOLE_TO)))
-    project.generator()
-    (folder / "dags/on_call.py").write_text(DAG_FILE % (str(project.path), trouble.WATCH))
-    with (
-        workbench.preloading(folder),
-        local_airflow.started(folder, cluster.environment, cluster.port),
-    ):
-        cluster.unpause("on_call")
-        assert cluster.first_run("on_call") == "failed"
-        yield cluster
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-def visitor(browser, cluster, name=None):
-    context = browser.new_context(viewport={"width": 1900, "height": 1100})
-    context.set_default_timeout(90_000)
-    if name:
-        login = {"username": name, "password": name}
-        answer = context.request.post(f"{cluster.url}/auth/token", data=login).json()
-        context.add_cookies(
-            [{"name": "_token", "value": answer["access_token"], "url": cluster.url + "/"}]
-        )
-    return context
 
 
 class Tab:
