@@ -108,7 +108,8 @@ def main() -> None:
     ):
         print(
             f"Open http://127.0.0.1:{port}/dags/on_call/plugin/sqlmesh. Within a minute, that DAG "
-            "has a failed model and a late source.\nThe other DAGs are healthy: switch any on. "
+            "has a failed model and a late source.\nThe DAG review has a change waiting for your "
+            "approval. The other DAGs are healthy: switch any on. "
             "Ctrl-C stops Airflow.",
             flush=True,
         )

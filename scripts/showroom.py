@@ -1,4 +1,4 @@
-"""What `make ui` adds to the examples: a DAG in trouble, and a warehouse for each kind of DAG."""
+"""What `make ui` adds to the examples: a DAG in trouble, a change to review, and a warehouse each."""
 
 from __future__ import annotations
 
@@ -34,15 +34,38 @@ with DAG("on_call_restate", schedule=None, **since) as restate:
     generator.create_restate_task(restate)
 '''
 
+REVIEW = '''"""Airflow DAGs to review a change to the fares, and to take it back."""
+
+from datetime import datetime
+from pathlib import Path
+
+from airflow import DAG
+
+from sqlmesh_dag_generator import SQLMeshDAGGenerator
+
+project = Path(__file__).parent.parent / "bikeshare_review"
+generator = SQLMeshDAGGenerator(project, auto_replan_on_change=False)
+since = {"start_date": datetime(2026, 1, 1), "is_paused_upon_creation": False}
+
+with DAG("review", schedule="@once", **since) as review:
+    generator.create_review_tasks(review)
+
+with DAG("rollback", schedule=None, **since) as rollback:
+    generator.create_rollback_task(rollback)
+'''
+
 
 def furnish(folder: Path, environment: dict[str, str]) -> None:
     """DAGs that shared a warehouse would leave each other nothing to load."""
     deploy_example(folder, environment, folder / "setup.log", ago=timedelta(hours=27))
-    for name in ("groups", "on_call"):
+    for name in ("groups", "on_call", "review"):
         shutil.copytree(folder / "bikeshare", folder / f"bikeshare_{name}")
     groups = folder / "dags/groups.yaml"
     groups.write_text(groups.read_text().replace("../bikeshare", "../bikeshare_groups"))
     (folder / "dags/a_dag_in_trouble.py").write_text(ON_CALL)
+    (folder / "dags/a_review.py").write_text(REVIEW)
+    fares = folder / "bikeshare_review/models/core/priced_rides.sql"
+    fares.write_text(fares.read_text().replace("15 ", "20 "))
     with duckdb.connect(folder / "bikeshare_on_call/warehouse.duckdb") as warehouse:
         found = "SELECT table_name FROM duckdb_tables WHERE table_name LIKE '%station_traffic%'"
         [(table,)] = warehouse.sql(found).fetchall()

@@ -1,6 +1,6 @@
 # Copy this to .github/workflows/, and airflow-diff.sh to ci/. Your requirements.txt names
 # airflow-provider-sqlmesh by its git URL, and your warehouse's driver.
-name: What changes in Airflow
+name: What changes in Airflow and in the data
 on: pull_request
 permissions:
   contents: read
@@ -22,8 +22,15 @@ jobs:
       - run: ci/airflow-diff.sh "$BASE" -p dwh > diff.md
         env:
           BASE: ${{ github.event.pull_request.base.sha }}
-      - if: ${{ !cancelled() && hashFiles('diff.md') != '' }}
-        run: gh pr comment "$NUMBER" --body-file diff.md --edit-last --create-if-none
+      # This builds the pull request's models, so it needs the credentials that your config reads.
+      - if: ${{ !cancelled() && !github.event.pull_request.head.repo.fork }}
+        run: sqlmesh-dag-gen -p dwh --preview --format markdown > preview.md
+        env:
+          WAREHOUSE_PASSWORD: ${{ secrets.WAREHOUSE_PASSWORD }}
+      - if: ${{ !cancelled() && hashFiles('diff.md', 'preview.md') != '' }}
+        run: |
+          (cat diff.md; echo; cat preview.md) 2>/dev/null | head -c 65000 > comment.md
+          gh pr comment "$NUMBER" --body-file comment.md --edit-last --create-if-none
         env:
           GH_TOKEN: ${{ github.token }}
           NUMBER: ${{ github.event.number }}

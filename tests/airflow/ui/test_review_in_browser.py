@@ -36,8 +36,9 @@ from airflow import DAG
 
 from sqlmesh_dag_generator import SQLMeshDAGGenerator
 
+generator = SQLMeshDAGGenerator(Path(__file__).parent / "dwh", recovery={"mode": "disabled"})
 with DAG("bundled", schedule=None) as dag:
-    SQLMeshDAGGenerator(Path(__file__).parent / "dwh", recovery={"mode": "disabled"}).create_tasks_in_dag(dag)
+    generator.create_tasks_in_dag(dag)
 """
 
 
