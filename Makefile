@@ -2,8 +2,8 @@
 STACK ?= newest
 PYTHON ?= python3
 EXTRAS ?= $(EXTRAS_$(STACK))dev
-EXTRAS_newest := bundles,
-LEFT_OUT ?= slow or system or cluster
+EXTRAS_newest := bundles,warehouses,
+LEFT_OUT ?= slow or system or cluster or warehouse
 VENV ?= .venv-$(STACK)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready

@@ -1,4 +1,4 @@
-"""What `make ui` adds to the examples: a DAG in trouble, a change to review, and a warehouse each."""
+"""What `make ui` adds to the examples: a DAG in trouble, and a change to review."""
 
 from __future__ import annotations
 

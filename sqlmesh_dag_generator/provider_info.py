@@ -13,8 +13,16 @@ FORM: dict[str, Any] = {
     "placeholders": {
         "host": "warehouse.example.com, or a DuckDB file",
         "schema": "The database, catalog or project",
-        "extra": '{"type": "postgres", "sslmode": "require"}',
+        "extra": '{"sslmode": "require"}',
     },
+}
+#: The form's own fields, each of which is a key of the extra.
+FIELDS: dict[str, Any] = {
+    "type": {
+        "label": "Warehouse type",
+        "description": "Required. As in SQLMesh's config: postgres, snowflake, trino, duckdb, …",
+        "schema": {"type": "string"},
+    }
 }
 
 
@@ -30,6 +38,7 @@ def get_provider_info() -> dict[str, Any]:
                 "hook-class-name": "sqlmesh_dag_generator.airflow.hooks.sqlmesh.SQLMeshHook",
                 "hook-name": "SQLMesh",
                 "ui-field-behaviour": FORM,
+                "conn-fields": FIELDS,
             }
         ],
     }

@@ -23,6 +23,7 @@ from sqlmesh_dag_generator.airflow_compat.assets import (
     triggering_events,
 )
 from sqlmesh_dag_generator.airflow_compat.names import HOMES, find, is_airflow_3, version
+from sqlmesh_dag_generator.airflow_compat.private import require_private_parts
 from sqlmesh_dag_generator.airflow_compat.runs import (
     ENDED,
     FEW_TASKS,
@@ -101,8 +102,15 @@ def infers_a_fields_type() -> bool:
 
 
 def triggers_can_end_tasks() -> bool:
-    """Tasks can start in the triggerer too, although 3.1 and 3.2 ignore that setting."""
     return version() >= (2, 10)
+
+
+def tasks_can_start_in_triggerer() -> bool:
+    """3.1 and 3.2 ignore it. Such a trigger has no queue, so no triggerer with one would run it."""
+    from airflow.configuration import conf
+
+    has_queues = conf.getboolean("triggerer", "queues_enabled", fallback=False)
+    return triggers_can_end_tasks() and not has_queues
 
 
 def defers_by_default() -> bool:

@@ -142,7 +142,8 @@ def _compile(arguments: Namespace) -> int:
 def _ask(workspace: Workspace, request: Request[R], doing: str) -> R:
     with spinner(doing):
         runner = runner_for(workspace.config.execution)
-        return ask(runner, Open(workspace.project_for_work()), request)
+        project = workspace.project_for_work
+        return ask(runner, Open(project()), request, renewed=project)
 
 
 def _preview(arguments: Namespace) -> int:

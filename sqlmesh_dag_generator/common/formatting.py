@@ -12,6 +12,7 @@ from functools import lru_cache
 from sqlmesh_dag_generator.common import times
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_JAVA_FRAMES = re.compile(r"\n\t(?:at \S+\(.*\)|\.\.\. \d+ more)(?=\n|$)")
 _ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|.?)")
 _ESCAPES = str.maketrans(
     {"<": "&lt;", ">": "&gt;", "&": "&amp;", "\n": " ", "\r": " "}
@@ -68,6 +69,11 @@ def without_ansi(text: str) -> str:
     return _ANSI.sub("", text)
 
 
+def without_java_frames(text: str) -> str:
+    """Spark's errors have hundreds of such lines around their causes."""
+    return _JAVA_FRAMES.sub("", text)
+
+
 def how_it_ended(status: int) -> str:
     # A shell, uv and a container report a signal as 128 and its number.
     number = -status if status < 0 else status - 128
@@ -82,9 +88,7 @@ def other_dags(dag_ids: Sequence[str]) -> str:
 
 
 def over_time(model: str, seconds: float) -> str:
-    return (
-        f"{model} was cancelled: it took longer than its execution_timeout of {duration(seconds)}."
-    )
+    return f"{model} was stopped: it took longer than its execution_timeout of {duration(seconds)}."
 
 
 def lacks(model: str, start: datetime, end: datetime, intervals: int) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+from importlib import import_module
 from importlib.util import find_spec
 from urllib.parse import urlsplit
 
@@ -38,6 +39,9 @@ def _snowflake(found: Translation) -> None:
         done["token"] = (parameters() if callable(parameters) else parameters)["token"]
 
     authenticator, oauth = found.get("authenticator", "").lower(), _SNOWFLAKE_OAUTH.split()
+    if "refresh_token" in extra:
+        # As in the provider's hook, whatever else the connection says.
+        found["authenticator"] = authenticator = "oauth"
     if authenticator == "programmatic_access_token" and "password" in found:
         found["token"] = found.pop("password")
     elif authenticator == "oauth" and ("token" not in found or extra.keys() & oauth):
@@ -56,6 +60,7 @@ SNOWFLAKE = Mapping(
     driver="workload_identity_provider token_file_path insecure_mode ocsp_fail_open proxy_host "
     "proxy_port proxy_user proxy_password client_request_mfa_token "
     "client_store_temporary_credential json_result_force_utf8_decoding",
+    schema="schema",
     settled=f"region {_SNOWFLAKE_OAUTH}",
     finish=_snowflake,
 )
@@ -79,9 +84,12 @@ def _bigquery(found: Translation) -> None:
 
     def fetch(done: Resolved) -> None:
         hook = found.hook("google.cloud.hooks.bigquery:BigQueryHook", gcp_conn_id=found.name)
-        project = done.get("execution_project") or done.get("project") or hook.project_id
-        # The hook's client renews its credentials, which a token in the settings could not.
-        done.driver["client"] = hook.get_client(project, done.get("location"))
+        credentials = hook.get_credentials()
+        if not found.flag("is_anonymous"):
+            credentials.refresh(import_module("google.auth.transport.requests").Request())
+            done["token"] = credentials.token
+        if not done.get("project"):
+            done["project"] = hook.project_id
 
     if len(accounts) > 1 or extra.keys() & _GOOGLE_IDENTITY.split() or found.flag("is_anonymous"):
         found.pop("keyfile", None), found.pop("keyfile_json", None)
@@ -145,6 +153,7 @@ DATABRICKS = Mapping(
     {"token": "access_token", "host": "server_hostname"},
     driver="_tls_trusted_ca_file _tls_client_cert_file _tls_client_cert_key_file "
     "_tls_client_cert_key_password _tls_verify_hostname _socket_timeout use_cloud_fetch",
+    schema="schema",
     settled=f"service_principal_oauth {_DATABRICKS_FLAGS} {_DATABRICKS_IDENTITY} "
     "azure_resource_id azure_ad_endpoint azure_managed_identity_client_id client_id aws_conn_id "
     "aws_jwt_audience aws_web_identity_token_duration audience expiration_seconds k8s_token_path "
@@ -204,17 +213,35 @@ _AWS_SESSION = (
 
 
 def _athena(found: Translation) -> None:
-    def fetch(done: Resolved) -> None:
-        hook = found.hook(_AWS_HOOK, found.name, client_type="athena")
-        done.driver.update(session=hook.get_session(), config=hook.config)
-        if endpoint := hook.conn_config.get_service_endpoint_url("athena"):
-            done.driver["endpoint_url"] = endpoint
+    # The provider's Athena hook adds what `aws_default` has, such as a role.
+    is_athena = getattr(found.source, "conn_type", "").lower() == "athena"
+    needs_hook = bool(found.extra.keys() & _AWS_SESSION.split())
 
-    if found.extra.keys() & _AWS_SESSION.split():
-        # The session has them, and PyAthena would assume the role a second time.
-        for key in ("aws_access_key_id", "aws_secret_access_key", "role_arn"):
-            found.pop(key, None)
-        found.driver.pop("profile_name", None), found.driver.pop("aws_session_token", None)
+    def fetch(done: Resolved) -> None:
+        if is_athena:
+            hook = found.hook("amazon.aws.hooks.athena_sql:AthenaSQLHook", found.name)
+        else:
+            hook = found.hook(_AWS_HOOK, found.name, client_type="athena")
+        config = hook.conn_config
+        if config.region_name:
+            done.setdefault("region_name", config.region_name)
+        if endpoint := config.get_service_endpoint_url("athena"):
+            done.driver["endpoint_url"] = endpoint
+        if options := config.extra_config.get("config_kwargs"):
+            done.driver["config"] = options
+        # With none, SQLMesh's process uses its own identity, which in a pod is the pod's.
+        if config.role_arn or config.profile_name or config.aws_access_key_id:
+            keys = hook.get_credentials()
+            # PyAthena would assume the role a second time.
+            for key in ("aws_access_key_id", "aws_secret_access_key", "role_arn"):
+                done.pop(key, None)
+            done.driver.pop("profile_name", None), done.driver.pop("aws_session_token", None)
+            done.driver["session"] = {
+                key: getattr(keys, key) for key in ("access_key", "secret_key", "token")
+            }
+
+    may_use_hook = (is_athena or "role_arn" in found) and find_spec("airflow.providers.amazon")
+    if needs_hook or may_use_hook:
         found.fetch = fetch
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from pathlib import Path
 
@@ -148,6 +149,20 @@ def _trino(found: Translation) -> None:
     if found["method"] == "certificate" and "cert" not in found:
         # SQLMesh insists on an authority's file here, where the provider trusts the system's.
         found["cert"], found.driver["verify"] = "unused", str(verify).lower() == "true"
+    if found["method"] == "kerberos" and not found.keys() >= {"keytab", "principal", "krb5_config"}:
+        # SQLMesh insists on a keytab, where the provider uses the ticket cache.
+        options = {key: found.pop(key) for key in _KERBEROS.split() if key in found}
+        options.update({key: found.flag(f"kerberos__{key}") for key in options.keys() & _SWITCHES})
+        options.update(config=found.pop("krb5_config", None), ca_bundle=found.get("cert"))
+        found["method"], found.driver["auth"] = "no-auth", {"service_name": "trino", **options}
+        if "keytab" in found:
+            found.refusals.append("keytab needs kerberos__principal and kerberos__config")
+    if properties := found.structure("session_properties"):
+        # The driver sends any value as text, and SQLMesh takes only text.
+        found["session_properties"] = {
+            key: value if isinstance(value, str) else json.dumps(value)
+            for key, value in properties.items()
+        }
     if isinstance(tags := found.driver.get("client_tags"), str):
         found.driver["client_tags"] = tags.split(",")
     if "extra_credential" in extra:
@@ -166,10 +181,13 @@ def _trino(found: Translation) -> None:
         found.fetch = fetch
 
 
-_KERBEROS = (
-    "principal service_name hostname_override mutual_authentication force_preemptive "
-    "sanitize_mutual_error_response delegate"
+_SWITCHES = (
+    "mutual_authentication",
+    "force_preemptive",
+    "sanitize_mutual_error_response",
+    "delegate",
 )
+_KERBEROS = " ".join(["principal service_name hostname_override", *_SWITCHES])
 TRINO = Mapping(
     "trino",
     {"host": "host", "port": "port", "login": "user", "password": "password"},
@@ -185,6 +203,7 @@ TRINO = Mapping(
         **{f"kerberos__{key}": key for key in _KERBEROS.split()},
     },
     driver="client_tags",
+    schema="schema",
     settled="auth jwt__file extra_credential impersonate_as_owner",
     irrelevant=f"isolation_level {_SQLALCHEMY}",
     defaults={"catalog": "hive", "http_scheme": "http"},
@@ -207,6 +226,7 @@ CLICKHOUSE = Mapping(
     "compression_method connection_pool_options",
     {"session_settings": "connection_settings", "compress": "use_compression"},
     driver="client_name",
+    schema="database",
     settled="client_kwargs",
     defaults={"username": "default"},
     finish=_clickhouse,

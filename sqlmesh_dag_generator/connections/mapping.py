@@ -48,6 +48,8 @@ class Resolved(dict[str, Any]):
         super().__init__(settings)
         self.name = name
         self.driver = dict(driver or {})
+        #: Whether it has credentials that were fetched, and must be fetched again after a while.
+        self.expires = False
 
 
 class Translation(Resolved):
@@ -110,6 +112,7 @@ class Translation(Resolved):
         try:
             if self.fetch:
                 self.fetch(done)
+                done.expires = True
         except SQLMeshDagError:
             raise
         except Exception as error:
@@ -132,6 +135,8 @@ class Mapping:
     renamed: dict[str, str] = field(default_factory=dict)
     #: Keys for which SQLMesh has no field, and that the driver takes under the same name.
     driver: str = ""
+    #: The driver's keyword for the connection's schema, where SQLMesh has no field for it.
+    schema: str = ""
     #: Keys that `finish` reads.
     settled: str = ""
     #: Keys that only concern Airflow's own hook or operators.
@@ -147,6 +152,8 @@ class Mapping:
         found.update({n: value for f, n in self.fields.items() if (value := getattr(source, f))})
         found.update({ours: extra[theirs] for theirs, ours in names.items() if theirs in extra})
         found.driver.update({k: _typed(k, extra[k]) for k in self.driver.split() if k in extra})
+        if self.schema and source.schema:
+            found.driver[self.schema] = source.schema
         known = [*names, *f"{self.driver} {self.settled} {self.irrelevant}".split()]
         for key in extra:
             if key in known:

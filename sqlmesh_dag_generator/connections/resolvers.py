@@ -82,13 +82,15 @@ def to_sqlmesh(connection: Any) -> Translation:
 
 
 def _own_type(connection: Any, written: Settings) -> Translation:
+    # Some versions of Airflow store the form's fields with a prefix.
+    written = {key.removeprefix("extra__sqlmesh__"): value for key, value in written.items()}
     found = Translation(connection, written)
-    if not (engine := written.get("type")):
+    if not (engine := str(written.get("type") or "").strip().lower()):
         raise ConfigError(
-            f'The connection "{found.name}" does not say which warehouse it is for. Add that to '
-            'its extra, such as {"type": "postgres"}.'
+            f'The connection "{found.name}" does not say which warehouse it is for. Fill in its '
+            'warehouse type, or add it to the extra, such as {"type": "postgres"}.'
         )
-    names = _FORM.get(str(engine), SERVER)
+    names = _FORM.get(engine, SERVER)
     for field in SERVER:
         value = getattr(connection, field)
         if value and field not in names:
@@ -97,7 +99,7 @@ def _own_type(connection: Any, written: Settings) -> Translation:
             found.warnings.append(f"its {field} is ignored, since the extra has {names[field]}")
         elif value:
             found[names[field]] = value
-    found.update(written)
+    found.update(written, type=engine)
     return found
 
 

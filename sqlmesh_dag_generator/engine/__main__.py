@@ -18,6 +18,14 @@ if __name__ == "__main__":
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
 
+    if sys.argv[1:]:
+        from sqlmesh_dag_generator.engine import pod
+
+        if sys.argv[1] == "connect":
+            pod.hand_over_streams(sys.argv[2])
+            sys.exit()
+        pod.take_streams(sys.argv[2])
+
     from sqlmesh_dag_generator.engine.process import main
 
     # A pod ends with its container. A subprocess has nobody else to end it.

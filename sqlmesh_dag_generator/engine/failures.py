@@ -10,7 +10,7 @@ from typing import Any
 
 from sqlmesh.utils import errors as native
 
-from sqlmesh_dag_generator.common.formatting import without_ansi
+from sqlmesh_dag_generator.common.formatting import without_ansi, without_java_frames
 from sqlmesh_dag_generator.common.masking import Secrets
 from sqlmesh_dag_generator.errors import ProjectError, RunError, SQLMeshDagError
 from sqlmesh_dag_generator.protocol.messages import Failure, Fault, Project
@@ -66,7 +66,7 @@ def failure_of(error: BaseException, project: Project, request: Request[Any]) ->
         known = (_FAULTS[cls.__name__] for cls in type(error).__mro__ if cls.__name__ in _FAULTS)
         return Failure(next(known, Fault.RUN), str(error))
     log.error("SQLMesh raised an error that has no explanation of its own.", exc_info=error)
-    return Failure(Fault.RUN, f"{type(error).__name__}: {error}")
+    return Failure(Fault.RUN, without_java_frames(f"{type(error).__name__}: {error}"))
 
 
 def _is_airflows(error: BaseException, is_reading: bool) -> bool:

@@ -129,4 +129,4 @@ def serve(opening: Open, request: Request[Any], send: Send, stop: Stop) -> None:
     while not end.done() and time.monotonic() < deadline:
         stop.cancel_queries()
         wait([end], timeout=0.2)
-    send(end.result() if end.done() else Failure(Fault.STOPPED, stop.why))
+    send(end.result() if end.done() else Failure(Fault.STOPPED, stop.give_up()))

@@ -13,16 +13,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO
 
+from sqlmesh_dag_generator.engine.pod import open_files
 from sqlmesh_dag_generator.engine.session.stop import Stop
 from sqlmesh_dag_generator.engine.version_check import require_sqlmesh
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.protocol import GRACE_SECONDS, GREETING, wire
-from sqlmesh_dag_generator.protocol.messages import Failure, Fault, Logged, Message, Open
+from sqlmesh_dag_generator.protocol.messages import Failure, Fault, Logged, Message, Open, Renewal
 from sqlmesh_dag_generator.protocol.requests import Request
 from sqlmesh_dag_generator.protocol.results import Result
 
-#: A pod whose task died before it attached must not wait for ever.
-_ATTACH_SECONDS = 900
 _TERMINATED = (
     "SQLMesh's process was told to stop (SIGTERM) before its work was done, as happens when its "
     "pod is deleted or its machine shuts down."
@@ -74,8 +73,7 @@ def main(with_watchdog: bool) -> None:
     channel, stop = _Channel(), Stop()
     watchdog = _fork_watchdog(channel.incoming.fileno()) if with_watchdog else None
     signal.signal(signal.SIGTERM, lambda *_: stop.request(_TERMINATED))
-    is_asked = select.select([channel.incoming], [], [], _ATTACH_SECONDS)[0]
-    theirs = channel.incoming.readline(1000) if is_asked else b""
+    theirs = channel.incoming.readline(1000)
     # On a line of its own, after whatever the interpreter has printed.
     channel.write(b"\n" + GREETING)
     if theirs == GREETING:
@@ -102,15 +100,18 @@ def _answer(channel: _Channel, stop: Stop) -> None:
         logging.getLogger().addHandler(_Forwarding(channel))
         for name, level in opening.log_levels.items():
             logging.getLogger(name).setLevel(level)
-        threading.Thread(target=_stop_at_the_next, args=[messages, stop], daemon=True).start()
+        open_files(opening.project)
+        threading.Thread(target=_listen, args=[messages, opening, stop], daemon=True).start()
         serve(opening, request, channel.send, stop)
     return None
 
 
-def _stop_at_the_next(messages: Iterator[Message], stop: Stop) -> None:
-    """Only `Cancel` can follow a request. If nothing does, the task has died."""
+def _listen(messages: Iterator[Message], opening: Open, stop: Stop) -> None:
+    """Takes renewals until `Cancel` comes. If the messages end, the task has died."""
     try:
-        next(messages, None)
+        while isinstance(message := next(messages, None), Renewal):
+            open_files(message.project)
+            opening.project.take_credentials(message.project)
     finally:
         stop.request()
 

@@ -6,7 +6,9 @@ import atexit
 import gc
 import importlib
 import importlib.util
+import logging
 import os
+import re
 import sys
 from functools import cache
 
@@ -14,6 +16,11 @@ from sqlmesh_dag_generator.common.gc_tuning import gc_paused
 from sqlmesh_dag_generator.engine import internals
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.version import __version__
+
+log = logging.getLogger(__name__)
+
+#: The first and the last minor release that the tests run on. `pyproject.toml` has the same.
+TESTED = ((0, 228), (0, 236))
 
 
 @cache
@@ -50,6 +57,15 @@ def _import_and_check() -> None:
             f"SQLMesh {getattr(sqlmesh, '__version__', '')} does not fit airflow-provider-sqlmesh "
             f"{__version__}: {'; '.join(lacking)}. Upgrade this package, or install a SQLMesh "
             "version that its manual lists."
+        )
+    # Another interpreter has the slim package, which requires no version of SQLMesh.
+    found = getattr(sqlmesh, "__version__", "")
+    if not TESTED[0] <= tuple(map(int, re.findall(r"\d+", found)[:2])) <= TESTED[1]:
+        first, last = (f"{major}.{minor}" for major, minor in TESTED)
+        log.warning(
+            "%s has SQLMesh %s, and this release is tested with %s to %s. It uses private parts of "
+            "SQLMesh, so install one of those.",
+            *(sys.executable, found, first, last),
         )
 
 

@@ -33,7 +33,7 @@ def project_of(
     state_connection: Resolved | None = None,
 ) -> Project:
     def plain(found: Resolved | None) -> Connection | None:
-        return Connection(dict(found), found.name, found.driver) if found else None
+        return Connection(dict(found), found.name, found.driver, found.expires) if found else None
 
     settings = config.sqlmesh
     return Project(

@@ -1,7 +1,7 @@
 """All that a task and the engine say to each other. It imports nothing else of this package.
 
-The task sends `Open`, one request, and perhaps `Cancel`. The engine sends what it has to report,
-and then one result or one `Failure`. Between processes, each side first sends `GREETING`.
+The task sends `Open`, one request, and perhaps `Renewal` or `Cancel`. The engine sends its
+reports, and then one result or one `Failure`. Between processes, each side first sends `GREETING`.
 """
 
 #: Raised with every change to a message, since a pod's image may be of another release.

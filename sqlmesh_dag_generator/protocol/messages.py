@@ -52,6 +52,10 @@ class Connection:
     name: Optional[str] = None
     #: Keywords for the driver's `connect`, for which SQLMesh has no field.
     driver: dict[str, Any] = field(default_factory=dict, repr=False)
+    #: Its credentials were fetched for this task, and are renewed while it works.
+    expires: bool = False
+    #: For a pod: the files that the settings name, in base64 by their paths.
+    files: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 @record
@@ -73,10 +77,23 @@ class Project:
         return Path(self.paths[0])
 
     @property
+    def connections(self) -> list[Connection]:
+        return [each for each in (self.connection, self.state_connection) if each]
+
+    @property
+    def expires(self) -> bool:
+        return any(each.expires for each in self.connections)
+
+    def take_credentials(self, renewed: "Project") -> None:
+        """In place, since the connections that are open read them from here."""
+        for own, new in zip(self.connections, renewed.connections):
+            own.settings.update(new.settings)
+            own.driver.update(new.driver)
+
+    @property
     def credentials(self) -> list[Any]:
         """All settings that may hold a secret."""
-        connections = filter(None, (self.connection, self.state_connection))
-        given = ([each.settings, each.driver] for each in connections)
+        given = ([c.settings, c.driver, {"secret": [*c.files.values()]}] for c in self.connections)
         return [self.env_vars, self.config_overrides, *given]
 
     @property
@@ -116,6 +133,13 @@ class Open(Message):
     keeps_output: bool = False
     #: By logger, for an engine that has a logging of its own.
     log_levels: dict[str, int] = field(default_factory=dict)
+
+
+@record
+class Renewal(Message):
+    """The project again, with new credentials."""
+
+    project: Project
 
 
 @record

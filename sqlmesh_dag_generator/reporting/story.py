@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sqlmesh_dag_generator.common import times
-from sqlmesh_dag_generator.common.formatting import counted, duration, unquoted
+from sqlmesh_dag_generator.common.formatting import counted, duration, on_one_line, unquoted
 from sqlmesh_dag_generator.reporting.events import Event
 
 log = logging.getLogger(__name__)
@@ -101,11 +101,15 @@ class Story:
             return
         self._running.pop(key, None)
         sql = self._sql.pop(key)
+        is_lookup = sql.startswith("SELECT") and event["payload"]["duration_ms"] < 1000
+        verb = sql.split(None, 1)[0]
+        if query_id := event["payload"].get("query_id"):
+            sql = f"-- query id: {_unmarked(on_one_line(query_id))}\n{sql}"
         if notes := self._notes.get(step_key(event)):
             notes.sql.append(sql)
-        elif not sql.startswith("SELECT") or event["payload"]["duration_ms"] >= 1000:
+        elif not is_lookup:
             # A quick SELECT between steps is SQLMesh looking a table up, and no step itself.
-            self._group(f"ran {sql.split(None, 1)[0]} · {_took(event)}", [sql])
+            self._group(f"ran {verb} · {_took(event)}", [sql])
         if outcome == "failed":
             self._keep_evidence(event, "The statement that failed", sql)
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, wait
@@ -22,6 +24,8 @@ from sqlmesh_dag_generator.protocol.results import ModelResult, Outcome, R, Resu
 log = logging.getLogger(__name__)
 
 
+#: The shortest-lived token, Snowflake's, lasts ten minutes. So one renewal may fail.
+RENEW_SECONDS = 240
 _LOGGERS = ("", "sqlmesh", "sqlmesh_dag_generator")
 
 
@@ -37,6 +41,10 @@ class Runner(ABC):
     @abstractmethod
     def cancel(self) -> None: ...
 
+    @abstractmethod
+    def renew(self, project: Project) -> None:
+        """Gives the engine the credentials of `project`, in place of those that will expire."""
+
     def close(self) -> None:  # noqa: B027 - a thread leaves nothing behind
         """Leaves no process and no pod, however far `start` came."""
 
@@ -48,7 +56,9 @@ def ask(
     report: Send = lambda message: None,
     stopping: threading.Event | None = None,
     meanwhile: Callable[[], None] = lambda: None,
+    renewed: Callable[[], Project] | None = None,
 ) -> R:
+    """`renewed` fetches the project's credentials again. It is called on this thread."""
     end: Future[Any] = Future()
     stopping = stopping or threading.Event()
 
@@ -61,15 +71,19 @@ def ask(
         elif not end.done():
             report(message)
 
+    renew_at = time.monotonic() + RENEW_SECONDS if opening.project.expires else math.inf
     levels = {name: logging.getLogger(name).getEffectiveLevel() for name in _LOGGERS}
     with closing(runner):
         runner.start(replace(opening, log_levels=levels), request, receive, stopping)
         try:
             while not wait([end], timeout=0.25).done and not stopping.is_set():
                 meanwhile()
+                if renewed and time.monotonic() > renew_at:
+                    renew_at = time.monotonic() + RENEW_SECONDS
+                    renew(runner.renew, renewed)
         finally:
             if not end.done():
-                log.warning("Stopping: the running queries are being cancelled.")
+                log.warning("Stopping, and asking the warehouse to cancel what is running.")
                 runner.cancel()
                 wait([end], timeout=GRACE_SECONDS + 0.5)
         answer = end.result() if end.done() else None
@@ -78,6 +92,13 @@ def ask(
     if answer is None:
         raise errors.Stopped
     return answer
+
+
+def renew(take: Callable[[Project], None], renewed: Callable[[], Project]) -> None:
+    try:
+        take(renewed())
+    except errors.SQLMeshDagError as error:
+        log.warning("%s The work goes on with the earlier credentials.", error)
 
 
 def result_of(outcome: Outcome) -> ModelResult:
@@ -121,9 +142,9 @@ def check_runner(settings: ExecutionConfig, project: Project) -> None:
     """Raises what a task would, as far as that can be known without starting a pod."""
     require_sendable(settings, project)
     if settings.pod:
-        from sqlmesh_dag_generator.runners import pod
+        from sqlmesh_dag_generator.runners import pod, pod_spec
 
-        pod.pod_spec(settings.pod, {})
+        pod_spec.pod_spec(settings.pod, {})
         pod.kubernetes_hook()
     if settings.python:
         ask(local_runner(settings.interpreter), Open(project), CheckEngine())

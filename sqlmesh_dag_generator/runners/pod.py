@@ -1,13 +1,15 @@
-"""The engine in a Kubernetes pod. Messages go through its stdin and stdout, and not its log."""
+"""The engine in a Kubernetes pod. Messages go through an `exec` session, and not its log."""
 
 from __future__ import annotations
 
 import json
 import logging
+import math
 import os
+import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,12 +18,13 @@ from typing import IO, Any
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.common.formatting import how_it_ended
 from sqlmesh_dag_generator.config.execution import PodConfig
-from sqlmesh_dag_generator.config.yaml_file import read_yaml
 from sqlmesh_dag_generator.errors import ConfigError, RunError, SQLMeshDagError, Stopped
 from sqlmesh_dag_generator.protocol import GRACE_SECONDS
 from sqlmesh_dag_generator.protocol.messages import Open, Project, Send
 from sqlmesh_dag_generator.protocol.requests import Request
+from sqlmesh_dag_generator.runners.pod_spec import CONTAINER, ENGINE, in_image, pod_spec
 from sqlmesh_dag_generator.runners.remote import RemoteRunner, in_background
+from sqlmesh_dag_generator.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,15 @@ _NO_IMAGE = {
     "InvalidImageName": 0,
     "ErrImageNeverPull": 0,
 }
+#: A pull that fails in these words is waited for as long as the pod's start is.
+_PASSING = re.compile(
+    "qps exceeded|rate limit|too ?many ?requests|quota exceeded|account limit|timeout"
+    "|unavailable|bad gateway",
+    re.I,
+)
+_RETRIED, _TRIES = {409, 429, 500, 502, 503, 504}, 5
+#: How long a pod that has ended is left for its own task to read.
+_LEFT_SECONDS = 300
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 #: A frame begins with the number of its stream.
 _STDIN, _STDOUT, _STDERR = b"\0", b"\1", b"\2"
@@ -67,35 +79,54 @@ class PodRunner(RemoteRunner):
         moved = replace(opening, project=in_image(opening.project, self._settings))
         super().start(moved, request, receive, stopping)
 
+    def renew(self, project: Project) -> None:
+        super().renew(in_image(project, self._settings))
+
     def _launch(self, project: Project, stopping: threading.Event) -> tuple[IO[bytes], IO[bytes]]:
         spec, connect = pod_spec(self._settings, {_TASK_LABEL: self._owner}), kubernetes_hook()
         with _with_clear_errors():
             hook = connect(conn_id=self._settings.conn_id)
             self._api = hook.core_v1_client
             self._namespace = spec["metadata"].get("namespace") or _default_namespace(hook)
-            self._remove_earlier_tries()
-            # Named here, so that it can be deleted even if the answer to its creation is lost.
-            prefix = spec["metadata"].pop("generateName")[:50]
-            self._pod = spec["metadata"]["name"] = prefix + os.urandom(5).hex()
-            self._api.create_namespaced_pod(self._namespace, spec, **_TIMEOUT)
+            self._remove_leftovers()
+            self._pod = spec["metadata"]["name"]
+            _retried(self._create, spec)
             self.name = f"The pod {self._namespace}/{self._pod}"
             log.info("Starting the pod %s/%s.", self._namespace, self._pod)
             self._wait_until_running(stopping)
-            self._attach()
+            [main] = (each for each in spec["spec"]["containers"] if each["name"] == CONTAINER)
+            self._connect([*main["command"], *ENGINE, "connect", str(self._pod)])
         pipes = {stream: os.pipe() for stream in (_STDOUT, _STDERR)}
         in_background(self._pump, {s: os.fdopen(pipe[1], "wb") for s, pipe in pipes.items()})
         return os.fdopen(pipes[_STDOUT][0], "rb"), os.fdopen(pipes[_STDERR][0], "rb")
 
-    def _remove_earlier_tries(self) -> None:
-        """A task that was killed outright could not remove its pod, which has stopped by itself."""
-        mine = {"label_selector": f"{_TASK_LABEL}={self._owner}", **_TIMEOUT}
-        for pod in self._api.list_namespaced_pod(self._namespace, **mine).items:
+    def _create(self, spec: dict[str, Any]) -> None:
+        try:
+            self._api.create_namespaced_pod(self._namespace, spec, **_TIMEOUT)
+        except Exception as error:
+            # An earlier attempt has made it, and its answer was lost.
+            if f'"{self._pod}" already exists' not in _cause(error):
+                raise
+
+    def _remove_leftovers(self) -> None:
+        """A task that was killed outright could not remove its pod, and may have no next try."""
+        ours = {"label_selector": _TASK_LABEL, **_TIMEOUT}
+        for pod in _retried(self._api.list_namespaced_pod, self._namespace, **ours).items:
+            state, created = _container_state(pod.status), pod.metadata.creation_timestamp
+            end = state and state.terminated and state.terminated.finished_at
+            age = time.time() - (end or created).timestamp()
+            is_mine = pod.metadata.labels[_TASK_LABEL] == self._owner
             # One that is at work may be another Airflow's, with the same DAG and run.
             if _has_ended(pod.status):
+                is_left = is_mine or age > _LEFT_SECONDS
+            else:
+                is_left = not (state and state.running) and age > START_SECONDS + _LEFT_SECONDS
+            if is_left:
                 self._delete(pod.metadata.name)
 
     def _status(self) -> Any:
-        return self._api.read_namespaced_pod(self._pod, self._namespace, **_TIMEOUT).status
+        read = self._api.read_namespaced_pod
+        return _retried(read, self._pod, self._namespace, **_TIMEOUT).status
 
     def _wait_until_running(self, stopping: threading.Event) -> None:
         began = time.monotonic()
@@ -112,6 +143,9 @@ class PodRunner(RemoteRunner):
             ]:
                 if not (waiting := each.state.waiting) or waiting.reason not in _NO_IMAGE:
                     continue
+                if _PASSING.search(waiting.message or ""):
+                    # The back-off that follows may not repeat the cause.
+                    unpulled_since[each.name] = math.inf
                 since = unpulled_since.setdefault(each.name, time.monotonic())
                 if time.monotonic() - since >= _NO_IMAGE[waiting.reason]:
                     raise RunError(
@@ -128,17 +162,19 @@ class PodRunner(RemoteRunner):
             if stopping.wait(min(0.1 + waited / 10, 2)):
                 raise Stopped
 
-    def _attach(self) -> None:
+    def _connect(self, command: list[str]) -> None:
         from kubernetes.stream import stream
 
         # The version that every cluster speaks, and passes on to its node as it is.
         self._api.api_client.set_default_header("sec-websocket-protocol", "v4.channel.k8s.io")
         try:
-            self._socket = stream(
-                self._api.connect_get_namespaced_pod_attach,
+            self._socket = _retried(
+                stream,
+                self._api.connect_get_namespaced_pod_exec,
                 self._pod,
                 self._namespace,
                 container=CONTAINER,
+                command=command,
                 stdin=True,
                 stdout=True,
                 stderr=True,
@@ -160,7 +196,8 @@ class PodRunner(RemoteRunner):
         ending = self._ending()
         return RunError(
             f"{self.name} {ending}, before the engine had started. Its image needs `python` with "
-            "SQLMesh and airflow-provider-sqlmesh-slim. Its last output:\n" + "\n".join(self._last)
+            f"SQLMesh and airflow-provider-sqlmesh-slim {__version__}. Its last output:\n"
+            + "\n".join(self._last)
         )
 
     def _pump(self, pipes: dict[bytes, IO[bytes]]) -> None:
@@ -184,7 +221,7 @@ class PodRunner(RemoteRunner):
             return "was deleted" if getattr(error, "status", None) == 404 else "cannot be reached"
         end = (state := _container_state(status)) and state.terminated
         if end and not self._last:
-            # What it printed before this task had attached.
+            # What it printed before this task had connected.
             with suppress(Exception):
                 where = {"container": CONTAINER, "tail_lines": 20, "_preload_content": False}
                 kept = self._api.read_namespaced_pod_log(self._pod, self._namespace, **where)
@@ -204,12 +241,30 @@ class PodRunner(RemoteRunner):
 
     def _delete(self, pod: str) -> None:
         try:
-            self._api.delete_namespaced_pod(
-                pod, self._namespace, grace_period_seconds=GRACE_SECONDS + 1, **_TIMEOUT
-            )
+            delete, grace = self._api.delete_namespaced_pod, GRACE_SECONDS + 1
+            _retried(delete, pod, self._namespace, grace_period_seconds=grace, **_TIMEOUT)
         except Exception as error:
             if getattr(error, "status", None) != 404:
                 log.warning("The pod %s could not be deleted: %s", pod, _cause(error))
+
+
+def _retried(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """As Airflow's Kubernetes provider does: after a conflict, a limit, or a server's trouble."""
+    from urllib3.exceptions import HTTPError
+
+    for attempt in range(1, _TRIES):
+        try:
+            return call(*arguments, **keywords)
+        except Exception as error:
+            # A refused websocket has its status only in its text.
+            handshake = re.search(r"Handshake status (\d+)", str(error))
+            status = int(handshake[1]) if handshake else getattr(error, "status", None)
+            if status not in _RETRIED and not isinstance(error, HTTPError):
+                raise
+            asked = (getattr(error, "headers", None) or {}).get("Retry-After", "")
+            log.info("Kubernetes answered %s. Trying again.", status or type(error).__name__)
+            time.sleep(min(int(asked), 60) if asked.isdecimal() else 2**attempt / 4)
+    return call(*arguments, **keywords)
 
 
 def _container_state(status: Any) -> Any:
@@ -247,59 +302,5 @@ def _with_clear_errors() -> Iterator[None]:
         raise RunError(
             f"SQLMesh's pod could not be started: {_cause(error)}\n"
             "Check execution.pod, and that its connection may create, get, list and delete pods, "
-            "attach to them and read their logs."
+            "exec into them and read their logs."
         ) from None
-
-
-#: The name that Airflow's own templates give the container that does the work.
-CONTAINER = "base"
-
-
-def pod_spec(settings: PodConfig, labels: dict[str, str]) -> dict[str, Any]:
-    template = read_yaml(Path(settings.template_file)) if settings.template_file else None
-    try:
-        metadata, spec = (dict((template or {}).get(key) or {}) for key in ("metadata", "spec"))
-        containers = [dict(each) for each in spec.get("containers") or [{}]]
-        metadata["labels"] = {**(metadata.get("labels") or {}), **labels}
-        for key in ("labels", "annotations"):
-            metadata[key] = {str(k): str(v) for k, v in (metadata.get(key) or {}).items()}
-    except (AttributeError, TypeError, ValueError):
-        raise ConfigError(
-            f"{settings.template_file} is not a pod: it needs the mappings `metadata` and `spec`, "
-            "and a list as `spec.containers`."
-        ) from None
-    main = next((each for each in containers if each.get("name") == CONTAINER), containers[0])
-    main.update(
-        name=CONTAINER,
-        image=settings.image or main.get("image"),
-        command=main.get("command") or ["python"],
-        args=["-m", "sqlmesh_dag_generator.engine"],
-        # Its stdin ends when the task's connection does, and the engine then stops.
-        stdin=True,
-        stdinOnce=True,
-        tty=False,
-    )
-    if not main["image"]:
-        raise ConfigError(f"execution.pod has no image, nor has {settings.template_file}. Set one.")
-    metadata.pop("name", None)
-    metadata.setdefault("generateName", "sqlmesh-")
-    if settings.namespace:
-        metadata["namespace"] = settings.namespace
-    spec.update(containers=containers, restartPolicy="Never")
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
-
-
-def in_image(project: Project, settings: PodConfig) -> Project:
-    """Every path keeps its place beside the project's folder."""
-    if not (root := settings.project_path):
-        return project
-
-    def moved(path: str) -> str:
-        return os.path.normpath(Path(root, os.path.relpath(path, project.root)))
-
-    return replace(
-        project,
-        paths=tuple(map(moved, project.paths)),
-        config_path=project.config_path and moved(project.config_path),
-        working_directory=project.working_directory and moved(project.working_directory),
-    )

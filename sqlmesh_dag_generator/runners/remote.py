@@ -32,6 +32,7 @@ from sqlmesh_dag_generator.protocol.messages import (
     Logged,
     Open,
     Project,
+    Renewal,
     Send,
 )
 from sqlmesh_dag_generator.protocol.requests import Request
@@ -120,6 +121,10 @@ class RemoteRunner(Runner):
 
     def cancel(self) -> None:
         self._outgoing.put(wire.encode(Cancel()))
+
+    def renew(self, project: Project) -> None:
+        self._secrets.add(project.credentials)
+        self._outgoing.put(wire.encode(Renewal(project)))
 
     def close(self) -> None:
         try:

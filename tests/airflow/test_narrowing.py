@@ -64,7 +64,7 @@ def test_a_selector_that_matches_nothing_fails_the_run_at_its_start(airflow, pro
     }
     for words, conf in wrong.items():
         run = airflow.trigger(dag, conf)
-        assert (run.state, run.executed) == ("failed", [run.id(first)])
+        assert (run.state, run.executed[-1]) == ("failed", "sqlmesh_start")
         assert words in run.error(first)
     assert counts(project) == [24] * 3
 

@@ -260,7 +260,7 @@ def test_whichever_task_loads_a_model_applies_its_timeout(airflow, pg, asker, mo
     else:
         said = airflow.trigger(dag, {"select": "m.child"}, as_of="2026-03-05").error("child")
 
-    assert "m.slow was cancelled: it took longer than its execution_timeout of 2.0 s" in said
+    assert "m.slow was stopped: it took longer than its execution_timeout of 2.0 s" in said
     assert (sleepers(project), project.count("m.slow")) == (0, 24)
 
 

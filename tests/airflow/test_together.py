@@ -378,9 +378,7 @@ def test_a_timeout_cancels_its_own_model_and_no_other(airflow, pg):
     run = airflow.tick(generator.build_dag(), TICK)
 
     for name in ("slow", "stuck"):
-        assert f"m.{name} was cancelled: it took longer than its execution_timeout" in run.error(
-            name
-        )
+        assert f"m.{name} was stopped: it took longer than its execution_timeout" in run.error(name)
     assert [run.state_of(n) for n in ("next", "below")] == ["success", "upstream_failed"]
     assert [project.count(name) for name in models] == [24, 48, 48]
     assert project.sql("SELECT n FROM m.stuck") == [(1,)]
@@ -458,3 +456,11 @@ def test_the_peers_operator_type_keeps_the_mode(duck):
     settings = {"operator_type": "bash", "execution": {"mode": "together"}}
     execution = SQLMeshDAGGenerator(duck({}).path, **settings).config.execution
     assert (execution.python, execution.mode) == (["same"], "together")
+
+
+def test_with_triggerer_queues_a_task_defers_from_a_worker_and_so_gets_its_queue(duck, monkeypatch):
+    monkeypatch.setenv("AIRFLOW__TRIGGERER__QUEUES_ENABLED", "true")
+
+    dag = duck({"m.a": ticks()}).dag(execution={"mode": "together", "deferrable": True})
+
+    assert not getattr(dag.get_task("sqlmesh_wh_m_a"), "start_from_trigger", False)

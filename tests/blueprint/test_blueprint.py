@@ -29,7 +29,7 @@ def test_the_default_dag():
         "sqlmesh_db_m_a": {"source__db_raw_feed"},
         "sqlmesh_db_m_b": {"sqlmesh_db_m_a"},
         "sqlmesh_db_m_c": {"sqlmesh_db_m_b"},
-        "sqlmesh_janitor": {"sqlmesh_db_m_c"},
+        "sqlmesh_janitor": {"sqlmesh_db_m_c", "sqlmesh_plan_apply"},
     }
 
 

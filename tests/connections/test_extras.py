@@ -197,6 +197,12 @@ def own_password(hook, *arguments, **keywords):
     return hook.get_connection("c").password + "-token"
 
 
+AWS_HOOK = {
+    "get_credentials": lambda hook: Mock(access_key="a", secret_key="s", token=own_password(hook)),
+    "conn_config": Mock(region_name="eu-west-1", extra_config={}, get_service_endpoint_url=str),
+}
+
+
 @pytest.mark.parametrize(
     ("kind", "extra", "path", "members", "key"),
     [
@@ -225,21 +231,21 @@ def own_password(hook, *arguments, **keywords):
             "gcpbigquery",
             {"project": "p", "impersonation_chain": "a@x, b@x"},
             "google.cloud.hooks.bigquery:BigQueryHook",
-            {"get_client": own_password},
-            "client",
+            {"get_credentials": lambda hook: Mock(token=own_password(hook))},
+            "token",
         ),
         (
             "aws",
             {"work_group": "g", "role_arn": "r", "assume_role_kwargs": {"ExternalId": "e"}},
             "amazon.aws.hooks.base_aws:AwsBaseHook",
-            {"get_session": own_password, "config": None, "conn_config": Mock()},
+            AWS_HOOK,
             "session",
         ),
     ],
     ids=["postgres", "snowflake", "databricks", "bigquery", "aws"],
 )
 def test_an_identity_comes_from_the_providers_hook_in_a_task_and_never_in_a_parse(
-    provider, kind, extra, path, members, key
+    provider, kind, extra, path, members, key, monkeypatch
 ):
     found = look_up(connection(kind, **extra))
     assert parse_connection_config({**found, "check_import": False})
@@ -247,10 +253,68 @@ def test_an_identity_comes_from_the_providers_hook_in_a_task_and_never_in_a_pars
         for_work(found)
 
     provider(path, **members)
+    monkeypatch.setitem(sys.modules, "google.auth.transport.requests", Mock())
     done = for_work(found)
 
-    assert {**done, **done.driver}[key] == "p-token"
+    # As JSON, it can go to a subprocess or a pod.
+    assert "p-token" in json.dumps({**done, **done.driver}[key])
+    assert json.dumps([done, done.driver])
+    assert done.expires
     assert "role_arn" not in done
+
+
+def test_athena_connects_with_the_role_of_aws_default(provider, monkeypatch):
+    monkeypatch.setattr("sqlmesh_dag_generator.connections.clouds.find_spec", bool)
+    provider("amazon.aws.hooks.athena_sql:AthenaSQLHook", **AWS_HOOK)
+
+    done = for_work(look_up(connection("athena", work_group="g")))
+
+    assert (done.driver["session"]["token"], done["region_name"]) == ("p-token", "eu-west-1")
+    assert "aws_access_key_id" not in done
+
+
+def test_open_connections_send_the_latest_credentials():
+    """No client is made, since one would look for the cloud's metadata service."""
+    from sqlmesh_dag_generator.engine.session.drivers import driver_options
+    from sqlmesh_dag_generator.protocol.messages import Connection as Sent
+
+    def options(kind, **settings):
+        config = Mock(type_=kind, use_spark_session_only=False)
+        sent = Sent({"access_token": "old"}, driver=settings, expires=True)
+        found = driver_options(config, lambda: sent)
+        sent.settings["access_token"] = "new"
+        sent.driver["session"] = {"access_key": "new", "secret_key": "s", "token": "t"}
+        return found
+
+    assert options("databricks")["credentials_provider"]()() == {"Authorization": "Bearer new"}
+    aws = options("athena", session={}, config={"retries": {"max_attempts": 2}})
+    assert aws["session"].get_credentials().get_frozen_credentials().access_key == "new"
+    assert aws["config"].retries == {"max_attempts": 2}
+
+
+def test_snowflake_with_a_refresh_token_never_sends_the_clients_secret_as_a_password():
+    found = look_up(connection("snowflake", account="a", refresh_token="r"))
+
+    assert (found["authenticator"], bool(found.fetch)) == ("oauth", True)
+    assert not found.keys() & {"user", "password"}
+
+
+def test_trino_takes_a_ticket_cache_and_numbers_in_its_session_properties():
+    extra = {"auth": "kerberos", "protocol": "https", "kerberos__delegate": "false"}
+    properties = {"task_concurrency": 4, "spill_enabled": True}
+
+    found = for_work(look_up(connection("trino", session_properties=properties, **extra)))
+
+    config = parse_connection_config({**found, "check_import": False})
+    assert config.session_properties == {"task_concurrency": "4", "spill_enabled": "true"}
+    assert (found.driver["auth"]["delegate"], found.driver["auth"]["config"]) == (False, None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"), [("snowflake", "schema"), ("trino", "schema"), ("clickhouse", "database")]
+)
+def test_a_connections_schema_reaches_the_driver(kind, key):
+    assert look_up(Connection("c", kind, host="h", schema="s")).driver == {key: "s"}
 
 
 def test_a_token_service_that_is_down_is_no_permanent_error(provider):

@@ -158,4 +158,4 @@ def test_a_plan_gives_up_on_files_that_never_stop_changing(airflow, old, monkeyp
     run = airflow.tick(dag, "2026-03-03")
 
     assert "still changing after ten minutes" in run.error("plan_apply")
-    assert old.count("m.b") == 24
+    assert (run.state, old.count("m.b")) == ("failed", 48)

@@ -217,7 +217,7 @@ def test_a_stop_cancels_a_cloud_warehouses_query_in_its_drivers_way(engine):
     connection, job, stop = Mock(session_id=42), Mock(state="RUNNING"), Stop()
     connection.cursor().connection = connection
     adapter = create_engine_adapter(lambda: connection, engine, multithreaded=True)
-    stop.guard(adapter, before_commit=lambda: None)
+    stop.guard(adapter, None, before_commit=lambda: None)
     # Each statement asks for the connection, and on Snowflake for a cursor too.
     _ = adapter.cursor if engine == "snowflake" else adapter.connection
     adapter._query_job = job

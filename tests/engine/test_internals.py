@@ -57,3 +57,25 @@ def test_a_timeout_cancels_parallel_batches_without_the_observer(airflow, pg, mo
     run = airflow.tick(dag, "2026-03-05")
     assert "took longer than its execution_timeout" in run.error("slow")
     assert (sleepers(project), project.count("m.slow")) == (0, 24)
+
+
+def test_the_requirement_and_the_warning_name_the_tested_releases_of_sqlmesh(monkeypatch, caplog):
+    from sqlmesh_dag_generator.engine import version_check
+
+    (_, first), (_, last) = version_check.TESTED
+    assert f'"sqlmesh>=0.{first},<0.{last + 1}"' in (ROOT / "pyproject.toml").read_text()
+    monkeypatch.setattr("sqlmesh.__version__", f"0.{last + 1}.0.dev1")
+
+    version_check._import_and_check()
+
+    assert f"this release is tested with 0.{first} to 0.{last}" in caplog.text
+
+
+def test_a_task_refuses_an_airflow_that_lacks_a_private_part(airflow, duck, monkeypatch):
+    from sqlmesh_dag_generator.airflow_compat import private
+
+    monkeypatch.setitem(private._NAMES, "airflow", {"renamed": (2, 0)})
+
+    run = airflow.trigger(duck({"m.a": ticks()}).dag())
+
+    assert "it lacks airflow.renamed" in run.error("plan_apply")

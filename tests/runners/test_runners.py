@@ -8,6 +8,7 @@ import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -313,7 +314,9 @@ base.ask(runner, messages.Open(messages.Project((sys.argv[1],))), request)
 
 @pytest.mark.slow
 @remote
-def test_the_engine_dies_with_its_task_even_after_kill_9(duck, execution, request, tmp_path):
+def test_the_engine_dies_with_its_task_even_after_kill_9(
+    duck, execution, request, tmp_path, monkeypatch
+):
     note = f"open({str(tmp_path / 'pids')!r}, 'w').write(f'{{os.getpid()}} {{child.pid}}')"
     # The second never lets another thread of its interpreter run.
     stuck = "child.wait()" if "pod" in execution else "re.match('(a*)*b', 'a' * 99)"
@@ -336,8 +339,10 @@ def test_the_engine_dies_with_its_task_even_after_kill_9(duck, execution, reques
 
         pods = request.getfixturevalue("node").pods
         wait_until(lambda: pods()[0].status.container_statuses[0].state.terminated)
-        next_try = base.runner_for(ExecutionConfig(**execution), owner="one-task")
-        base.ask(next_try, messages.Open(Project(("/",))), requests.CheckEngine())
+        # There is no next try, so another task removes the pod.
+        monkeypatch.setattr("sqlmesh_dag_generator.runners.pod._LEFT_SECONDS", 0)
+        other = base.runner_for(ExecutionConfig(**execution), owner="another-task")
+        base.ask(other, messages.Open(Project(("/",))), requests.CheckEngine())
     wait_until(lambda: not is_alive(child), seconds=10)
 
 
@@ -410,6 +415,75 @@ def test_an_image_whose_first_pull_fails_is_waited_for(airflow, deployed, execut
     project = Project.copy_of(deployed.path, tmp_path / "dwh")
 
     run_model(airflow, project, {"pod": {"image": "slow"}}).succeeded()
+
+
+@pod_only
+def test_a_busy_api_server_and_a_rate_limited_pull_are_waited_for(
+    airflow, deployed, execution, tmp_path, monkeypatch
+):
+    from kubernetes.client import ApiException, CoreV1Api
+
+    def failing(name, statuses, after_it_worked=False):
+        def call(*arguments, real=getattr(CoreV1Api, name), **keywords):
+            # The stand-in node asks with no timeout.
+            if statuses and "_request_timeout" in keywords:
+                if after_it_worked:
+                    real(*arguments, **keywords)
+                raise ApiException(statuses.pop())
+            return real(*arguments, **keywords)
+
+        monkeypatch.setattr(CoreV1Api, name, call)
+        return statuses
+
+    left = [
+        failing("create_namespaced_pod", [504], after_it_worked=True),
+        failing("read_namespaced_pod", [429, 409]),
+        failing("delete_namespaced_pod", [503]),
+    ]
+    monkeypatch.setattr("sqlmesh_dag_generator.runners.pod._NO_IMAGE", {"ImagePullBackOff": 0})
+    project = Project.copy_of(deployed.path, tmp_path / "dwh")
+
+    run_model(airflow, project, {"pod": {"image": "limited"}}).succeeded()
+
+    assert left == [[], [], []]
+
+
+@pytest.mark.slow
+@every
+def test_a_token_that_expires_is_renewed_and_a_key_file_reaches_the_engine(
+    airflow, pg, postgres, execution, monkeypatch, tmp_path
+):
+    from sqlmesh_dag_generator.connections.mapping import Translation
+
+    signal, key = tmp_path / "asleep", tmp_path / "client.pem"
+    key.write_text("a certificate")
+    code = (
+        f"open({str(signal)!r}, 'w'); __import__('time').sleep(2); adapter = context.engine_adapter; "
+        "adapter.close(); path = adapter.connection.get_dsn_parameters()['sslcert']; "
+        f"print('key:', path == {str(key)!r}, open(path).read())"
+    )
+    project = python_model(pg({}), code)
+    user, tokens = f"robot_{project.connection['database']}", []
+    postgres.execute(f"CREATE USER {user} SUPERUSER")
+
+    def fetch(done):
+        """The first token expires while the model sleeps."""
+        if len(tokens) < 1 + signal.exists():
+            tokens.append(f"token-{len(tokens)}-planted")
+            postgres.execute(f"ALTER USER {user} PASSWORD '{tokens[-1]}'")
+        done["password"] = tokens[-1]
+
+    source = Translation(SimpleNamespace(conn_id="iam"), {})
+    source.update(project.connection, user=user)
+    source.fetch, source.driver = fetch, {"sslcert": str(key)}
+    monkeypatch.setattr("sqlmesh_dag_generator.runners.base.RENEW_SECONDS", 0.3)
+
+    run = run_model(airflow, project, execution, {"connection": lambda: source}).succeeded()
+
+    assert (len(tokens), project.count("m.a")) == (2, 1)
+    assert "planted" not in run.log("load")
+    if execution:
+        assert f"key: {'pod' not in execution} a certificate" in run.log("load")
 
 
 @pod_only

@@ -1,6 +1,6 @@
 """A real Kubernetes API server on loopback, and a stand-in node that runs pods' commands here.
 
-A kubelet needs a container runtime. The stand-in speaks its protocol for attaching and for logs.
+A kubelet needs a container runtime. The stand-in speaks its protocol for `exec` and for logs.
 """
 
 import json
@@ -14,6 +14,7 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 import yaml
@@ -22,51 +23,64 @@ from tests.support.projects import ROOT
 from tests.support.servers import free_port, wait_until
 
 NAMESPACE = "data"
-#: What the manual says that a task's connection needs.
+#: The role `pod-launcher` of Airflow's official Helm chart.
 RULES = [
-    {"apiGroups": [""], "resources": ["pods"], "verbs": ["create", "get", "list", "delete"]},
-    {"apiGroups": [""], "resources": ["pods/attach"], "verbs": ["create", "get"]},
-    {"apiGroups": [""], "resources": ["pods/log"], "verbs": ["get"]},
+    {"apiGroups": [""], "resources": [resource], "verbs": verbs.split()}
+    for resource, verbs in {
+        "pods": "create list get patch watch delete",
+        "pods/log": "get",
+        "pods/exec": "create get",
+        "events": "list",
+    }.items()
 ]
 #: Each image that can be pulled, and what `python` is in it.
 IMAGES = {"sqlmesh": [sys.executable], "bare": [sys.executable, "-S", "-I"]}
-IMAGES["slow"] = IMAGES["sqlmesh"]
+IMAGES["slow"] = IMAGES["limited"] = IMAGES["sqlmesh"]
 
 
 class Container:
     def __init__(self, spec):
-        assert spec.stdin and spec.stdin_once and spec.command == ["python"]
-        variables = {variable.name: variable.value for variable in spec.env or ()}
-        self.process = subprocess.Popen(
-            [*IMAGES[spec.image], *spec.args],
+        assert spec.command == ["python"]
+        self._spec, self.log = spec, b""
+        self.process = self._start(spec.args, subprocess.DEVNULL)
+        for stream in (self.process.stdout, self.process.stderr):
+            background(self._keep, stream)
+        background(self._end_children_with_it)
+
+    def _start(self, arguments, stdin):
+        variables = {variable.name: variable.value for variable in self._spec.env or ()}
+        return subprocess.Popen(
+            [*IMAGES[self._spec.image], *arguments],
             env={"SQLMESH__DISABLE_ANONYMIZED_ANALYTICS": "true", "PYTHONPATH": ROOT, **variables},
             cwd="/",
             bufsize=0,
             start_new_session=True,
-            **dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE),
+            stdin=stdin,
+            **dict.fromkeys(["stdout", "stderr"], subprocess.PIPE),
         )
-        self.log, self.attached = b"", None
-        streams = {b"\1": self.process.stdout, b"\2": self.process.stderr}
-        self.copiers = [background(self._copy, *each) for each in streams.items()]
-        background(self._end_children_with_it)
 
-    def _copy(self, number, stream):
+    def _keep(self, stream):
         while data := stream.read(4096):
             self.log += data
-            with suppress(Exception):
-                self.attached.send(number + data)
 
-    def attach(self, socket):
+    def execute(self, socket, command):
+        def copy(number, stream):
+            while data := stream.read(4096):
+                with suppress(Exception):
+                    socket.send(number + data)
+
         def close_at_its_end():
-            for copier in self.copiers:
+            for copier in copiers:
                 copier.join()
             socket.close()
 
-        self.attached = socket
+        assert command[0] == "python"
+        process = self._start(command[1:], subprocess.PIPE)
+        copiers = [background(copy, b"\1", process.stdout), background(copy, b"\2", process.stderr)]
         background(close_at_its_end)
-        with suppress(Exception), self.process.stdin:
+        with suppress(Exception), process.stdin:
             for frame in socket:
-                self.process.stdin.write(frame[1:])
+                process.stdin.write(frame[1:])
 
     def end(self, grace):
         self.process.terminate()
@@ -123,6 +137,9 @@ class Node:
         age = time.time() - pod.metadata.creation_timestamp.timestamp()
         if spec.image not in IMAGES or (spec.image == "slow" and age < 3):
             state = {"waiting": {"reason": "ErrImagePull", "message": "no such image"}}
+        elif spec.image == "limited" and age < 4:
+            why = "toomanyrequests: rate limit" if age < 2 else "Back-off pulling image"
+            state = {"waiting": {"reason": "ImagePullBackOff", "message": why}}
         else:
             if name not in self.containers:
                 self.containers[name] = Container(spec)
@@ -138,10 +155,14 @@ class Node:
         _, what, _, name, _ = request.path.split("/")
         if what == "containerLogs":
             return connection.respond(200, self.containers[name].log.decode())
+        if self.containers[name].process.poll() is not None:
+            return connection.respond(500, "container not running")
         return None
 
-    def attach(self, socket):
-        self.containers[socket.request.path.split("/")[3]].attach(socket)
+    def execute(self, socket):
+        address = urlsplit(socket.request.path)
+        container = self.containers[address.path.split("/")[3]]
+        container.execute(socket, parse_qs(address.query)["command"])
 
 
 @contextmanager
@@ -231,7 +252,7 @@ def kubernetes(folder: Path):
         tls.load_cert_chain(certificate, key)
         options = {"subprotocols": ["v4.channel.k8s.io"], "process_request": node.answer}
         kubelet = stack.enter_context(
-            serve(node.attach, "127.0.0.1", node_port, ssl=tls, **options)
+            serve(node.execute, "127.0.0.1", node_port, ssl=tls, **options)
         )
         background(kubelet.serve_forever)
         stack.callback(background(node.work).join)

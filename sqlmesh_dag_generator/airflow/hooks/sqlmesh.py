@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from importlib.util import find_spec
 from typing import Any
 
@@ -19,9 +20,9 @@ from sqlmesh_dag_generator.project.workspace import Workspace
 from sqlmesh_dag_generator.protocol.messages import Project, Send
 from sqlmesh_dag_generator.protocol.requests import Request
 from sqlmesh_dag_generator.protocol.results import R
-from sqlmesh_dag_generator.provider_info import FORM
+from sqlmesh_dag_generator.provider_info import FIELDS, FORM
 from sqlmesh_dag_generator.reporting.invocation import Invocation
-from sqlmesh_dag_generator.runners.base import Runner, ask
+from sqlmesh_dag_generator.runners.base import RENEW_SECONDS, Runner, ask, renew
 
 
 def workspace_for(config: DAGGeneratorConfig | None, **settings: Any) -> Workspace:
@@ -70,6 +71,18 @@ class SQLMeshHook(BaseHook):
     def get_ui_field_behaviour(cls) -> dict[str, Any]:
         return {key.replace("-", "_"): value for key, value in FORM.items()}
 
+    @classmethod
+    def get_connection_form_widgets(cls) -> dict[str, Any]:
+        """For Airflow before 3.3, whose web server has these libraries or stands in for them."""
+        from flask_appbuilder.fieldwidgets import BS3TextFieldWidget
+        from wtforms import StringField
+
+        field = FIELDS["type"]
+        widget = BS3TextFieldWidget()
+        return {
+            "type": StringField(field["label"], description=field["description"], widget=widget)
+        }
+
     def rendered(self, environment: str, variables: dict[str, str]) -> None:
         """Takes the settings that are templates, as a task has rendered them."""
         self._environment, self._variables = environment, variables
@@ -89,8 +102,18 @@ class SQLMeshHook(BaseHook):
             )
         from sqlmesh_dag_generator.engine.perform import opened
 
-        with opened(self._project()) as session:
-            yield session.load()
+        project, closed = self._project(), threading.Event()
+
+        def keep_renewing() -> None:
+            while project.expires and not closed.wait(RENEW_SECONDS):
+                renew(project.take_credentials, self._project)
+
+        threading.Thread(target=copy_context().run, args=[keep_renewing], daemon=True).start()
+        try:
+            with opened(project) as session:
+                yield session.load()
+        finally:
+            closed.set()
 
     def run(
         self,
@@ -102,7 +125,7 @@ class SQLMeshHook(BaseHook):
     ) -> R:
         graph = self._workspace.graph_if_read
         opening = invocation.opening(self._project(), graph.aliases if graph else {})
-        return ask(runner, opening, request, report, self._stopping, meanwhile)
+        return ask(runner, opening, request, report, self._stopping, meanwhile, self._project)
 
     def cancel(self) -> None:
         self._stopping.set()

@@ -185,6 +185,7 @@ class SQLMeshOperator(SQLMeshTask, BaseOperator):
         incidents, subject = Incidents(self.pipeline.workspace.name_of), None
         try:
             with _without_traceback():
+                compat.require_private_parts(self, context["ti"])
                 subject, heading = self.heading()
                 return self._watched_work(context, Story(subject), heading, incidents)
         except Exception as error:

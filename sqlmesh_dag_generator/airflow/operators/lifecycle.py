@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.operators.base import SQLMeshOperator, TaskAttempt
 from sqlmesh_dag_generator.airflow.run.assets import void_receipts
+from sqlmesh_dag_generator.airflow.run.conf import is_narrowed
 from sqlmesh_dag_generator.airflow.run.new_input import EVENTS, RunInput
 from sqlmesh_dag_generator.airflow.run.pipeline import SQLMeshTask, our_tasks
 from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph
@@ -93,6 +94,10 @@ class SQLMeshStartOperator(SQLMeshOperator):
 
     def work(self, attempt: TaskAttempt) -> Result:
         pipeline, context = self.pipeline, attempt.context
+        if self._follows_failed_plan and is_narrowed(context):
+            raise PermanentError(
+                f"Nothing is loaded: {pipeline.plan_task} refused this run's conf."
+            )
         pipeline.require_matches(context)
         models, graph = pipeline.models(context), TaskGraph(self, context)
         owners = {task.task_id: task for task in our_tasks(self.dag)}

@@ -273,7 +273,7 @@ class SQLMeshReportingModelOperator(SQLMeshModelOperator):
     def wait_in_triggerer(self) -> None:
         self._waits = True
         self._own_timeout, self.execution_timeout = self.execution_timeout, None
-        if compat.triggers_can_end_tasks():
+        if compat.tasks_can_start_in_triggerer():
             self.start_from_trigger = True
             self.start_trigger_args = compat.StartTriggerArgs(
                 trigger_cls=_TRIGGER,

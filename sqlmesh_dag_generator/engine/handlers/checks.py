@@ -231,7 +231,8 @@ def _newest(session: Session, source: Source, gateway: str | None) -> Any:
         column = exp.column(normalize_identifiers(name, dialect=adapter.dialect))
         query = exp.select(exp.Max(this=column)).from_(exp.to_table(source.name))
     try:
-        row = adapter.fetchone(query, quote_identifiers=True)
+        # On ClickHouse, `fetchone` raises an error if there is no row.
+        row = next(iter(adapter.fetchall(query, quote_identifiers=True)), None)
     except Exception as error:
         session.stop.raise_if_requested()
         raise RunError(

@@ -1,18 +1,20 @@
-"""Changes to SQLMesh's connections: driver options, use from several threads, and cancelling."""
+"""Changes to SQLMesh's connections: when and how they connect, and use from several threads."""
 
 from __future__ import annotations
 
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
+from functools import cache, cached_property
 from typing import Any
 
 from sqlglot import exp
 from sqlmesh.core.config import Config
 from sqlmesh.core.config.connection import BaseDuckDBConnectionConfig, ConnectionConfig
 from sqlmesh.core.engine_adapter.base import EngineAdapter
+from sqlmesh.core.engine_adapter.databricks import DatabricksEngineAdapter
 from sqlmesh.utils.connection_pool import ThreadLocalConnectionPool
 
 from sqlmesh_dag_generator.engine.internals import relies_on
@@ -23,8 +25,7 @@ relies_on(BaseDuckDBConnectionConfig, "_data_file_to_adapter")
 relies_on(EngineAdapter, "_connection_pool _pre_ping _data_object_cache")
 relies_on(ThreadLocalConnectionPool, "_thread_cursors _thread_cursors_lock _thread_attributes")
 relies_on(ThreadLocalConnectionPool, "_thread_connections _thread_connections_lock")
-relies_on(ThreadLocalConnectionPool, "_discard_transaction _connection_factory")
-relies_on(ThreadLocalConnectionPool, "get get_cursor commit close_all")
+relies_on(ThreadLocalConnectionPool, "_discard_transaction close_all")
 
 _IDLE_SECONDS = 0.5
 
@@ -107,23 +108,65 @@ def close_duckdb_adapters() -> None:
     adapters.clear()
 
 
-def pass_to_driver(config: ConnectionConfig, options: Mapping[str, Any]) -> None:
-    """Sets options for this connection alone. A variable such as PGSSLCERT would reach all."""
+def pass_to_driver(
+    config: ConnectionConfig, latest: Callable[[], tuple[ConnectionConfig, Mapping[str, Any]]]
+) -> None:
+    """Each new connection asks for its settings, and for options that SQLMesh has no field for.
+
+    They are for this connection alone. A variable such as PGSSLCERT would reach all.
+    """
+
+    def connect() -> Any:
+        current, options = latest()
+        connection = current._connection_factory_with_kwargs(**options)
+        # Before 1.2, PyMySQL goes on in the clear if the server offers no TLS.
+        if config.type_ == "mysql" and "ssl" in options and not connection._secure:
+            connection.close()
+            raise ConnectionError("TLS is required, and the server does not offer it")
+        return connection
+
+    _replace_factory(config, lambda plain: connect)
+
+
+def connect_on_first_use(config: ConnectionConfig) -> None:
+    """SQLMesh makes an adapter for every gateway, and some would start Spark or log in for that."""
 
     def factory(plain: Callable[[], Any]) -> Callable[[], Any]:
-        connect = plain()
+        connector = cache(plain)
+        return lambda: connector()()
 
-        def with_options() -> Any:
-            connection = connect(**options)
-            # Before 1.2, PyMySQL goes on in the clear if the server offers no TLS.
-            if config.type_ == "mysql" and "ssl" in options and not connection._secure:
-                connection.close()
-                raise ConnectionError("TLS is required, and the server does not offer it")
-            return connection
+    if not isinstance(config, BaseDuckDBConnectionConfig):
+        _replace_factory(config, factory)
 
-        return with_options
 
-    _replace_factory(config, factory)
+relies_on(DatabricksEngineAdapter, "_set_spark_engine_adapter_if_needed close")
+
+
+def _start_databricks_connect_on_first_use() -> None:
+    """Where `databricks-connect` is installed, making the adapter would connect twice."""
+    kind: Any = DatabricksEngineAdapter
+    start, close = getattr(kind, "_set_spark_engine_adapter_if_needed", None), kind.close
+
+    def on_first_use(adapter: Any) -> Any:
+        assert start
+        try:
+            start(adapter)
+        except BaseException:
+            del vars(adapter)["_spark_engine_adapter"]
+            raise
+        return vars(adapter)["_spark_engine_adapter"]
+
+    def close_if_started(adapter: Any) -> Any:
+        return (close if "_spark_engine_adapter" in vars(adapter) else EngineAdapter.close)(adapter)
+
+    if start:
+        kind._set_spark_engine_adapter_if_needed = lambda adapter: None
+        kind._spark_engine_adapter = cached_property(on_first_use)
+        kind._spark_engine_adapter.__set_name__(kind, "_spark_engine_adapter")
+        kind.close = close_if_started
+
+
+_start_databricks_connect_on_first_use()
 
 
 def keep_offline(config: ConnectionConfig, gateway: str) -> None:
@@ -184,83 +227,6 @@ def spare_living_threads(adapter: Any) -> None:
         return None
 
     pool.close_all = close_all
-
-
-def watch_pool(
-    adapter: EngineAdapter,
-    before_use: Callable[[Any], None],
-    on_use: Callable[[Any, Any], None],
-    before_commit: Callable[[], None],
-) -> None:
-    """`before_use` gets the pool before each statement, and `on_use` the pool and the cursor."""
-    pool = pool_of(adapter)
-    kind = type(pool)
-
-    def get_cursor() -> Any:
-        before_use(pool)
-        on_use(pool, cursor := kind.get_cursor(pool))
-        return cursor
-
-    def get() -> Any:
-        before_use(pool)
-        on_use(pool, None)
-        return kind.get(pool)
-
-    def commit() -> None:
-        before_commit()
-        kind.commit(pool)
-
-    pool.get_cursor, pool.commit = get_cursor, commit
-    if adapter.dialect == "bigquery":
-        # Its statements go to the connection's client, and use no cursor.
-        pool.get = get
-
-
-def cancel(engine: str, pool: Any, cursor: Any, thread: int) -> None:
-    """Cancels the query that another thread is running on this cursor of the pool."""
-    if engine == "bigquery":
-        _bigquery(pool, thread)
-    else:
-        _CANCELLERS.get(engine, _through_the_cursor)(pool, cursor)
-
-
-def _through_the_cursor(pool: Any, cursor: Any) -> None:
-    """DuckDB interrupts, most drivers cancel a cursor, and Postgres's cancels a connection."""
-    connection = getattr(cursor, "connection", None)
-    for owner, method in ((cursor, "interrupt"), (cursor, "cancel"), (connection, "cancel")):
-        if hasattr(owner, method):
-            getattr(owner, method)()
-            return
-
-
-def _mysql(pool: Any, cursor: Any) -> None:
-    with closing(pool._connection_factory()) as other:
-        other.cursor().execute(f"KILL QUERY {cursor.connection.thread_id():d}")
-
-
-def _snowflake(pool: Any, cursor: Any) -> None:
-    # By session, since a cursor learns its query's id only when the query has ended.
-    connection = cursor.connection
-    with closing(connection.cursor()) as other:
-        other.execute(f"SELECT SYSTEM$CANCEL_ALL_QUERIES({connection.session_id:d})")
-
-
-def _bigquery(pool: Any, thread: int) -> None:
-    # SQLMesh starts jobs past the cursor, and keeps each thread's latest in the pool.
-    by_thread = getattr(pool, "_thread_attributes", None)
-    job = (
-        pool.get_attribute("query_job")
-        if by_thread is None
-        else by_thread.get(thread, {}).get("query_job")
-    )
-    if job and job.state != "DONE":
-        job.cancel()
-
-
-_CANCELLERS: dict[str, Callable[[Any, Any], None]] = {
-    "mysql": _mysql,
-    "snowflake": _snowflake,
-}
 
 
 relies_on(EngineAdapter, "_get_source_queries")

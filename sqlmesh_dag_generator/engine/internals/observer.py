@@ -20,10 +20,12 @@ from sqlmesh.core.engine_adapter.base import EngineAdapter
 from sqlmesh.core.plan.evaluator import BuiltInPlanEvaluator
 from sqlmesh.core.snapshot import DeployabilityIndex, evaluator
 
-from sqlmesh_dag_generator.engine.internals import missing_from
+from sqlmesh_dag_generator.engine.internals import missing_from, relies_on
 from sqlmesh_dag_generator.engine.observe import bridge
 
 log = logging.getLogger(__name__)
+
+relies_on(EngineAdapter, "_execute")
 
 
 #: A wrapper gets a function that calls the original, and the call's arguments by name.
@@ -147,8 +149,6 @@ def _execute(call: Call, given: Arguments) -> None:
         for expression in ensure_list(given["expressions"]):
             with bridge.observing("query", "execute", engine=adapter.dialect):
                 call(expressions=expression)
-            if given.get("track_rows_processed"):
-                count_rows(adapter)
 
 
 def _workers(call: Call, given: Arguments) -> Any:
@@ -247,21 +247,25 @@ def _warn_of(lacking: list[str]) -> None:
 #: How to ask an adapter for the id of this thread's latest query.
 _LATEST: dict[str, Callable[[Any], Any]] = {
     "bigquery": lambda adapter: adapter._query_job.job_id,
+    "clickhouse": lambda adapter: adapter.cursor.summary[-1]["query_id"],
+    "databricks": lambda adapter: adapter.cursor.query_id,
     "snowflake": lambda adapter: adapter.cursor.sfqid,
     "trino": lambda adapter: adapter.cursor.query_id,
 }
 
 
 _OPTIONAL = [
-    (EngineAdapter, "_execute _query_execution_tracker _record_execution_stats"),
+    (EngineAdapter, "_query_execution_tracker _record_execution_stats"),
     (DIALECT_TO_ENGINE_ADAPTER["bigquery"], "_query_job"),
 ]
 
 
-def install_query_ids(report: Callable[..., None]) -> None:
-    """Reports the warehouse's id of each query, where the driver has one."""
+def install_query_facts(report: Callable[..., None]) -> None:
+    """Adds what no observer of SQLMesh's has: each query's id, and DuckDB's row counts."""
     _warn_of([name for owner, names in _OPTIONAL for name in missing_from(owner, names)])
-    for dialect in _LATEST if hasattr(EngineAdapter, "_execute") else ():
+    duckdb: Any = DIALECT_TO_ENGINE_ADAPTER["duckdb"]
+    duckdb._execute = _counting(duckdb._execute)
+    for dialect in _LATEST:
         adapter: Any = DIALECT_TO_ENGINE_ADAPTER[dialect]
         adapter._execute = _reporting(adapter._execute, _LATEST[dialect], report)
 
@@ -284,12 +288,17 @@ def _reporting(execute: Any, ask: Callable[[Any], Any], report: Callable[..., No
     return reporting
 
 
-def count_rows(adapter: Any) -> None:
+def _counting(execute: Any) -> Any:
     """DuckDB returns the number of written rows as a result, which SQLMesh never reads."""
-    if adapter.dialect != "duckdb" or adapter.SUPPORTS_QUERY_EXECUTION_TRACKING:
-        return
-    # A count is not worth failing for.
-    with suppress(Exception):
-        if adapter._query_execution_tracker.is_tracking():
-            [(rows,)] = adapter.cursor.fetchall()
-            adapter._record_execution_stats("", int(rows))
+
+    @functools.wraps(execute)
+    def counting(adapter: Any, sql: str, track_rows_processed: bool = False, **kwargs: Any) -> None:
+        execute(adapter, sql, track_rows_processed, **kwargs)
+        if track_rows_processed and not adapter.SUPPORTS_QUERY_EXECUTION_TRACKING:
+            # A count is not worth failing for.
+            with suppress(Exception):
+                if adapter._query_execution_tracker.is_tracking():
+                    [(rows,)] = adapter.cursor.fetchall()
+                    adapter._record_execution_stats("", int(rows))
+
+    return counting

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 relies_on(evaluator, "_evaluation_strategy")
 relies_on(evaluator.EvaluationStrategy, "create insert append")
 relies_on(evaluator.EvaluationStrategy, "run_pre_statements run_post_statements")
-relies_on(EngineAdapter, "wap_enabled")
+relies_on(EngineAdapter, "wap_enabled _get_temp_table")
 relies_on(Scheduler, "_audit_snapshot")
 relies_on(StateSync, "add_interval")
 
@@ -159,7 +159,16 @@ def _install() -> None:
         else:
             send(expressions)
 
-    if strategy_of and wap_enabled:
+    name_temporary_table: Any = getattr(EngineAdapter, "_get_temp_table", None)
+
+    def noted_temporary_table(adapter: EngineAdapter, *args: Any, **kwargs: Any) -> exp.Table:
+        table = name_temporary_table(adapter, *args, **kwargs)
+        if (batch := _batch.get()) and (write := _write.get()) and table.db:
+            batch.temporary_tables += [table] * (pool_of(adapter) is pool_of(write.adapter))
+        return table
+
+    if strategy_of and wap_enabled and name_temporary_table:
+        EngineAdapter._get_temp_table = noted_temporary_table  # type: ignore[method-assign,assignment]
         evaluator.SnapshotEvaluator.evaluate = steered_evaluate  # type: ignore[method-assign]
         EngineAdapter.execute = steered_execute  # type: ignore[method-assign,assignment]
         evaluator._evaluation_strategy = steered

@@ -174,11 +174,15 @@ class BatchScheduler(SteeredScheduler, FilteringScheduler):
             reloading=self.reloading((start, end)),
             count_rows=count_rows,
             is_deployed=self.is_deployed(snapshot),
+            stop=self._session.stop,
         )
         if _is_marked_ahead(snapshot):
             table.ledger.mark(spans)
-        elif batch.method is Method.DIRECT and has_blocking_audits(snapshot):
-            # This tells the tasks of earlier runs that the table may hold rejected rows.
+        elif batch.method is Method.DIRECT and (
+            has_blocking_audits(snapshot)
+            or (table.ledger.lists_statements and snapshot.is_materialized)
+        ):
+            # This tells other tasks that the table may hold rejected rows, or still be written.
             table.ledger.mark(times.subtract(spans, table.written))
         try:
             with table.turn if _needs_turns(snapshot) else nullcontext():

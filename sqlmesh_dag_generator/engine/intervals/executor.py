@@ -210,7 +210,7 @@ class ParallelExecutor(Generic[T]):
         job.release_slots()
         del self._jobs[job.name]
         given_up = Job(job.name, self._slots, self._session.stop)
-        given_up.end.set_exception(RunError(job.stop.why))
+        given_up.end.set_exception(RunError(job.stop.give_up()))
         return given_up
 
 

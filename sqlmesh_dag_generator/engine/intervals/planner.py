@@ -273,14 +273,14 @@ def holds_rows(session: Session, deployment: Deployment, snapshot: Snapshot, spa
         )
         assert model.time_column
         query = _any_row(table).where(model.time_column.column.between(low, high))
-        return bool(adapter.fetchone(query, quote_identifiers=True))
+        return bool(adapter.fetchall(query, quote_identifiers=True))
 
 
 def is_empty(session: Session, table: str, gateway: str | None) -> bool:
     """Whether a source has no row, or does not exist yet."""
     adapter = session.evaluator.get_adapter(gateway)
     with observer_scope(None):
-        return not (adapter.table_exists(table) and adapter.fetchone(_any_row(table)))
+        return not (adapter.table_exists(table) and adapter.fetchall(_any_row(table)))
 
 
 def is_blocking(audit: Any, arguments: Mapping[str, Any]) -> bool:

@@ -17,7 +17,7 @@ from sqlmesh.utils.errors import (
 )
 
 from sqlmesh_dag_generator.common import times
-from sqlmesh_dag_generator.common.formatting import counted, unquoted
+from sqlmesh_dag_generator.common.formatting import counted, unquoted, without_java_frames
 from sqlmesh_dag_generator.engine.internals.context import file_of
 from sqlmesh_dag_generator.engine.observe.recorder import Recorder
 from sqlmesh_dag_generator.protocol.messages import Printed
@@ -25,6 +25,8 @@ from sqlmesh_dag_generator.protocol.messages import Printed
 log = logging.getLogger(__name__)
 
 _MAX_FAILURES = 3
+#: At the level INFO, these log each connection or request.
+_TALKATIVE_DRIVERS = ("snowflake.connector", "databricks.sql", "py4j", "trino")
 
 
 class TaskConsole(NoopConsole):
@@ -129,7 +131,7 @@ def explain_failures(errors: Sequence[Any]) -> str:
             audits = [f"audit {e.audit_name} found {counted(e.count, 'row')}" for e in cause.errors]
             why = f"{', '.join(audits)}. {getattr(cause, 'fate', '')}".strip()
         else:
-            why = f"{type(cause).__name__}: {str(cause).strip()}"
+            why = f"{type(cause).__name__}: {without_java_frames(str(cause)).strip()}"
         lines.append(f"{name} failed{where}: {why}")
     if len(lines) > _MAX_FAILURES:
         lines[_MAX_FAILURES:] = [f"{counted(len(lines) - _MAX_FAILURES, 'more batch')} failed."]
@@ -149,15 +151,17 @@ def sql_sent_to(recorder: Recorder) -> Iterator[None]:
         return record.levelno < logging.INFO
 
     package, adapter = map(logging.getLogger, ("sqlmesh", "sqlmesh.core.engine_adapter.base"))
+    quiet = [package, *map(logging.getLogger, _TALKATIVE_DRIVERS)]
     debugging = package.isEnabledFor(logging.DEBUG)
-    levels = package.level, adapter.level
+    levels = {logger: logger.level for logger in (*quiet, adapter)}
     if not debugging:
-        package.setLevel(logging.WARNING)
+        for logger in quiet:
+            logger.setLevel(logging.WARNING)
         adapter.setLevel(logging.INFO)
     adapter.addFilter(take)
     try:
         yield
     finally:
         adapter.removeFilter(take)
-        package.setLevel(levels[0])
-        adapter.setLevel(levels[1])
+        for logger, level in levels.items():
+            logger.setLevel(level)

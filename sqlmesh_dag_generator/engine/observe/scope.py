@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, Literal, Optional
 
 from sqlmesh_dag_generator.common import users_observer
-from sqlmesh_dag_generator.engine.internals.observer import install_bridge, install_query_ids
+from sqlmesh_dag_generator.engine.internals.observer import install_bridge, install_query_facts
 from sqlmesh_dag_generator.engine.observe import bridge
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def update_execution(**facts: Any) -> None:
     _contract.update_execution(**facts)
 
 
-install_query_ids(update_execution)
+install_query_facts(update_execution)
 
 
 @contextmanager

@@ -55,6 +55,8 @@ class Kind(str, Enum):
     MARK = "mark"
     #: A batch that must not be written twice, and may have landed.
     WRITE = "write"
+    #: A statement that writes the table could not be cancelled, and may still be running.
+    ABANDONED = "abandoned"
     #: A table in the warehouse holds rows that an audit rejected.
     REJECTED = "rejected"
     #: The model's own code does not fit in a transaction.

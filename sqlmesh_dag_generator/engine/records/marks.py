@@ -28,6 +28,7 @@ TABLE_KINDS = (
     Kind.INPUT,
     Kind.EMPTY,
     Kind.STANDBY,
+    Kind.ABANDONED,
 )
 _NEVER = 2**53
 

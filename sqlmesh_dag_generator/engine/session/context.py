@@ -26,6 +26,7 @@ from sqlmesh_dag_generator.engine.internals.connections import (
 from sqlmesh_dag_generator.engine.internals.context import WholeNameSelector, open_state
 from sqlmesh_dag_generator.engine.observe.console import TaskConsole, console_for
 from sqlmesh_dag_generator.engine.observe.recorder import Recorder
+from sqlmesh_dag_generator.engine.observe.scope import observer_scope
 from sqlmesh_dag_generator.engine.records import Records
 from sqlmesh_dag_generator.engine.session.locks import Locks, duckdb_files
 from sqlmesh_dag_generator.engine.session.opened_files import ModelCache
@@ -96,7 +97,7 @@ class Session:
             stack.enter_context(inside(self.project))
             stack.callback(set_console, get_console())
             self.secrets.add(self.project.credentials)
-            configs = read_configs(self.project)
+            configs = read_configs(self.project, self.secrets)
             for path, config in configs.items():
                 self.secrets.add([gateway.dict() for gateway in config.gateways.values()])
                 self.secrets.add(config.default_connection and config.default_connection.dict())
@@ -207,8 +208,8 @@ class Session:
         self._reach(self.context.engine_adapter, connection, "warehouse")
         warehouses = {}
         for gateway, adapter in self.context.engine_adapters.items():
-            self.stop.guard(adapter, before_commit=self.locks.confirm)
             own = self.gateways[gateway]
+            self.stop.guard(adapter, own.create_engine_adapter, before_commit=self.locks.confirm)
             warehouses[gateway] = {"type": own.type_, **_address(own)}
         self.recorder.send(Connected(warehouses))
         # As `sqlmesh run` marks its queries, so that the warehouse's history leads to this task.
@@ -250,7 +251,12 @@ class Session:
 
     def _reach(self, adapter: Any, connection: ConnectionConfig, what: str) -> None:
         try:
-            adapter.ping()
+            if adapter.dialect == "trino":
+                # Its history shows a query whose result is not read as one that failed.
+                with observer_scope(None):
+                    adapter.fetchall("SELECT 1")
+            else:
+                adapter.ping()
         except Exception as error:
             where = ":".join(str(part) for part in _address(connection).values())
             is_warehouse = connection is self.context.connection_config

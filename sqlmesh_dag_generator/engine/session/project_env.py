@@ -20,12 +20,14 @@ from sqlmesh.core.config.loader import load_config_from_paths, load_configs
 from sqlmesh.utils.errors import ConfigError
 
 from sqlmesh_dag_generator.common.formatting import did_you_mean
-from sqlmesh_dag_generator.engine.internals.connections import pass_to_driver
+from sqlmesh_dag_generator.common.masking import Secrets
+from sqlmesh_dag_generator.engine.internals.connections import connect_on_first_use, pass_to_driver
+from sqlmesh_dag_generator.engine.session.drivers import driver_options
 from sqlmesh_dag_generator.errors import ProjectConfigError, ProjectError
 from sqlmesh_dag_generator.protocol.messages import Connection, Project
 
 
-def read_configs(project: Project) -> dict[Path, Config]:
+def read_configs(project: Project, secrets: Secrets) -> dict[Path, Config]:
     try:
         if project.config_path:
             load_dotenv(project.root / ".env", override=True)
@@ -41,10 +43,10 @@ def read_configs(project: Project) -> dict[Path, Config]:
         raise ProjectError(
             f"The SQLMesh config of {project.root} is not valid YAML at line {line}."
         ) from None
-    return {path: _adjusted(config, project) for path, config in configs.items()}
+    return {path: _adjusted(config, project, secrets) for path, config in configs.items()}
 
 
-def _adjusted(config: Config, project: Project) -> Config:
+def _adjusted(config: Config, project: Project, secrets: Secrets) -> Config:
     if overrides := dict(project.config_overrides):
         if "variables" in overrides:
             overrides["variables"] = {**config.variables, **overrides["variables"]}
@@ -66,13 +68,19 @@ def _adjusted(config: Config, project: Project) -> Config:
         )
     gateway = config.get_gateway(project.gateway)
     if project.connection:
-        gateway.connection = _connection(project.connection, "warehouse")
+        gateway.connection = _connection(project.connection, "warehouse", secrets)
     if project.state_connection:
-        gateway.state_connection = _connection(project.state_connection, "state")
+        gateway.state_connection = _connection(project.state_connection, "state", secrets)
+    for connection in (
+        config.default_connection,
+        *(g.connection for g in config.gateways.values()),
+    ):
+        if connection:
+            connect_on_first_use(connection)
     return config
 
 
-def _connection(values: Connection, purpose: str) -> ConnectionConfig:
+def _connection(values: Connection, purpose: str, secrets: Secrets) -> ConnectionConfig:
     try:
         config = parse_connection_config(dict(values.settings))
     except (ValidationError, ConfigError) as error:
@@ -82,8 +90,17 @@ def _connection(values: Connection, purpose: str) -> ConnectionConfig:
             f"The {purpose} connection{name} does not fit SQLMesh's {values.settings.get('type')} "
             f"settings: {why.rstrip('.')}. Correct it where it is defined."
         ) from None
-    if values.driver:
-        pass_to_driver(config, values.driver)
+
+    def latest() -> Connection:
+        secrets.add([values.settings, values.driver])
+        return values
+
+    def for_new_connection() -> tuple[ConnectionConfig, dict[str, Any]]:
+        current = parse_connection_config(dict(values.settings))
+        return current, driver_options(current, latest)
+
+    if values.driver or values.expires:
+        pass_to_driver(config, for_new_connection)
     return config
 
 

@@ -7,12 +7,27 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 from sqlmesh_dag_generator.errors import Stopped
 
 log = logging.getLogger(__name__)
+
+
+MAY_STILL_RUN = "A query could not be cancelled, and may still be running in the warehouse."
+
+_if_abandoned: ContextVar[Callable[[], None] | None] = ContextVar("sqlmesh_abandoned", default=None)
+_is_cleaning_up = ContextVar("sqlmesh_cleaning_up", default=False)
+
+
+@contextmanager
+def if_abandoned(note: Callable[[], None] | None) -> Iterator[None]:
+    """`note` is called, on another thread, if a statement of this block is left running."""
+    token = _if_abandoned.set(note)
+    try:
+        yield
+    finally:
+        _if_abandoned.reset(token)
 
 
 class Stop:
@@ -21,6 +36,8 @@ class Stop:
         self.why = str(Stopped())
         self._cancellers: dict[tuple[int, int], Callable[[], None]] = {}
         self._cancelling = threading.Lock()
+        #: The statements in progress, each with what to call if it is left running.
+        self._in_progress: dict[tuple[int, int], Callable[[], None] | None] = {}
         self._part: ContextVar[Stop | None] = ContextVar("sqlmesh_stoppable_part", default=None)
 
     @property
@@ -67,28 +84,71 @@ class Stop:
 
         return enter
 
+    @contextmanager
+    def cleaning_up(self) -> Iterator[None]:
+        """No stop refuses or cancels the statements of this block."""
+        for stop in self._in_force():
+            for key in [key for key in list(stop._cancellers) if key[1] == threading.get_ident()]:
+                stop._cancellers.pop(key, None)
+        token = _is_cleaning_up.set(True)
+        try:
+            yield
+        finally:
+            _is_cleaning_up.reset(token)
+
     def _in_force(self) -> tuple[Stop, ...]:
+        if _is_cleaning_up.get():
+            return ()
         return (self, part) if (part := self._part.get()) else (self,)
 
-    def guard(self, adapter: Any, before_commit: Callable[[], None]) -> None:
+    def guard(
+        self, adapter: Any, another: Callable[[], Any], before_commit: Callable[[], None]
+    ) -> None:
         """Notes each cursor of the adapter for cancelling, and refuses new ones after a stop."""
         # Not at the top, since an interpreter that lacks SQLMesh must get far enough to say so.
-        from sqlmesh_dag_generator.engine.internals.connections import cancel, watch_pool
+        from sqlmesh_dag_generator.engine.internals.cancelling import canceller, watch_pool
+
+        own = threading.local()
 
         def before_use(pool: Any) -> None:
-            if (part := self._part.get()) and part.requested and pool.is_transaction_active:
+            part = None if _is_cleaning_up.get() else self._part.get()
+            if part and part.requested and pool.is_transaction_active:
                 # It can no longer roll back, and other work may come to use this connection.
                 pool.close()
             self.raise_if_requested()
 
         def on_use(pool: Any, cursor: Any) -> None:
-            thread = threading.get_ident()
+            if getattr(own, "cursor", own) is not cursor:
+                own.cancel, own.cursor = canceller(adapter.dialect, pool, cursor, another), cursor
             for stop in self._in_force():
-                stop._cancellers[id(pool), thread] = partial(
-                    cancel, adapter.dialect, pool, cursor, thread
-                )
+                stop._cancellers[id(pool), threading.get_ident()] = own.cancel
 
-        watch_pool(adapter, before_use, on_use, before_commit)
+        @contextmanager
+        def around_statement(pool: Any) -> Iterator[None]:
+            key, stops = (id(pool), threading.get_ident()), self._in_force()
+            for stop in stops:
+                stop._in_progress[key] = _if_abandoned.get()
+            try:
+                yield
+            finally:
+                for stop in stops:
+                    stop._in_progress.pop(key, None)
+            # Trino's driver returns from a statement that was cancelled as if it had succeeded.
+            self.raise_if_requested()
+
+        watch_pool(adapter, before_use, on_use, before_commit, around_statement)
+
+    def give_up(self) -> str:
+        """For work that has not ended in time. Returns why it was stopped, and what is left."""
+        if not (notes := list(self._in_progress.values())):
+            return self.why
+        log.warning(MAY_STILL_RUN)
+        for note in filter(None, notes):
+            try:
+                note()
+            except Exception as error:
+                log.warning("State could not be told of that query: %s", error)
+        return f"{self.why} {MAY_STILL_RUN}"
 
     def cancel_queries(self) -> None:
         """Returns at once: a warehouse that does not answer must not hold up the task's end."""

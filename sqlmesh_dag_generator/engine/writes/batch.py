@@ -17,6 +17,7 @@ from sqlmesh_dag_generator.engine.internals.strategy import steered_by, writing_
 from sqlmesh_dag_generator.engine.kinds import is_append
 from sqlmesh_dag_generator.engine.observe.scope import observer_scope
 from sqlmesh_dag_generator.engine.records import Row
+from sqlmesh_dag_generator.engine.session.stop import Stop, if_abandoned
 from sqlmesh_dag_generator.engine.writes.direct import Write
 from sqlmesh_dag_generator.engine.writes.emptiness import EmptinessGuard
 from sqlmesh_dag_generator.engine.writes.ledger import Ledger
@@ -67,13 +68,16 @@ class Batch:
         reloading: Reloading,
         count_rows: Callable[[], int | None],
         is_deployed: bool,
+        stop: Stop,
     ) -> None:
         """`written` is the time that the table has. `dialect` is as for `method_for`.
 
         `count_rows` tells how many rows SQLMesh has just written, if the engine says.
         """
         self._reloading, self._count_rows = reloading if exists else Reloading(), count_rows
-        self._is_deployed = is_deployed
+        self._is_deployed, self._stop = is_deployed, stop
+        #: The names that SQLMesh has taken for temporary tables of this batch.
+        self.temporary_tables: list[Any] = []
         self.rows: int | None = None
         #: Whether it is known to have written no row.
         self.is_empty = False
@@ -97,6 +101,8 @@ class Batch:
     def run(self, evaluate: Callable[[], T]) -> T:
         """`evaluate` is SQLMesh's, which calls `write_rows`, audits, and `commit_and_record`."""
         rows = None
+        if self._shape is not Shape.NONE:
+            self._ledger.wait_for_earlier_tries()
         try:
             with self._running, steered_by(self):
                 try:
@@ -108,6 +114,8 @@ class Batch:
             # If this fails too, the next load of the model settles it.
             with suppress(Exception):
                 self._settle()
+            with suppress(Exception):
+                self._drop_temporary_tables()
             if not isinstance(error, NodeAuditsErrors):
                 raise
             fate = "The interval is not recorded." if self._shape is Shape.NONE else self.write.fate
@@ -155,11 +163,14 @@ class Batch:
             intend = None if is_idempotent(target.snapshot) else self._intend
             self.write = TransactionWrite(target, intend)
         elif self.method is Method.STAGING:
-            self.write = StagedWrite(target, self._intend, self._shape)
+            self.write = StagedWrite(target, self._intend, self._shape, self._stop)
         else:
             self.write = Write(target)
         if self._reloading.guarded:
             self.write.guard = EmptinessGuard(target, self._reloading.guarded)
+        # What is left running in a transaction is never committed.
+        is_final = self.method is not Method.TRANSACTION and self._shape is not Shape.NONE
+        self._running.enter_context(if_abandoned(self._ledger.note_abandoned if is_final else None))
         self._running.enter_context(self.write.running())
         counts = []
         with writing_through(self.write):
@@ -169,6 +180,16 @@ class Batch:
             self.write.check()
         self.rows = None if None in counts else sum(filter(None, counts))
         return result
+
+    @observer_scope(None)
+    def _drop_temporary_tables(self) -> None:
+        """After a stop, SQLMesh's own attempts to drop them are refused."""
+        adapter = self._target.adapter
+        with self._stop.cleaning_up():
+            # Half way through a swap, one of them has the table's rows.
+            if self.temporary_tables and adapter.get_data_object(self._target.table):
+                for table in self.temporary_tables:
+                    adapter.drop_table(table)
 
     def _intend(self, facts: Mapping[str, Any]) -> None:
         self._intent = self._ledger.intend(self._spans, self._displaced, facts)

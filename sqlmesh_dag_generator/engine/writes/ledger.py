@@ -25,6 +25,8 @@ from sqlmesh_dag_generator.engine.records.marks import (
     table_key,
     table_row,
 )
+from sqlmesh_dag_generator.engine.running import LISTING_ENGINES
+from sqlmesh_dag_generator.engine.writes.orphans import QUIET_MILLIS, end_orphans, refuse_to_race
 from sqlmesh_dag_generator.engine.writes.staging import Staging
 from sqlmesh_dag_generator.engine.writes.tables import Target
 from sqlmesh_dag_generator.engine.writes.transaction import CommitMarker
@@ -65,8 +67,27 @@ class Ledger:
         self._recorded = [*(snapshot.intervals if target.is_deployable else snapshot.dev_intervals)]
         notes_empty = target.is_deployable and is_append(snapshot)
         self._empty = EmptyTime(records, snapshot, own) if notes_empty else None
+        self._abandoned = [row for row in own if row.kind is Kind.ABANDONED]
+        self._may_have_orphans = bool(self._writes or marked(self._marks, Cause.LOAD))
         # Batches end on SQLMesh's worker threads.
         self._lock, self._keeping = threading.Lock(), threading.Lock()
+
+    @property
+    def lists_statements(self) -> bool:
+        return self.target.adapter.dialect in LISTING_ENGINES
+
+    def note_abandoned(self) -> None:
+        """Called while a batch's thread is stuck, and so without the lock."""
+        self._records.add([replace(self._row(Kind.ABANDONED), expires=times.now() + QUIET_MILLIS)])
+
+    def wait_for_earlier_tries(self) -> None:
+        with self._lock:
+            if not self.lists_statements:
+                refuse_to_race(self.target, self._abandoned)
+            elif self._may_have_orphans or self._abandoned:
+                end_orphans(self.target)
+                self._records.delete(self._abandoned)
+                self._may_have_orphans, self._abandoned = False, []
 
     def mark(self, spans: list[Span]) -> None:
         with self._lock:
@@ -99,6 +120,8 @@ class Ledger:
     def settle(self, only: list[Row] | None = None) -> list[Span]:
         """Finds out which batches that were cut off have landed, and records and returns those."""
         landed = []
+        if self._writes and not only:
+            self.wait_for_earlier_tries()
         with self._lock:
             ids = [row.id for row in only] if only else [*self._writes]
             for write in filter(None, map(self._writes.get, ids)):

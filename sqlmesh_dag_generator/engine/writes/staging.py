@@ -16,8 +16,11 @@ from sqlglot import exp
 from sqlglot.helper import ensure_list
 
 from sqlmesh_dag_generator.engine.observe.scope import observer_scope
+from sqlmesh_dag_generator.engine.running import LISTING_ENGINES
+from sqlmesh_dag_generator.engine.session.stop import Stop
 from sqlmesh_dag_generator.engine.writes.direct import DeferredWrite, Intend, Send
 from sqlmesh_dag_generator.engine.writes.method import Shape
+from sqlmesh_dag_generator.engine.writes.orphans import end_orphans
 from sqlmesh_dag_generator.engine.writes.statements import Effect, effect_of
 from sqlmesh_dag_generator.engine.writes.tables import Target
 from sqlmesh_dag_generator.errors import RunError
@@ -56,6 +59,10 @@ class Staging:
             self._facts["rows"],
             target.count(target.table),
         )
+        if now == before and is_staged and self._adapter.dialect in LISTING_ENGINES:
+            end_orphans(target)
+            now = target.count(target.table)
+            is_staged = now != before
         if now == before + added or not is_staged:
             return now == before + added
         raise RunError(
@@ -76,8 +83,9 @@ class StagedWrite(DeferredWrite):
     fate = "The batch was not published."
     is_staged = True
 
-    def __init__(self, target: Target, intend: Intend, shape: Shape) -> None:
+    def __init__(self, target: Target, intend: Intend, shape: Shape, stop: Stop) -> None:
         super().__init__(target)
+        self._cleaning_up = stop.cleaning_up
         self._intend, self._is_copy = intend, shape is not Shape.REPLACE
         self._is_append = shape is Shape.APPEND and not _changes_own_rows(target.snapshot.model)
         self._is_in_post_statements = False
@@ -90,7 +98,7 @@ class StagedWrite(DeferredWrite):
             yield
         except Exception:
             if not self._is_publishing:
-                with suppress(Exception):
+                with suppress(Exception), self._cleaning_up():
                     self._staging.drop()
             raise
 
