@@ -156,7 +156,8 @@ def print_report(report: Report, form: str | None) -> None:
 
 def print_preview(result: PreviewResult, form: str | None) -> None:
     if form == "json":
-        facts = {key: getattr(result, key) for key in ("digest", "environment", "why_held", "also")}
+        keys = ("digest", "environment", "why_held", "also", "statements_diff")
+        facts = {key: getattr(result, key) for key in keys}
         print_json({**facts, "builds": not result.failure, "models": plain(result.models)})
     elif not result.digest:
         print(result.summary)

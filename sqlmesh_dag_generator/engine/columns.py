@@ -77,18 +77,33 @@ def missing_columns(model: Any, models: Mapping[str, Any]) -> list[str]:
         if not isinstance(select, exp.Select) or scope.pivots:
             continue
         sources = {alias: outputs(found) for alias, (_, found) in scope.selected_sources.items()}
+        visible, outer = [*sources.values()], scope
+        while outer.is_subquery and outer.parent:
+            outer = outer.parent
+            visible += [outputs(found) for _, found in outer.selected_sources.values()]
+        # What a comprehension binds looks like a column.
+        bound = {each.expression.name.lower() for each in select.find_all(exp.Comprehension)}
+        # A column in USING belongs to the joined table, and to one before it.
+        using = [
+            exp.column(each.name, table)
+            for join in select.args.get("joins") or ()
+            for each in join.args.get("using") or ()
+            for table in (join.alias_or_name, *([*sources][:1] if len(sources) == 2 else ()))
+        ]
         aliases = {each.alias.lower() for each in select.selects if isinstance(each, exp.Alias)}
-        for column in _own_columns(select):
+        for column in (*_own_columns(select), *using):
             name = column.name.lower()
             if column.table:
                 candidates = [sources[column.table]] if column.table in sources else []
             else:
                 own = column.find_ancestor(exp.Alias)
                 is_alias = name in aliases and not (own and own.alias.lower() == name)
-                may_be_outer = scope.is_subquery or select.args.get("laterals")
-                is_other = is_alias or may_be_outer or column.name in sources
-                candidates = [] if is_other else [*sources.values()]
-            is_implicit = name in implicit or name.startswith(("_", "metadata$"))
+                is_other = is_alias or name in bound or column.name in sources
+                is_lateral = select.args.get("laterals") or select.find_ancestor(exp.Lateral)
+                candidates = [] if is_other or is_lateral else visible
+            is_implicit = name in implicit or name.startswith(
+                ("_", "metadata$", "current_", "session_user")
+            )
             if is_implicit or not candidates:
                 continue
             if all(known is not None and name not in known for known, _ in candidates):
@@ -105,7 +120,7 @@ def edited_columns(new: Any, old: Any) -> Columns:
     rests = [query.copy() for query in queries if query]
     after, before = ({each.alias_or_name: each for each in rest.selects} for rest in rests)
     edited = {name for name in {*after, *before} if after.get(name) != before.get(name)}
-    regroups = any(_decides_rows(rest, edited) for rest in rests)
+    regroups = edited & _keys(new) or any(_decides_rows(rest, edited) for rest in rests)
     for rest in rests:
         rest.set("expressions", [])
     return edited if edited and rests[0] == rests[1] and not regroups else None
@@ -131,7 +146,14 @@ def affected_columns(model: Any, changed: Callable[[str], Columns]) -> Columns:
         return None
     for scope in traverse_scope(query):
         found[id(scope.expression)] = _affected_in(scope, model, changed, found)
-    return found.get(id(query))
+    own = found.get(id(query))
+    return None if own and own & _keys(model) else own
+
+
+def _keys(model: Any) -> set[str]:
+    """SQLMesh itself filters by the time column, and merges by the unique key."""
+    keys = [*model.unique_key, *([model.time_column.column] if model.time_column else [])]
+    return {column.name for key in keys for column in key.find_all(exp.Column)}
 
 
 def _affected_in(
@@ -161,6 +183,9 @@ def _affected_in(
     for key in ("expressions", "with", "with_"):
         rest.set(key, None)
     names = {each.alias_or_name for each in select.selects if reads_changed(each)}
-    if reads_changed(rest) or _decides_rows(select, names):
+    joined_by = (
+        each.name for join in rest.args.get("joins") or () for each in join.args.get("using") or ()
+    )
+    if anywhere.intersection(joined_by) or reads_changed(rest) or _decides_rows(select, names):
         return None
     return names | anywhere if select.is_star else names

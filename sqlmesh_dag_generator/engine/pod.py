@@ -11,6 +11,7 @@ import os
 import socket
 import struct
 import sys
+import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -70,10 +71,10 @@ def open_files(project: Project) -> None:
 
 
 def _in_memory(content: str) -> str:
-    file = os.memfd_create("key")
-    # Postgres's driver refuses a key that others may read.
-    os.fchmod(file, 0o600)
-    os.write(file, base64.b64decode(content))
+    # It has no name, and only this user may read it. A pod always has this folder, in memory.
+    with tempfile.TemporaryFile(dir="/dev/shm") as copy:
+        copy.write(base64.b64decode(content))
+        file = os.dup(copy.fileno())
     return f"/proc/self/fd/{file}"
 
 

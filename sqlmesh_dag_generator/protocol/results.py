@@ -282,6 +282,7 @@ class PreviewResult(PlanResult):
     models: list[ModelPreview] = field(default_factory=list, metadata=PRIVATE)
     #: What the plan changes beside models.
     also: list[str] = field(default_factory=list, metadata=PRIVATE)
+    statements_diff: str = field(default="", metadata=PRIVATE)
     #: The error, if the change does not build. The warehouse's words in it may quote a value.
     failure: Optional[str] = field(default=None, metadata=PRIVATE)
 

@@ -26,17 +26,19 @@ _HEAD = ("Model", "Change", "Columns affected", "Rows", "Rows that differ", "Aud
 def as_text(result: PreviewResult) -> str:
     """It leaves nothing out."""
     parts = [f"Preview of the plan {result.digest}", *map(on_one_line, _opening(result))]
+    parts += ["\n".join(map(on_one_line, result.statements_diff.splitlines()))]
     if result.models:
         parts.append("\n".join(table(_HEAD, [_row(model) for model in result.models])))
     for model in result.models:
         lines = [*_facts(model), *model.diff.splitlines()]
         parts.append("\n  ".join(map(on_one_line, [f"{model.name} ({model.change})", *lines])))
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, parts))
 
 
 def as_markdown(result: PreviewResult) -> str:
     """Of a large plan, it has the models that need a look most, and counts the others."""
     parts = [f"### Preview of the plan {result.digest}", *map(_inert, _opening(result))]
+    parts += _fitting(_fenced(result.statements_diff), MOST_BYTES // 3)
     models = sorted(result.models, key=_urgency)
     rows = [_cells(_HEAD), "|---" * len(_HEAD) + "|"]
     rows += _fitting([_cells(_row(model)) for model in models[:_MOST_ROWS]], MOST_BYTES // 2)
@@ -122,13 +124,16 @@ def _compared(diff: RowDiff) -> str:
 
 def _section(model: ModelPreview) -> str:
     parts = [f"#### {_inert(model.name)}", "\n".join(f"- {_inert(f)}" for f in _facts(model))]
-    if lines := model.diff.splitlines():
-        shown = [on_one_line(_cut(line)) for line in lines[:_MOST_DIFF_LINES]]
-        if left_out := len(lines) - len(shown):
-            shown.append(f"and {counted(left_out, 'more line')}")
-        fence = "`" * max([2, *map(len, re.findall("`+", model.diff))]) + "`"
-        parts.append("\n".join([f"{fence}diff", *shown, fence]))
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, *_fenced(model.diff)])
+
+
+def _fenced(diff: str) -> list[str]:
+    lines = diff.splitlines()
+    shown = [on_one_line(_cut(line)) for line in lines[:_MOST_DIFF_LINES]]
+    if left_out := len(lines) - len(shown):
+        shown.append(f"and {counted(left_out, 'more line')}")
+    fence = "`" * max([2, *map(len, re.findall("`+", diff))]) + "`"
+    return ["\n".join([f"{fence}diff", *shown, fence])] if lines else []
 
 
 def _cut(text: str) -> str:

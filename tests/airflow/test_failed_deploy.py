@@ -3,7 +3,7 @@
 import pytest
 
 from sqlmesh_dag_generator import PythonOperator, airflow_compat
-from tests.support.projects import feed, ticks
+from tests.support.projects import BY_TIME, IN_WINDOW, feed, ticks
 from tests.support.reviews import SHOP, Team, priced
 
 
@@ -95,3 +95,20 @@ def test_concurrency_limits_the_backfill(airflow, pg, clock):
     Team(airflow, project, execution={"concurrency": 1}).deploy().succeeded()
 
     assert [project.sql(f"SELECT n FROM m.t{number}") for number in range(4)] == [[(1,)]] * 4
+
+
+@pytest.mark.slow
+def test_a_table_that_a_failed_plan_built_is_not_deployed_stale(airflow, project):
+    copy = f"SELECT ts::TIMESTAMP AS ts, %s::INT AS v FROM %s {IN_WINDOW}"
+    project.model("m.new", BY_TIME, copy % ("price", "m.orders"))
+    project.model("m.raw", BY_TIME, copy % ("NULLIF(v, 0)", "raw.other"))
+    project.model("m.checked", f"{BY_TIME}, audits not_null(columns := v)", copy % ("v", "m.raw"))
+    project.sql("CREATE TABLE raw.other AS SELECT ts, 0 AS v FROM raw.feed")
+    assert airflow.tick(project.dag(), "2026-03-04").state == "failed"
+    project.sql("UPDATE raw.other SET v = 1; UPDATE raw.feed SET v = 7")
+    Team(airflow, project).restate("m.orders", "2026-03-01")
+
+    airflow.tick(project.dag(), "2026-03-04").succeeded()
+
+    assert project.sql("SELECT SUM(v) FROM m.new") == [(7 * 72,)]
+    assert project.count("m.checked") == 72

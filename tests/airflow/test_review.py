@@ -76,13 +76,14 @@ def test_with_no_approval_nothing_is_deployed_whatever_the_trigger_rule(team):
 
 
 @pytest.mark.slow
-def test_a_preview_that_fails_its_audit_asks_nobody(team):
+@pytest.mark.parametrize("conf", [None, {"forward_only": True}], ids=["breaking", "forward_only"])
+def test_a_preview_that_fails_its_audit_asks_nobody(team, conf):
     properties, query = priced("NULL")
     team.project.model("m.orders", f"{properties}, audits not_null(columns := price)", query)
 
-    run = team.preview()
+    run = team.preview(conf)
 
-    assert "not_null failed with 48 rows" in run.log("preview")
+    assert f"not_null failed with {24 if conf else 48} rows" in run.log("preview")
     assert (run.state_of("approve"), team.prices()) == ("upstream_failed", [1])
 
 
@@ -130,7 +131,24 @@ def test_a_forward_only_change_is_previewed_apart_and_in_another_process(team):
 
     assert "m.orders (breaking, forward-only)\n" in run.log("preview")
     assert "Columns added: extra INT." in run.log("preview")
+    assert "It reads wh.m.orders, whose preview lacks some history." in run.log("preview")
     assert team.prices() == [1]
+
+
+@pytest.mark.slow
+def test_a_new_preview_reads_the_sources_again_and_runs_no_after_all(team):
+    project = team.project
+    config = (project.path / "config.yaml").read_text()
+    project.write("config.yaml", f"{config}after_all: [DELETE FROM raw.feed]\n")
+    project.model("m.orders", *priced(2))
+    team.preview()
+    project.sql("UPDATE raw.feed SET v = 5")
+
+    run = team.preview()
+
+    assert "+after_all: DELETE FROM raw.feed" in run.log("preview")
+    team.approve(run).succeeded()
+    assert (team.prices(), project.sql("SELECT total FROM m.total")) == ([10], [(480,)])
 
 
 @pytest.mark.slow

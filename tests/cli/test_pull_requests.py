@@ -9,7 +9,7 @@ from sqlmesh_dag_generator import ProjectError, strict_parsing
 from sqlmesh_dag_generator.protocol.results import ModelPreview, PreviewResult
 from sqlmesh_dag_generator.reporting.preview import MOST_BYTES, as_markdown
 from tests.support.projects import BY_TIME, IN_WINDOW, feed
-from tests.support.reviews import SHOP, command, priced
+from tests.support.reviews import SHOP, Team, command, priced
 
 ORDERS = f"SELECT ts::TIMESTAMP AS ts, %s FROM raw.feed {IN_WINDOW}"
 
@@ -48,6 +48,47 @@ def test_a_preview_counts_what_changes_and_shows_no_value(duck, clock):
     assert not [value for value in ("hidden", "90210") if value in markdown + str(found)]
 
 
+PYTHON_MODEL = """
+import os
+
+import pandas as pd
+from sqlmesh import model
+
+TOKEN = os.environ["CRM"]
+
+
+@model("m.crm", kind="FULL", columns={"n": "int"}, audits=["small"])
+def execute(context, **kwargs):
+    return pd.DataFrame({"n": [len(TOKEN + context.var("salt"))]})
+"""
+
+
+@pytest.mark.slow
+def test_a_diff_has_macros_and_audits_and_no_variable_or_global(airflow, duck, clock, monkeypatch):
+    clock("2026-03-02 00:10")
+    jinja = "JINJA_QUERY_BEGIN; SELECT {{ rate() }} AS n; JINJA_END;"
+    project = duck({"m.rated": ("kind FULL", jinja)}, variables={"salt": "hidden-salt"})
+
+    def write(number):
+        monkeypatch.setenv("CRM", f"hidden-token-{number}")
+        project.write("macros/rate.sql", f"{{% macro rate() %}}{number}{{% endmacro %}}")
+        project.write(
+            "audits/small.sql", f"AUDIT (name small); FROM @this_model WHERE n > {number}"
+        )
+        project.write("models/crm.py", PYTHON_MODEL)
+
+    write(771)
+    project.plan()
+    write(772)
+
+    markdown = command(project, "--preview", "--format", "markdown")
+
+    assert "+{% macro rate() %}772{% endmacro %}" in markdown
+    assert "+  n > 772" in markdown
+    assert "Not shown, and changed: TOKEN." in markdown
+    assert "hidden" not in markdown + Team(airflow, project).deploy().succeeded().log("plan_apply")
+
+
 def test_the_report_of_a_large_plan_fits_an_approval_and_text_stays_text():
     model = ModelPreview("<b>@all|ü", "breaking", True, diff="+```\n" + "+ü" * 50_000)
     models = [replace(model, added_columns={"ü" * 90 + str(n): "INT" for n in range(99)})] * 3000
@@ -71,6 +112,9 @@ READERS = {
     "SELECT b AS y FROM m.parent UNION ALL SELECT a AS y FROM m.parent": None,
     "SELECT b AS y, y + 1 AS z, rowid AS r FROM m.parent": [],
     "SELECT c AS y FROM m.parent JOIN raw.r USING (b)": [],
+    "SELECT c AS y FROM m.parent JOIN raw.r USING (a)": None,
+    "SELECT b AS y FROM m.parent WHERE b IN (SELECT a FROM m.parent)": None,
+    "SELECT [x + 1 FOR x IN [b]] AS y, current_schema AS z FROM m.parent": [],
 }
 
 

@@ -347,7 +347,9 @@ def test_the_form_of_the_type_sqlmesh_has_its_labels_and_an_example():
     form = ProvidersManager().field_behaviours["sqlmesh"]
 
     assert (form["hidden_fields"], form["relabeling"]["schema"]) == ([], "Database")
-    example = Connection("c", "sqlmesh", port=1, extra=form["placeholders"]["extra"], **LOGIN)
+    assert "extra__sqlmesh__type" in ProvidersManager().connection_form_widgets
+    extra = json.dumps({**json.loads(form["placeholders"]["extra"]), "type": "Postgres"})
+    example = Connection("c", "sqlmesh", port=1, extra=extra, **LOGIN)
     assert parse_connection_config(resolve_credentials(example)).sslmode == "require"
 
 

@@ -124,6 +124,7 @@ DOCUMENTED = {
 VALUES = {
     **{"ssl": {"ca": "/ca"}, "ssl_mode": "REQUIRED", "auth": "jwt", "authenticator": "oauth"},
     **{"keyfile_dict": {"a": 1}, "extra_credential": [["a", "b"]], "settings": {"a": 1}},
+    "session_properties": {"a": 1},
     **{"client_kwargs": {"a": 1}, "private_key_content": "-----BEGIN", "account": "b"},
 }
 

@@ -424,7 +424,9 @@ def test_a_busy_api_server_and_a_rate_limited_pull_are_waited_for(
     from kubernetes.client import ApiException, CoreV1Api
 
     def failing(name, statuses, after_it_worked=False):
-        def call(*arguments, real=getattr(CoreV1Api, name), **keywords):
+        real = getattr(CoreV1Api, name)
+
+        def call(*arguments, **keywords):
             # The stand-in node asks with no timeout.
             if statuses and "_request_timeout" in keywords:
                 if after_it_worked:
@@ -458,8 +460,9 @@ def test_a_token_that_expires_is_renewed_and_a_key_file_reaches_the_engine(
     signal, key = tmp_path / "asleep", tmp_path / "client.pem"
     key.write_text("a certificate")
     code = (
-        f"open({str(signal)!r}, 'w'); __import__('time').sleep(2); adapter = context.engine_adapter; "
-        "adapter.close(); path = adapter.connection.get_dsn_parameters()['sslcert']; "
+        f"open({str(signal)!r}, 'w'); __import__('time').sleep(2); "
+        "adapter = context.engine_adapter; adapter.close(); "
+        "path = adapter.connection.get_dsn_parameters()['sslcert']; "
         f"print('key:', path == {str(key)!r}, open(path).read())"
     )
     project = python_model(pg({}), code)

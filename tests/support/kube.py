@@ -137,8 +137,8 @@ class Node:
         age = time.time() - pod.metadata.creation_timestamp.timestamp()
         if spec.image not in IMAGES or (spec.image == "slow" and age < 3):
             state = {"waiting": {"reason": "ErrImagePull", "message": "no such image"}}
-        elif spec.image == "limited" and age < 4:
-            why = "toomanyrequests: rate limit" if age < 2 else "Back-off pulling image"
+        elif spec.image == "limited" and age < 7:
+            why = "toomanyrequests: rate limit" if age < 5 else "Back-off pulling image"
             state = {"waiting": {"reason": "ImagePullBackOff", "message": why}}
         else:
             if name not in self.containers:

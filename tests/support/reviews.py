@@ -57,6 +57,10 @@ class Team:
     def roll_back(self, conf=None):
         return self.airflow.trigger(self.dag("undo", "create_rollback_task"), conf)
 
+    def restate(self, model, start):
+        dag = self.dag("restate", "create_restate_task")
+        return self.airflow.trigger(dag, {"models": model, "start": start}).succeeded()
+
     def tick(self, at):
         return self.airflow.tick(self.project.dag(**self.settings), at).succeeded()
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
 from dataclasses import replace
 
+from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.engine.intervals.batches import Tally
 from sqlmesh_dag_generator.engine.intervals.calendar import sending_states_after
 from sqlmesh_dag_generator.engine.plans.apply import apply, only_build, only_plan
 from sqlmesh_dag_generator.engine.plans.build import (
@@ -25,11 +28,11 @@ from sqlmesh_dag_generator.engine.plans.hold import reason_to_hold
 from sqlmesh_dag_generator.engine.plans.journal import Journal, entry_for, history_of
 from sqlmesh_dag_generator.engine.records.history import DEPLOY
 from sqlmesh_dag_generator.engine.session.context import Session
-from sqlmesh_dag_generator.errors import ProjectError
+from sqlmesh_dag_generator.errors import ProjectError, RunError
 from sqlmesh_dag_generator.graph.files import digest
 from sqlmesh_dag_generator.protocol.messages import WarningKind
 from sqlmesh_dag_generator.protocol.requests import Deploy, ReadHistory
-from sqlmesh_dag_generator.protocol.results import HistoryResult, PlanResult, Reason, Status
+from sqlmesh_dag_generator.protocol.results import HistoryResult, PlanResult, Reason, Spans, Status
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +45,7 @@ def deploy(session: Session, request: Deploy) -> PlanResult:
             with only_build(session):
                 # With a digest, files that are half way through a sync are refused anyway.
                 waits = not (request.plan_only or request.digest)
-                if proposal := propose(session, request, waits_for_sync=waits):
+                if proposal := propose(session, request, waits, is_preview=False):
                     return _carry_out(session, request, proposal)
         if request.digest and not _was_deployed_last(session, request.digest):
             raise _changed_since_review(session, request.digest, "there is nothing to deploy")
@@ -69,7 +72,7 @@ def _carry_out(session: Session, request: Deploy, proposal: Proposal) -> PlanRes
         log.warning("%s", held[1])
         result = replace(result, why_held=held[1])
         return _held_back(session, result, held[0], f"Nothing was deployed. {held[1]}")
-    require_decided(session, request, plan)
+    require_decided(request, proposal)
     log_plan(plan, changes, request.log_details)
     if request.plan_only:
         summary = f"plan_only is set, so nothing was applied. The plan's digest is {result.digest}."
@@ -86,7 +89,7 @@ def _carry_out(session: Session, request: Deploy, proposal: Proposal) -> PlanRes
         sending_states_after(session, () if request.in_run else touched),
         Journal(session, history, request).recording(plan, entry) as loaded,
     ):
-        loaded.update(apply(session, plan, policy, request.concurrency))
+        loaded.update(_apply(session, request, proposal))
     session.state.invalidate_environment(preview_environment(proposal.digest))
     return replace(
         result,
@@ -96,6 +99,20 @@ def _carry_out(session: Session, request: Deploy, proposal: Proposal) -> PlanRes
         changes=replace(changes, backfill=loaded),
         rewritten=sorted({*rewritten_by(plan), *(name for name in loaded if loaded[name])}),
     )
+
+
+def _apply(session: Session, request: Deploy, proposal: Proposal) -> dict[str, Spans]:
+    """Returns the intervals that were really loaded, by model."""
+    tallies: dict[str, Tally] = defaultdict(Tally)
+    # A DAG that runs on a virtual environment keeps history there.
+    if session.environment == "prod" or request.only_changed:
+        proposal.drafts.register()
+    try:
+        apply(session, proposal.plan, proposal.policy, request.concurrency, tallies)
+    except RunError:
+        proposal.drafts.distrust_upstream_of([n for n, own in tallies.items() if own.rejected_by])
+        raise
+    return {name: times.merge(tallies[name].intervals) for name in sorted(tallies)}
 
 
 def _reviewed_digest(session: Session, request: Deploy, proposal: Proposal) -> str:

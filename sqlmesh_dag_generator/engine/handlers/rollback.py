@@ -18,12 +18,13 @@ from sqlmesh_dag_generator.engine.intervals.calendar import sending_states_after
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
 from sqlmesh_dag_generator.engine.kinds import Reload, has_rows, reload_of
 from sqlmesh_dag_generator.engine.observe.scope import observer_scope
-from sqlmesh_dag_generator.engine.plans.apply import apply, explained, new_tables, only_plan
+from sqlmesh_dag_generator.engine.plans.apply import apply, explained, only_plan
 from sqlmesh_dag_generator.engine.plans.changes import (
     changes_of,
     digest_of,
     identifiers_of,
     log_plan,
+    new_tables,
     rewritten_by,
 )
 from sqlmesh_dag_generator.engine.plans.journal import Journal, entry_for, history_of
@@ -74,7 +75,7 @@ def roll_back(session: Session, request: RollBack) -> PlanResult:
             sending_states_after(session, [*changes.added, *changes.changed]),
             journal.recording(plan, entry_for(session, plan, ROLLBACK, request.origin, None, name)),
         ):
-            apply(session, plan, None)
+            apply(session, plan, None, None, {})
     return replace(
         result,
         summary=f"Rolled {session.environment} back. The models' own tasks load the time since.",

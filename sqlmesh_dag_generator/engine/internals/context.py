@@ -109,6 +109,11 @@ def builder_in(context: Context, name: str, prod: PlanBuilder, built: set[str]) 
             "normalize_environment_name": True,
             "previous_plan_id": next((each.plan_id for each in there), None),
             "previously_promoted_snapshot_ids": set(),
+            # Models may need what before_all makes. Nothing needs after_all, which is not approved.
+            "environment_statements": [
+                each.copy(update={"after_all": []})
+                for each in prod._context_diff.environment_statements
+            ],
         }
     )
     return context.PLAN_BUILDER_TYPE(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import sys
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -20,7 +19,7 @@ from sqlmesh_dag_generator.engine.intervals.batches import BatchScheduler, Tally
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.intervals.invalidation import Invalidator
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
-from sqlmesh_dag_generator.engine.plans.changes import changes_of
+from sqlmesh_dag_generator.engine.plans.changes import changes_of, new_tables
 from sqlmesh_dag_generator.engine.plans.policy import PlanPolicy
 from sqlmesh_dag_generator.engine.plans.views import restore_views
 from sqlmesh_dag_generator.engine.records import Kind, Records, Row
@@ -122,10 +121,13 @@ class _PlanScheduler(BatchScheduler):
 
 
 def apply(
-    session: Session, plan: Plan, policy: PlanPolicy | None, concurrency: int | None = None
-) -> dict[str, Spans]:
-    """Returns the intervals that were really loaded, by model. With no policy, it loads none."""
-    tallies: dict[str, Tally] = defaultdict(Tally)
+    session: Session,
+    plan: Plan,
+    policy: PlanPolicy | None,
+    concurrency: int | None,
+    tallies: dict[str, Tally],
+) -> None:
+    """With no policy, it loads nothing. `tallies` tells what was loaded, also after an error."""
     with ExitStack() as locks, session.recorder.run(session.environment, None, None):
         live = _live_tables(plan) if policy else _shared_tables(plan)
         for snapshot in live:
@@ -136,7 +138,6 @@ def apply(
         restore_views(session, plan, all_of_them=not policy)
         invalidator = _invalidator(session, live) if policy else None
         _evaluate(session, plan, policy, concurrency, new_tables(plan), tallies, invalidator)
-    return {name: times.merge(tallies[name].intervals) for name in sorted(tallies)}
 
 
 def apply_preview(
@@ -146,7 +147,7 @@ def apply_preview(
     concurrency: int | None,
     tallies: dict[str, Tally],
 ) -> None:
-    """It writes to no deployed table. `tallies` tells what was done, also after an error."""
+    """As `apply`, and it loads no deployed table."""
     index, snapshots = plan.deployability_index, plan.snapshots.values()
     apart = {*new_tables(plan), *(s.name for s in snapshots if not index.is_representative(s))}
     with session.recorder.run(plan.context_diff.environment, None, None):
@@ -190,13 +191,6 @@ def _evaluate(
                 "If a task of yours creates it, put that task before this one."
             )
         raise RunError(text) from None
-
-
-def new_tables(plan: Plan) -> set[str]:
-    """Returns the models that get another table than the deployed one."""
-    diff = plan.context_diff
-    modified = diff.modified_snapshots.values()
-    return {*(s.name for s in diff.added), *(n.name for n, o in modified if n.version != o.version)}
 
 
 def _shared_tables(plan: Plan) -> list[Snapshot]:

@@ -25,11 +25,11 @@ from sqlmesh_dag_generator.engine.plans.apply import (
 )
 from sqlmesh_dag_generator.engine.plans.changes import changes_of, digest_of
 from sqlmesh_dag_generator.engine.plans.checkout import Checkout
+from sqlmesh_dag_generator.engine.plans.drafts import Drafts
 from sqlmesh_dag_generator.engine.plans.journal import history_of
 from sqlmesh_dag_generator.engine.plans.policy import PlanPolicy
 from sqlmesh_dag_generator.engine.records.claims import gated_elsewhere
 from sqlmesh_dag_generator.engine.records.history import History
-from sqlmesh_dag_generator.engine.records.standby import forget_stale_previews, previewed_tables
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import NotDeployed, ProjectError, RunError
 from sqlmesh_dag_generator.protocol.requests import Deploy
@@ -48,33 +48,38 @@ class Proposal:
     changes: Changes
     digest: str
     history: History
+    drafts: Drafts
 
 
-def propose(session: Session, request: Deploy, waits_for_sync: bool) -> Proposal | None:
+def propose(
+    session: Session, request: Deploy, waits_for_sync: bool, is_preview: bool
+) -> Proposal | None:
     """Returns None if there is nothing to deploy."""
     environment = session.environment
     if request.select:
         log.info("Planning %s for %s.", listed(map(unquoted, request.select)), environment)
     else:
         log.info("Planning the whole project for %s.", environment)
-    if session.state:
-        forget_stale_previews(session)
     builder = (_build_from_still_files if waits_for_sync else _build)(session, request)
     plan = builder.build()
     if not plan.has_changes and not (request.backfill_all and plan.requires_backfill):
         return None
-    live = None if request.force else live_planner(session)
-    gated, pending = _gated(session, request, plan), pending_parents(session, plan)
-    policy = PlanPolicy(plan, gated, request.fed, live, request.strict, pending)
     if not session.state:
         # Building the plan has just set the state store up.
         del session.state
+    drafts = Drafts(session, plan)
+    if is_preview or not request.plan_only:
+        drafts.forget_outdated(rereads_sources=is_preview)
+    live = None if request.force else live_planner(session)
+    gated, pending = _gated(session, request, plan), pending_parents(session, plan)
+    policy = PlanPolicy(plan, gated, request.fed, live, request.strict, pending)
     history = history_of(session)
     digest = digest_of(plan, history.last.get("number", 0))
-    return Proposal(builder, plan, policy, changes_of(plan, policy), digest, history)
+    return Proposal(builder, plan, policy, changes_of(plan, policy), digest, history, drafts)
 
 
-def require_decided(session: Session, request: Deploy, plan: Plan) -> None:
+def require_decided(request: Deploy, proposal: Proposal) -> None:
+    plan = proposal.plan
     if plan.uncategorized:
         raise ProjectError(
             "SQLMesh cannot tell whether these changes break the models downstream: "
@@ -82,15 +87,15 @@ def require_decided(session: Session, request: Deploy, plan: Plan) -> None:
             '`sqlmesh plan` in a terminal, or trigger the DAG with {"forward_only": true} '
             "to keep the existing data."
         )
-    previews = previewed_tables(session.table_records) if request.forward_only else {}
+    drafts = proposal.drafts.rows if request.forward_only else {}
     if rebuilt := [
         unquoted(new.node.name)
         for new, old in plan.context_diff.modified_snapshots.values()
-        if (new.name, new.version) in previews and new.is_directly_modified(old) and not new.is_seed
+        if new.name in drafts and new.is_directly_modified(old) and not new.is_seed
     ]:
         raise ProjectError(
             f"forward_only would not keep the data of {listed(rebuilt)}: this change was "
-            "previewed without it, and SQLMesh keeps that choice. Give each a new `stamp`."
+            "built without it, and SQLMesh keeps that choice. Give each a new `stamp`."
         )
 
 

@@ -13,6 +13,7 @@ from sqlmesh.core.snapshot.categorizer import categorize_change
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import counted, listed, unquoted
 from sqlmesh_dag_generator.engine.handlers.graph import extras_hash
+from sqlmesh_dag_generator.engine.plans.definitions import text_diff
 from sqlmesh_dag_generator.engine.plans.policy import PlanPolicy
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.graph.files import digest
@@ -67,6 +68,13 @@ def how_each_changes(plan: Plan) -> dict[str, str]:
             or new.fingerprint.to_version() != old.fingerprint.to_version()
         },
     }
+
+
+def new_tables(plan: Plan) -> set[str]:
+    """Returns the models that get another table than the deployed one."""
+    diff = plan.context_diff
+    modified = diff.modified_snapshots.values()
+    return {*(s.name for s in diff.added), *(n.name for n, o in modified if n.version != o.version)}
 
 
 def rewritten_by(plan: Plan) -> list[str]:
@@ -171,7 +179,8 @@ def log_plan(plan: Plan, changes: Changes, details: bool) -> None:
         log.info("  added     %s", unquoted(name))
     for name in changes.changed:
         line = f"  changed   {unquoted(name)} ({category_of(*diff.modified_snapshots[name])})"
-        if text := None if diff.indirectly_modified(name) else diff.text_diff(name):
+        new, old = diff.modified_snapshots[name]
+        if text := "" if diff.indirectly_modified(name) else text_diff(old, new):
             for part in (f"::group::{line}", text, "::endgroup::"):
                 log.info("%s", part)
         else:

@@ -21,6 +21,7 @@ from sqlmesh_dag_generator.engine.plans.changes import (
     planned_identifiers,
     rewritten_by,
 )
+from sqlmesh_dag_generator.engine.plans.drafts import release
 from sqlmesh_dag_generator.engine.records import Kind
 from sqlmesh_dag_generator.engine.records.announcements import load_rows
 from sqlmesh_dag_generator.engine.records.claims import ANY_CHANNEL, ClaimReader
@@ -124,7 +125,7 @@ class Journal:
         known = records.read(Kind.STANDBY, names={name for name, _ in tables}) if tables else []
         records.delete(row for row in known if (row.name, row.holder) in tables)
         records.add(
-            standby_row(each, reads_of(each, before.get), is_preview=False)
+            standby_row(each, reads_of(each, before.get))
             for each in displaced
             if each.is_model and not each.is_symbolic
         )
@@ -136,9 +137,7 @@ class Journal:
             # A plan ends where prod's data ends, and SQLMesh unpauses its snapshots as of then.
             # As of now, that tells later tasks that the deploy caused the gap in between.
             session.context.state_sync.unpause_snapshots(changed, at)
-            tables, records = {(s.name, s.version) for s in changed}, session.table_records
-            rows = records.read(Kind.STANDBY, names={each.name for each in changed})
-            records.delete(row for row in rows if (row.name, row.holder) in tables)
+            release(session.table_records, changed)
         rewritten = [each for each in changed if each.name in entry["rewritten"]]
         session.state.refresh_snapshot_intervals(rewritten)
         whole = {each.name: each.intervals for each in rewritten if each.intervals}

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
-from sqlmesh.core.dialect import format_model_expressions
 from sqlmesh.core.plan import Plan
 from sqlmesh.core.snapshot import Snapshot
 from sqlmesh.core.snapshot.definition import snapshots_to_dag
 
 from sqlmesh_dag_generator.common import times
-from sqlmesh_dag_generator.common.formatting import counted, listed
+from sqlmesh_dag_generator.common.formatting import counted, listed, unquoted
 from sqlmesh_dag_generator.engine.columns import Columns, affected_columns, edited_columns
 from sqlmesh_dag_generator.engine.intervals.batches import Tally
 from sqlmesh_dag_generator.engine.intervals.deployment import display_name
+from sqlmesh_dag_generator.engine.intervals.planner import is_blocking
 from sqlmesh_dag_generator.engine.observe.scope import observer_scope
 from sqlmesh_dag_generator.engine.plans.changes import how_each_changes
 from sqlmesh_dag_generator.engine.plans.compare import MOST_ROWS, Table, differences, window_of
+from sqlmesh_dag_generator.engine.plans.definitions import text_diff
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.results import AuditResult, AuditStatus, ModelPreview, Spans
 
@@ -37,6 +36,8 @@ class PreviewReport:
         self._session, self._plan, self._diff = session, plan, plan.context_diff
         self._backfill, self._tallies = backfill, tallies
         self._affected: dict[str, Columns] = {}
+        #: The models whose preview has only some of their history, or is built from such a one.
+        self._partial: set[str] = set()
 
     @observer_scope(None)
     def models(self) -> list[ModelPreview]:
@@ -72,7 +73,7 @@ class PreviewReport:
             display_name(either),
             change,
             is_direct,
-            diff=self._session.secrets.hide(_text_diff(old, new)) if is_direct else "",
+            diff=self._session.secrets.hide(text_diff(old, new)) if new and is_direct else "",
             affected_columns=self._affected_columns(new, old),
         )
         before, after = self._table(old, is_deployed=True), self._table(new, is_deployed=False)
@@ -81,13 +82,25 @@ class PreviewReport:
             reused = new.intervals if is_reused else []
             backfill = times.subtract(self._backfill.get(new.name, ()), reused)
             found = replace(found, reused=reused, backfill=backfill)
+        if new and (why := self._why_partial(new, before, after)):
+            self._partial.add(new.name)
+            found = replace(found, notes=[why])
         try:
-            found = replace(found, audits=self._audits(new, after) if new else {})
-            return _compared(found, before, after, is_replaced=bool(new and old))
+            if new:
+                found = replace(found, audits=_as_in_prod(new, self._audits(new, after)))
+            return _compared(found, before, after, is_whole=either.name not in self._partial)
         except Exception as error:
             self._session.stop.raise_if_requested()
             # Only its type, since the warehouse's message may quote a value.
             return replace(found, notes=[f"Its rows could not be read: {type(error).__name__}."])
+
+    def _why_partial(self, new: Snapshot, before: Table | None, after: Table | None) -> str | None:
+        lacking = times.subtract(before.intervals, after.intervals) if before and after else []
+        if lacking and new.is_incremental:
+            return f"The preview lacks {times.describe(lacking)}, which the deployed table has."
+        if parents := sorted(self._partial & new.node.depends_on):
+            return f"It reads {listed(map(unquoted, parents))}, whose preview lacks some history."
+        return None
 
     def _affected_columns(self, new: Snapshot | None, old: Snapshot | None) -> list[str] | None:
         if not (new and old and new.is_model and old.is_model):
@@ -136,17 +149,29 @@ class PreviewReport:
         return found
 
 
+def _as_in_prod(snapshot: Snapshot, audits: dict[str, AuditResult]) -> dict[str, AuditResult]:
+    """In the preview of a forward-only change, SQLMesh lets no audit block."""
+    blocking = {a.name for a, given in snapshot.node.audits_with_args if is_blocking(a, given)}
+    either = {a.name for a, given in snapshot.node.audits_with_args if not is_blocking(a, given)}
+    return {
+        name: replace(each, status=AuditStatus.FAILED)
+        if each.failing_rows and name in blocking - either and snapshot.is_model
+        else each
+        for name, each in audits.items()
+    }
+
+
 def _share_table(new: Snapshot, old: Snapshot | None) -> bool:
     return bool(old and old.version == new.version)
 
 
 def _compared(
-    found: ModelPreview, before: Table | None, after: Table | None, is_replaced: bool
+    found: ModelPreview, before: Table | None, after: Table | None, is_whole: bool
 ) -> ModelPreview:
     if before and after and before.name == after.name:
         return found
     is_built = bool(after and after.intervals)
-    if before and after and is_replaced:
+    if before and after:
         found = _with_columns(found, before, after, is_built)
     elif after:
         found = replace(found, added_columns=_types(after, is_built))
@@ -154,15 +179,10 @@ def _compared(
     if after and not is_built:
         return replace(found, notes=["The preview has not loaded it."])
     if not (before and after):
-        return replace(found, rows_after=after.count() if after else None)
+        return replace(found, rows_after=after.count() if after and is_whole else None)
 
     is_timed = all(table.snapshot.model.time_column for table in (before, after))
-    lacking = times.subtract(before.intervals, after.intervals)
-    if lacking and after.snapshot.is_incremental:
-        notes = [f"The preview lacks {times.describe(lacking)}, which the deployed table has."]
-        found = replace(found, notes=notes)
-    else:
-        found = replace(found, rows_after=after.count())
+    found = replace(found, rows_after=after.count() if is_whole else None)
     if is_timed:
         window = window_of(before, after)
         return replace(found, row_diff=window and differences(before, after, window))
@@ -189,36 +209,3 @@ def _with_columns(found: ModelPreview, before: Table, after: Table, is_built: bo
         removed_columns={name: kind for name, kind in old.items() if name not in new},
         retyped_columns={n: (old[n], kind) for n, kind in new.items() if old.get(n, kind) != kind},
     )
-
-
-def _text_diff(old: Snapshot | None, new: Snapshot | None) -> str:
-    """SQLMesh's own diff shows the rows of a seed, and the values of variables."""
-    if not new:
-        return ""
-    lines = difflib.unified_diff(_definition(old), _definition(new), lineterm="", n=2)
-    text = list(lines)[2:]
-    if old:
-        before, after = _values(old), _values(new)
-        if other := sorted(n for n in {*before, *after} if before.get(n) != after.get(n)):
-            text.append(f"Not shown, and changed: {listed(other)}.")
-    return "\n".join(text)
-
-
-def _definition(snapshot: Snapshot | None) -> list[str]:
-    if not snapshot:
-        return []
-    node: Any = snapshot.node
-    parts = [format_model_expressions(node.render_definition(include_python=False), node.dialect)]
-    parts += [code.payload for _, code in sorted(node.python_env.items()) if not code.is_value]
-    return "\n".join(parts).splitlines()
-
-
-def _values(snapshot: Snapshot) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, code in sorted(snapshot.node.python_env.items()):
-        if code.is_value:
-            key = "its variables" if name.startswith("__sqlmesh__") else name
-            found.setdefault(key, []).append(code.payload)
-    if snapshot.is_seed:
-        found["the rows of its file"] = getattr(snapshot.model, "column_hashes", None)
-    return found
