@@ -13,7 +13,7 @@ export SQLMESH__DISABLE_ANONYMIZED_ANALYTICS := true
 # uv compiles nothing, and without bytecode every import is several times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo ui test test-quick test-system matrix cluster-test lint format reference bench clean
+.PHONY: demo ui test test-quick test-system matrix cluster-test warehouse-test canary lint format reference bench clean
 
 demo: $(READY)  ## Run the example through Airflow, and print what each model did
 	@$(BIN)/python -m scripts.demo
@@ -61,6 +61,18 @@ cluster-test:  ## Faults in a Celery cluster, in both modes; it needs Postgres a
 	$(MAKE) VENV=.venv-cluster EXTRAS=dev,cluster .venv-cluster/.ready
 	.venv-cluster/bin/pytest -v -m cluster $(TESTS)
 
+warehouse-test: .venv-fakesnow/.ready  ## The contract suite on Spark and on the Snowflake emulator
+	$(MAKE) VENV=.venv-spark EXTRAS=dev,spark .venv-spark/.ready
+	.venv-spark/bin/pytest -v -m warehouse tests/warehouses $(TESTS)
+
+# The overrides also lift our own upper bound.
+canary: | $(UV)  ## The tests on the newest releases and pre-releases; TESTS narrows them
+	$(UV) venv --quiet --clear --python $(PYTHON) .venv-canary
+	$(UV) pip install --quiet --python .venv-canary --prerelease explicit \
+		--overrides constraints/canary.txt -e ".[bundles,warehouses,dev]"
+	$(UV) pip list --quiet --python .venv-canary | grep -E '^(apache-airflow|sqlmesh) '
+	.venv-canary/bin/pytest -n 2 --dist loadgroup -m "not ($(LEFT_OUT))" $(TESTS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -92,6 +104,12 @@ $(UV):
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-peer
 	$(UV) pip install --quiet --python .venv-peer --compile-bytecode -c constraints/airflow2.txt \
 		"sqlmesh-dag-generator==0.13.*" apache-airflow psycopg2-binary
+	touch $@
+
+# The emulator needs an older connector than the one that is its client.
+.venv-fakesnow/.ready: | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-fakesnow
+	$(UV) pip install --quiet --python .venv-fakesnow "fakesnow[server]" "snowflake-connector-python<5"
 	touch $@
 
 .venv-cosmos/.ready: constraints/newest.txt | $(UV)

@@ -42,6 +42,11 @@ ENDLESS = (
     + " CROSS JOIN ".join(f"raw.pace AS {alias}" for alias in "abcdef")
 )
 
+#: Spark cancels a job, and cannot interrupt a thread that is in a loop of generated code.
+ASLEEP = (
+    "SELECT @start_date::DATE AS ds, MAX(LENGTH(REFLECT('java.lang.Thread', 'sleep', "
+    "(n - 1) * 1000::BIGINT)) - 1)::INT AS v FROM raw.pace"
+)
 LOAD = """
 import sys
 from sqlmesh_dag_generator.protocol import messages, requests
@@ -225,7 +230,8 @@ def test_a_timeout_ends_the_query_and_its_day_is_loaded_once(warehouse, airflow,
         warehouse.table("raw.pace", {"n": "INT"}, (f"({n})" for n in range(1, rows + 1)))
 
     pace(1)
-    project = warehouse.project("slow", {"slow.days": (BY_DAY, ENDLESS)})
+    query = ASLEEP if warehouse.name == "spark" else ENDLESS
+    project = warehouse.project("slow", {"slow.days": (BY_DAY, query)})
     clock("2026-03-02 00:10")
     airflow.tick(project.dag(**warehouse.connection), "2026-03-02").succeeded()
     pace(100)
