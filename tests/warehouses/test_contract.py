@@ -44,8 +44,8 @@ ENDLESS = (
 
 #: Spark cancels a job, and cannot interrupt a thread that is in a loop of generated code.
 ASLEEP = (
-    "SELECT @start_date::DATE AS ds, MAX(LENGTH(REFLECT('java.lang.Thread', 'sleep', "
-    "(n - 1) * 1000::BIGINT)) - 1)::INT AS v FROM raw.pace"
+    "SELECT @start_date::DATE AS ds, 3::INT AS v FROM raw.pace "
+    "WHERE LENGTH(REFLECT('java.lang.Thread', 'sleep', (n - 1) * 1000::BIGINT)) = 4"
 )
 LOAD = """
 import sys
