@@ -13,7 +13,8 @@ export SQLMESH__DISABLE_ANONYMIZED_ANALYTICS := true
 # uv compiles nothing, and without bytecode every import is several times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo ui test test-quick test-system matrix cluster-test warehouse-test canary lint format reference bench clean
+.PHONY: demo ui test test-quick test-system matrix matrix-airflow matrix-engine \
+	cluster-test warehouse-test canary lint format reference bench clean
 
 demo: $(READY)  ## Run the example through Airflow, and print what each model did
 	@$(BIN)/python -m scripts.demo
@@ -37,6 +38,8 @@ NEWEST := PYENV_VERSION=3.14 $(MAKE) PYTHON=3.14 VENV=.venv-3.14
 AIRFLOW_2 := PYENV_VERSION=3.11 $(MAKE) PYTHON=$(PYTHON_3_11) STACK=airflow2
 FACING := $(addprefix tests/airflow/,test_dags.py test_partitions.py \
 		test_skipping.py::test_an_export_is_skipped_as_its_trigger_rule_says \
+		test_review.py::test_an_approved_change_is_deployed_from_its_preview_and_is_announced_once \
+		test_rollback.py::test_it_restores_once_and_the_dag_catches_up_and_holds_the_bad_version \
 		test_waiting.py::test_a_source_that_stays_stale_is_red_and_no_day_is_lost \
 		test_together.py::test_a_failed_models_retry_and_then_its_descendants_do_their_own_work)
 ON_FLOOR := $(addprefix tests/engine/test_,twin.py failures.py observation.py \
@@ -47,15 +50,22 @@ ON_FLOOR := $(addprefix tests/engine/test_,twin.py failures.py observation.py \
 	tests/test_examples.py::test_every_example_dag_imports_through_dagbag_and_runs
 CRASHES := tests/engine/test_sweep.py::test_a_batch_is_written_once_or_the_table_is_as_it_was \
 	tests/engine/test_oracle.py::test_with_default_settings_the_tables_equal_a_rebuild
-# dbt does not run on Python 3.14. The engine's slow tests meet the same SQLMesh on 3.11.
+# A test with a scheduler waits for a third of its time, so a third process has work to do.
 matrix:  ## All tests but the cluster's, and on older versions what faces Airflow and SQLMesh
 	$(NEWEST) lint test
+	$(AIRFLOW_2) .venv-airflow2/.ready
+	$(MAKE) --jobs 2 --output-sync matrix-airflow matrix-engine
+
+# dbt does not run on Python 3.14. The engine's slow tests meet the same SQLMesh on 3.11.
+matrix-airflow:
 	$(NEWEST) test-system TESTS="--ignore=tests/selection/test_dbt.py --ignore=tests/engine"
 	$(AIRFLOW_2) LEFT_OUT=system test TESTS="$(FACING)"
 	$(AIRFLOW_2) test-system TESTS=tests/selection/test_dbt.py
-	$(AIRFLOW_2) test-system TESTS=tests/engine
 	PYENV_VERSION=3.9 $(MAKE) PYTHON=3.9 STACK=floor LEFT_OUT=system test \
 		TESTS="$(FACING) $(ON_FLOOR) $(CRASHES)"
+
+matrix-engine:
+	$(AIRFLOW_2) test-system TESTS="-n 0 tests/engine"
 
 cluster-test:  ## Faults in a Celery cluster, in both modes; it needs Postgres and Redis installed
 	$(MAKE) VENV=.venv-cluster EXTRAS=dev,cluster .venv-cluster/.ready
@@ -63,6 +73,7 @@ cluster-test:  ## Faults in a Celery cluster, in both modes; it needs Postgres a
 
 warehouse-test: .venv-fakesnow/.ready  ## The contract suite on Spark and on the Snowflake emulator
 	$(MAKE) VENV=.venv-spark EXTRAS=dev,spark .venv-spark/.ready
+	$(UV) pip install --quiet --python .venv-spark "snowflake-connector-python<5"
 	.venv-spark/bin/pytest -v -m warehouse tests/warehouses $(TESTS)
 
 # The overrides also lift our own upper bound.
@@ -106,7 +117,7 @@ $(UV):
 		"sqlmesh-dag-generator==0.13.*" apache-airflow psycopg2-binary
 	touch $@
 
-# The emulator needs an older connector than the one that is its client.
+# The emulator works with version 4 of Snowflake's connector, and not with 5.
 .venv-fakesnow/.ready: | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-fakesnow
 	$(UV) pip install --quiet --python .venv-fakesnow "fakesnow[server]" "snowflake-connector-python<5"

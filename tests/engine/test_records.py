@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.projects import FIXTURES, Project, reads, ticks
+from tests.support.reviews import command
 
 TABLE = "sqlmesh._airflow_records"
 MODELS = {"m.a": ticks(), "m.b": reads("m.a")}
@@ -30,6 +31,15 @@ def test_a_table_of_format_1_keeps_its_claims_and_its_loads(airflow, clock, proj
     assert "Waiting for the DAG core" in marts.log("m_b")
     [event] = core.succeeded().asset_events().values()
     assert event["intervals"] == [["2026-03-01T00:00:00+00:00", "2026-03-04T00:00:00+00:00"]]
+
+
+def test_a_table_of_format_1_keeps_its_history_of_deploys(project):
+    project.sql((FIXTURES / "records_1.sql").read_text())
+
+    rollback, deploy = command(project, "--history", "--format", "json")
+
+    assert (rollback["action"], rollback["at"]) == ("rollback", "2026-03-03T00:10:12.899000+00:00")
+    assert (deploy["approved_by"], deploy["models"]["m.orders"]) == ("ann", "breaking")
 
 
 def test_a_table_of_format_1_keeps_its_marks_and_its_open_writes(airflow, clock, project):

@@ -302,10 +302,11 @@ class Run:
 
     def id(self, ending):
         """The one task whose id is, or ends with, these words."""
+        endings = f"_{ending}", f"_{ending.upper()}"
         [task_id] = (
             [ending]
             if ending in self.states
-            else [t for t in self.states if t.endswith(f"_{ending}") and "trigger" not in t]
+            else [t for t in self.states if t.endswith(endings) and "trigger" not in t]
         )
         return task_id
 

@@ -6,7 +6,6 @@ from datetime import timedelta
 import pytest
 
 from tests.engine.test_concurrency import DEPLOYED, SLOW, sleepers
-from tests.support.servers import wait_until
 
 CANCELLING = "sqlmesh_dag_generator.engine.internals.cancelling"
 
@@ -30,7 +29,7 @@ def test_with_no_transaction_the_next_try_keeps_away(
     airflow, project, no_transactions, monkeypatch
 ):
     monkeypatch.setattr(f"{CANCELLING}._through_the_cursor", lambda cursor: None)
-    threads = threading.active_count()
+    threads = {*threading.enumerate()}
 
     run = tick(airflow, project)
 
@@ -38,7 +37,9 @@ def test_with_no_transaction_the_next_try_keeps_away(
     project.sql(
         "SELECT PG_TERMINATE_BACKEND(pid) FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
     )
-    wait_until(lambda: threading.active_count() <= threads)
+    for thread in {*threading.enumerate()} - threads:
+        if not thread.name.startswith("InProcessExecution"):
+            thread.join(60)
     project.sql("UPDATE raw.pace SET seconds = 0")
     error = tick(airflow, project).error("slow")
     assert "A query of an earlier try may still be writing" in error

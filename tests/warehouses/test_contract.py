@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import closing
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import sqlglot
@@ -142,6 +143,12 @@ def test_a_week_of_trouble_leaves_the_right_rows(warehouse, airflow, clock, monk
     from sqlmesh_dag_generator.engine.writes.ledger import Ledger
 
     project, events = warehouse.project("week", MODELS), tmp_path / "events.jsonl"
+    if warehouse.name == "snowflake":
+        import snowflake.connector as driver
+
+        # The emulator has no table of grants, and the CLI cannot be told to use plain HTTP.
+        monkeypatch.setattr("sqlmesh.core.engine_adapter.SnowflakeEngineAdapter.SUPPORTS_GRANTS", 0)
+        monkeypatch.setattr(driver, "connect", partial(driver.connect, **warehouses.EMULATOR))
 
     def tick(day, **settings):
         clock(f"2026-03-{day:02} 00:10")

@@ -40,7 +40,8 @@ def test_a_connection_that_is_saved_as_the_form_shows_works(browser, cluster, po
         for field, key in {**fields, "password": "password"}.items():
             form.locator(f"[name={field}]").fill(str(real[key]))
         form.get_by_role("button", name="Extra Fields", exact=True).click()
-        form.get_by_label("Warehouse type").fill("Postgres")
+        form.get_by_text("Warehouse type").wait_for()
+        form.locator("[name=element_type]").fill("Postgres")
         form.get_by_role("button", name="Save").click()
         wait_until(lambda: cluster.sql("SELECT 1 FROM connection WHERE conn_id = 'typed'"))
         (cluster.folder / "dags/by_form.py").write_text(DAG_FILE % str(project.path))
