@@ -79,7 +79,7 @@ warehouse-test: .venv-fakesnow/.ready  ## The contract suite on Spark and on the
 # The overrides also lift our own upper bound.
 canary: | $(UV)  ## The tests on the newest releases and pre-releases; TESTS narrows them
 	$(UV) venv --quiet --clear --python $(PYTHON) .venv-canary
-	$(UV) pip install --quiet --python .venv-canary --prerelease explicit \
+	$(UV) pip install --quiet --python .venv-canary --prerelease allow \
 		--overrides constraints/canary.txt -e ".[bundles,warehouses,dev]"
 	$(UV) pip list --quiet --python .venv-canary | grep -E '^(apache-airflow|sqlmesh) '
 	.venv-canary/bin/pytest -n 2 --dist loadgroup -m "not ($(LEFT_OUT))" $(TESTS)

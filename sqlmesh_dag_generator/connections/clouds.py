@@ -46,7 +46,8 @@ def _snowflake(found: Translation) -> None:
         found["token"] = found.pop("password")
     elif authenticator == "oauth" and ("token" not in found or extra.keys() & oauth):
         # Login and password are the OAuth client's.
-        found.pop("user", None), found.pop("password", None)
+        for name in [n for n in found if n.startswith(("user", "password", "private_key"))]:
+            del found[name]
         found["token"], found.fetch = FETCHED_LATER, fetch
     elif unused := sorted(extra.keys() & oauth):
         found.warnings.append(f"{', '.join(unused)} would need the authenticator oauth")

@@ -60,7 +60,9 @@ def test_a_change_during_the_wait_fails_the_deploy_also_after_a_clear(team, what
 
     assert "have changed since its preview" in run.error("deploy")
     run.clear()
-    assert (run.state, team.prices()) == ("failed", [1] if what == "files" else [100])
+    # Airflow 3.4 shows the new plan, and waits for a new answer.
+    state = "running" if airflow_compat.version() >= (3, 4) else "failed"
+    assert (run.state, team.prices()) == (state, [1] if what == "files" else [100])
 
 
 @pytest.mark.slow

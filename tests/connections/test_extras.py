@@ -294,10 +294,10 @@ def test_open_connections_send_the_latest_credentials():
 
 
 def test_snowflake_with_a_refresh_token_never_sends_the_clients_secret_as_a_password():
-    found = look_up(connection("snowflake", account="a", refresh_token="r"))
+    found = look_up(connection("snowflake", account="a", refresh_token="r", private_key_file="k"))
 
     assert (found["authenticator"], bool(found.fetch)) == ("oauth", True)
-    assert not found.keys() & {"user", "password"}
+    assert not found.keys() & {"user", "password", "private_key_path", "private_key_passphrase"}
 
 
 def test_trino_takes_a_ticket_cache_and_numbers_in_its_session_properties():

@@ -228,3 +228,22 @@ def test_a_query_shows_whether_it_reads_earlier_time(query, expected):
     text = f"MODEL (name m.a, dialect duckdb, {BY_TIME}); {query}"
     snapshot = Snapshot.from_node(load_sql_based_model(parse(text, "duckdb")), nodes={})
     assert reads_earlier_time(snapshot) is expected
+
+
+@pytest.mark.slow
+def test_a_rejected_row_that_was_written_is_not_kept_as_history(
+    no_transactions, duck, airflow, clock
+):
+    audited = "cron '@hourly', audits not_null(columns := v)"
+    project = duck({"m.hourly": carries("raw.feed", audited)})
+    shop = Shop(airflow, project, clock, ingest=False)
+    shop.copy(1)
+    run = shop.run(1).succeeded()
+    project.sql("DELETE FROM raw.feed WHERE EXTRACT(HOUR FROM ts) < 4")
+    project.sql("UPDATE raw.feed SET v = NULL WHERE EXTRACT(HOUR FROM ts) = 9")
+    assert run.clear().state == "failed"
+    project.sql("DELETE FROM raw.feed WHERE v IS NULL")
+
+    run.clear().succeeded()
+
+    assert project.sql("SELECT COUNT(*), COUNT(v) FROM m.hourly") == [(23, 23)]

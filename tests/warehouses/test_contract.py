@@ -59,7 +59,7 @@ base.ask(base.local_runner([]), messages.Open(messages.Project((sys.argv[1],))),
 
 class Warehouse:
     def __init__(self, name, settings, folder, postgres):
-        self.name, self.settings, self._folder, self._postgres = name, settings, folder, postgres
+        self.name, self.settings, self.folder, self._postgres = name, settings, folder, postgres
         self.connection = {}
         if name == "snowflake":
             self.connection = {"connection": lambda: Resolved(settings, driver=warehouses.EMULATOR)}
@@ -69,7 +69,7 @@ class Warehouse:
         defaults = {"dialect": "duckdb", "start": "2026-03-01"}
         if self.name == "snowflake":
             defaults["dialect"] += ",normalization_strategy=uppercase"
-        return Project(self._folder / name, models, self.settings, state, model_defaults=defaults)
+        return Project(self.folder / name, models, self.settings, state, model_defaults=defaults)
 
     def sql(self, *statements):
         """They are written for DuckDB. Returns the rows of the last."""
@@ -280,3 +280,37 @@ def test_the_statement_of_a_task_that_was_killed_is_ended_before_the_retry(
 
     assert "An earlier try is still writing killed.days. Cancelling" in run.log("days")
     wait_until(lambda: not warehouse.busy(), 5)
+
+
+@pytest.mark.parametrize("warehouse", ENGINES[3:4], indirect=True)
+def test_clickhouse_records_no_write_that_failed_and_repeats_none(
+    warehouse, airflow, clock, monkeypatch
+):
+    from clickhouse_connect.driver._backend.http_sync import HttpSyncBackend
+
+    # As the driver's older releases do, it sends any statement again.
+    def replaying(*arguments, real=HttpSyncBackend.request, **keywords):
+        return real(*arguments, **{**keywords, "retryable": True})
+
+    monkeypatch.setattr(HttpSyncBackend, "request", replaying)
+    models = {
+        "once.whole": ("kind FULL", "SELECT ds::DATE AS ds, v::INT AS v FROM raw.feed"),
+        "once.log": ("kind INCREMENTAL_UNMANAGED", DAYS % "once.whole"),
+    }
+    project = warehouse.project("once", models)
+    faults = {
+        3: "refuse EXCHANGE TABLES",
+        4: "hang_up EXCHANGE TABLES",
+        5: r'hang_up INSERT INTO "sqlmesh__once"."once__log',
+    }
+    for day in range(2, 6):
+        warehouse.feed(*range(1, day))
+        clock(f"2026-03-0{day} 00:10")
+        if day in faults:
+            (warehouse.folder / "fault").write_text(faults[day])
+        run = airflow.tick(project.dag(), f"2026-03-0{day}")
+        assert not (warehouse.folder / "fault").exists()
+        if run.state == "failed":
+            run.clear(*(task for task, state in run.states.items() if state != "success"))
+        run.succeeded()
+        assert warehouse.values("once.whole") == warehouse.values("once.log") == [*range(1, day)]

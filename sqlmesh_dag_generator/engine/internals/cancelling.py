@@ -9,17 +9,16 @@ from functools import partial, wraps
 from typing import Any
 
 from sqlmesh.core.engine_adapter.base import EngineAdapter
-from sqlmesh.core.engine_adapter.clickhouse import ClickhouseEngineAdapter
 from sqlmesh.engines.spark.db_api.spark_session import SparkSessionCursor
 from sqlmesh.utils.connection_pool import ThreadLocalConnectionPool
 
 from sqlmesh_dag_generator.engine.internals import relies_on
+from sqlmesh_dag_generator.engine.internals.clickhouse import sql_in_progress
 from sqlmesh_dag_generator.engine.internals.connections import pool_of
 from sqlmesh_dag_generator.engine.running import kill, running_statements
 from sqlmesh_dag_generator.protocol.messages import new_id
 
 relies_on(ThreadLocalConnectionPool, "get get_cursor commit _thread_attributes")
-relies_on(EngineAdapter, "_execute")
 relies_on(SparkSessionCursor, "_spark")
 
 Cancel = Callable[[], None]
@@ -60,20 +59,14 @@ def watch_pool(
 
 
 def _install() -> None:
-    execute, send = EngineAdapter.execute, ClickhouseEngineAdapter._execute
+    execute = EngineAdapter.execute
 
     @wraps(execute)
     def watched(adapter: EngineAdapter, *args: Any, **kwargs: Any) -> None:
         with getattr(pool_of(adapter), "around_statement", nullcontext)():
             execute(adapter, *args, **kwargs)
 
-    @wraps(send)
-    def noting(adapter: Any, sql: str, *args: Any, **kwargs: Any) -> None:
-        adapter.cursor.sql_in_progress = sql
-        send(adapter, sql, *args, **kwargs)
-
     EngineAdapter.execute = watched  # type: ignore[method-assign,assignment]
-    ClickhouseEngineAdapter._execute = noting  # type: ignore[method-assign,assignment]
 
 
 _install()
@@ -124,7 +117,7 @@ def _from_outside(another: Another, order: str) -> None:
 
 def _clickhouse(cursor: Any, another: Another) -> None:
     # The text has the id of this task's run. The driver turns %% into %.
-    if sql := getattr(cursor, "sql_in_progress", "").replace("%%", "%"):
+    if sql := sql_in_progress(cursor).replace("%%", "%"):
         with closing(another()) as other:
             for query_id, text in running_statements(other).items():
                 if text.replace("%%", "%").startswith(sql):

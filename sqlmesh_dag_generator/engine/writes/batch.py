@@ -166,8 +166,9 @@ class Batch:
             self.write = StagedWrite(target, self._intend, self._shape, self._stop)
         else:
             self.write = Write(target)
-        if self._reloading.guarded:
-            self.write.guard = EmptinessGuard(target, self._reloading.guarded)
+        rejected = self._ledger.rejected_in_table()
+        if guarded := [s for s in self._reloading.guarded if times.subtract([s], rejected)]:
+            self.write.guard = EmptinessGuard(target, guarded)
         # What is left running in a transaction is never committed.
         is_final = self.method is not Method.TRANSACTION and self._shape is not Shape.NONE
         self._running.enter_context(if_abandoned(self._ledger.note_abandoned if is_final else None))
@@ -210,9 +211,11 @@ class Batch:
             return None
 
     def _keep(self, rows: RejectedRows) -> str | None:
-        table = self._ledger.rejected_table()
+        table, guard = self._ledger.rejected_table(), self.write.guard
+        written = self._spans if self.method is Method.DIRECT else []
+        landed = times.subtract(written, guard.kept if guard else [])
         try:
-            self._ledger.note_rejected(table, self._spans)
+            self._ledger.note_rejected(table, self._spans, landed)
             rows.store(table)
         except Exception as error:
             _say_not_kept(error)

@@ -149,10 +149,20 @@ class Ledger:
     def rejected_table(self) -> exp.Table:
         return self.target.beside("rejected", self._environment)
 
-    def note_rejected(self, table: exp.Table, spans: list[Span]) -> None:
+    def rejected_in_table(self) -> list[Span]:
+        """The time whose rows an audit rejected once they were written."""
+        return times.merge(
+            span
+            for row in self._rejected
+            if row.holder == self._key and "landed" in row.payload
+            for span in times.intersect(spans_of(row), spans_of(row, "landed"))
+        )
+
+    def note_rejected(self, table: exp.Table, spans: list[Span], landed: list[Span]) -> None:
         """Called before that table is made, so that none is ever forgotten."""
         name = table.sql(identify=True)
-        row = self._row(Kind.REJECTED, spans=spans, environment=self._environment, table=name)
+        facts = {"spans": spans, "landed": landed, "environment": self._environment}
+        row = self._row(Kind.REJECTED, table=name, **facts)
         with self._lock:
             replaced = [old for old in self._rejected if old.payload["table"] == name]
             self._records.add([row])
