@@ -34,7 +34,8 @@ def test_a_table_of_format_1_keeps_its_claims_and_its_loads(airflow, clock, proj
 
 
 def test_a_table_of_format_1_keeps_its_history_of_deploys(project):
-    project.sql((FIXTURES / "records_1.sql").read_text())
+    for name in ("records_1.sql", "records_1_deploys.sql"):
+        project.sql((FIXTURES / name).read_text())
 
     rollback, deploy = command(project, "--history", "--format", "json")
 
