@@ -55,6 +55,23 @@ def test_it_needs_no_files_and_undoes_a_deploy_by_sqlmesh_itself(team):
 
 
 @pytest.mark.slow
+def test_a_deploy_and_its_rollback_tell_openlineage_which_tables_they_changed(team):
+    team.project.model("m.orders", *priced(2))
+    told = []
+
+    def tell(context):
+        outputs = context["task"].get_openlineage_facets_on_complete(None).outputs
+        told.append(sorted(dataset.name for dataset in outputs))
+
+    for method in ("create_plan_apply_task", "create_rollback_task"):
+        dag = team.dag(method, method)
+        dag.tasks[0].on_success_callback = [tell]
+        team.airflow.trigger(dag).succeeded()
+
+    assert told == [["wh.m.orders", "wh.m.total"]] * 2
+
+
+@pytest.mark.slow
 def test_a_forward_only_change_keeps_its_rows_and_the_rollback_says_so(team, clock):
     team.project.model("m.orders", *priced(2, ", 1::INT AS extra"))
     team.deploy({"forward_only": True}).succeeded()
