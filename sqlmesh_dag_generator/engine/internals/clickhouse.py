@@ -14,6 +14,7 @@ from typing import Any
 from sqlmesh.core.engine_adapter.clickhouse import ClickhouseEngineAdapter
 
 from sqlmesh_dag_generator.engine.internals import relies_on
+from sqlmesh_dag_generator.engine.internals.connections import execute_of
 from sqlmesh_dag_generator.errors import RunError
 
 relies_on(ClickhouseEngineAdapter, "_execute")
@@ -65,7 +66,7 @@ def _once(send: Callable[..., None]) -> Callable[..., None]:
     return execute
 
 
-ClickhouseEngineAdapter._execute = _once(ClickhouseEngineAdapter._execute)  # type: ignore[method-assign]
+ClickhouseEngineAdapter._execute = _once(execute_of(ClickhouseEngineAdapter))  # type: ignore[method-assign]
 
 
 def sql_in_progress(cursor: Any) -> str:

@@ -22,7 +22,7 @@ from sqlmesh_dag_generator.errors import ProjectConfigError
 
 relies_on(ConnectionConfig, "_connection_factory_with_kwargs _engine_adapter")
 relies_on(BaseDuckDBConnectionConfig, "_data_file_to_adapter")
-relies_on(EngineAdapter, "_connection_pool _pre_ping _data_object_cache")
+relies_on(EngineAdapter, "_connection_pool _execute _pre_ping _data_object_cache")
 relies_on(ThreadLocalConnectionPool, "_thread_cursors _thread_cursors_lock _thread_attributes")
 relies_on(ThreadLocalConnectionPool, "_thread_connections _thread_connections_lock")
 relies_on(ThreadLocalConnectionPool, "_discard_transaction close_all")
@@ -40,6 +40,15 @@ _CATALOG = {
 
 def adapter_class(config: ConnectionConfig) -> type[EngineAdapter]:
     return config._engine_adapter
+
+
+def execute_of(owner: Any) -> Callable[..., Any]:
+    """Returns the class's `_execute`. An inherited one is looked up late, as it may be patched."""
+
+    def inherited(adapter: Any, *args: Any, **kwargs: Any) -> Any:
+        return super(owner, adapter)._execute(*args, **kwargs)
+
+    return vars(owner).get("_execute", inherited)
 
 
 def pool_of(adapter: EngineAdapter) -> Any:

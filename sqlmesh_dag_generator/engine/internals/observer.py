@@ -20,12 +20,11 @@ from sqlmesh.core.engine_adapter.base import EngineAdapter
 from sqlmesh.core.plan.evaluator import BuiltInPlanEvaluator
 from sqlmesh.core.snapshot import DeployabilityIndex, evaluator
 
-from sqlmesh_dag_generator.engine.internals import missing_from, relies_on
+from sqlmesh_dag_generator.engine.internals import missing_from
+from sqlmesh_dag_generator.engine.internals.connections import execute_of
 from sqlmesh_dag_generator.engine.observe import bridge
 
 log = logging.getLogger(__name__)
-
-relies_on(EngineAdapter, "_execute")
 
 
 #: A wrapper gets a function that calls the original, and the call's arguments by name.
@@ -264,10 +263,10 @@ def install_query_facts(report: Callable[..., None]) -> None:
     """Adds what no observer of SQLMesh's has: each query's id, and DuckDB's row counts."""
     _warn_of([name for owner, names in _OPTIONAL for name in missing_from(owner, names)])
     duckdb: Any = DIALECT_TO_ENGINE_ADAPTER["duckdb"]
-    duckdb._execute = _counting(duckdb._execute)
+    duckdb._execute = _counting(execute_of(duckdb))
     for dialect in _LATEST:
         adapter: Any = DIALECT_TO_ENGINE_ADAPTER[dialect]
-        adapter._execute = _reporting(adapter._execute, _LATEST[dialect], report)
+        adapter._execute = _reporting(execute_of(adapter), _LATEST[dialect], report)
 
 
 def _reporting(execute: Any, ask: Callable[[Any], Any], report: Callable[..., None]) -> Any:
