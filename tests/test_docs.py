@@ -67,7 +67,9 @@ def test_the_yaml_examples_fit_the_schema_and_make_dags(airflow, here):
         assert all(dag.tasks for dag in dags), block
 
 
-def test_the_commands_succeed_and_print_what_is_shown(here, capsys):
+def test_the_commands_succeed_and_print_what_is_shown(here, capsys, time_machine):
+    # No interval may come due between the deploy and `--status`.
+    time_machine.move_to((here / "dwh/models").stat().st_ctime, tick=False)
     shown = [part for block in blocks("console") for part in block.split("$ ")[1:]]
     assert shown
     for part in shown:

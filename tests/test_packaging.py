@@ -32,8 +32,8 @@ def undeclared(files, distributions):
         *sys.stdlib_module_names,
         SOURCE.name,
     }
-    # The status page runs inside Airflow's API server, and must have the very FastAPI of that.
-    tops -= {"fastapi"}
+    # The status page and the connection's form run inside Airflow's server, with its libraries.
+    tops -= {"fastapi", "flask_appbuilder", "wtforms"}
     homes = {**metadata.packages_distributions(), "airflow": ["apache-airflow"]}
     return {top for top in tops if distributions.isdisjoint(map(name, homes[top]))}
 

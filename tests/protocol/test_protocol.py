@@ -59,6 +59,6 @@ def test_a_message_is_a_value_that_cannot_change_and_shows_no_credential():
 
     assert {window, Window(2, bound=Bound(3)), Window(2)} == {Window(2), window}
     assert window != Window(2)
-    assert repr(Connection({"password": "hidden"}, "dwh")) == "Connection(name='dwh')"
+    assert repr(Connection({"password": "x"}, "dwh")) == "Connection(name='dwh', expires=False)"
     with pytest.raises(AttributeError, match="cannot assign to field 'end'"):
         window.end = 3

@@ -26,23 +26,23 @@ class _OneRequest:
     """Stands in for the driver's pool of HTTP connections."""
 
     def __init__(self, pool: Any) -> None:
-        self._pool, self._has_sent = pool, False
+        self.pool, self.has_sent = pool, False
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._pool, name)
+        return getattr(self.pool, name)
 
     # The driver keeps a pool's age in a dictionary.
     def __hash__(self) -> int:
-        return hash(self._pool)
+        return hash(self.pool)
 
     def __eq__(self, other: object) -> bool:
-        return self._pool is other
+        return self.pool is other
 
     def request(self, *args: Any, **kwargs: Any) -> Any:
-        if self._has_sent:
+        if self.has_sent:
             raise RunError("ClickHouse did not confirm a write, so it may or may not have run.")
-        self._has_sent = True
-        return self._pool.request(*args, **kwargs)
+        self.has_sent = True
+        return self.pool.request(*args, **kwargs)
 
 
 def _once(send: Callable[..., None]) -> Callable[..., None]:

@@ -20,11 +20,13 @@ from sqlmesh.core.engine_adapter.base import EngineAdapter
 from sqlmesh.core.plan.evaluator import BuiltInPlanEvaluator
 from sqlmesh.core.snapshot import DeployabilityIndex, evaluator
 
-from sqlmesh_dag_generator.engine.internals import missing_from
+from sqlmesh_dag_generator.engine.internals import missing_from, relies_on
 from sqlmesh_dag_generator.engine.internals.connections import execute_of
 from sqlmesh_dag_generator.engine.observe import bridge
 
 log = logging.getLogger(__name__)
+
+relies_on(EngineAdapter, "_execute")
 
 
 #: A wrapper gets a function that calls the original, and the call's arguments by name.
