@@ -34,6 +34,8 @@ def undeclared(files, distributions):
     }
     # The status page and the connection's form run inside Airflow's server, with its libraries.
     tops -= {"fastapi", "flask_appbuilder", "wtforms"}
+    # SQLMesh's extra for a warehouse brings its driver.
+    tops -= {"trino"}
     homes = {**metadata.packages_distributions(), "airflow": ["apache-airflow"]}
     return {top for top in tops if distributions.isdisjoint(map(name, homes[top]))}
 
