@@ -70,15 +70,22 @@ def helper_card(command: str) -> str:
     return f"{_PURPOSES[command]}\n"
 
 
-def model_card(model: Model, lineage: Lineage, loaded_in: str | None = None) -> str:
-    """`loaded_in` says where, if not in this DAG."""
+RUNS_NOTHING = "This task runs nothing and takes no worker. It shows the lineage."
+WAITS_FOR_SOURCE = "This task loads nothing. It waits until the source is fresh enough."
+WAITS_FOR_MODEL = "This task loads nothing. It waits until another DAG has loaded the model."
+
+
+def model_card(
+    model: Model, lineage: Lineage, loaded_in: str | None = None, purpose: str = ""
+) -> str:
+    """`loaded_in` says where, if not in this DAG. `purpose` is for a task that does not load it."""
 
     def names(keys: Iterable[str]) -> str:
         return listed(sorted(lineage.nodes[key].display_name for key in keys), _MAX_NAMES)
 
     zone = f" ({model.cron_tz})" if model.cron_tz else ""
     facts = {
-        "Table": None if model.kind == "AUDIT" else ".".join(model.parts),
+        "Table": None if model.kind in ("AUDIT", "EMBEDDED") else ".".join(model.parts),
         "Kind": model.kind,
         "Loaded in": loaded_in,
         "Cron": f"{model.cron}{zone}" if model.has_intervals else None,
@@ -98,6 +105,7 @@ def model_card(model: Model, lineage: Lineage, loaded_in: str | None = None) -> 
     ]
     parts = [
         f"### {text(model.display_name)}",
+        purpose,
         text(model.description or ""),
         _facts(facts),
         "\n".join(["**Audits**\n", *audits]) if audits else "",

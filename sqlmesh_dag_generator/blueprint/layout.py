@@ -244,7 +244,7 @@ class Blueprint:
             upstream += self._stand_in(name)
         if not self._settings.include_source_tables:
             return upstream
-        where = "source" if model.is_source else self.loaded_in(model) or "not selected"
+        where = "source" if model.is_source else self.loaded_in(model) or "not in this DAG"
         task_id, label = self.inventory.ids.outside(parent), f"{model.display_name} ({where})"
         return [
             self._add(Role.PLACEHOLDER, task_id, upstream or [self._gate], parent, label, model)

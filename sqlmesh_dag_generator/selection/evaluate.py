@@ -225,7 +225,15 @@ class Selector:
         has_words = term.method in METHODS and not METHODS[term.method].choices
         if has_words and term not in self._hints and len(self._hints) < _MAX_HINTS:
             prefix = f"{term.method}:" if f"{term.method}:" in term.text.lower() else ""
-            self._hints[term] = did_you_mean(term.value, self._index(term.method), prefix)
+            others = () if prefix else ("tag", "owner")
+            self._hints[term] = next(
+                (
+                    f" Did you mean {method}:{term.value}?"
+                    for method in others
+                    if term.value.lower() in self._index(method)
+                ),
+                did_you_mean(term.value, self._index(term.method), prefix),
+            )
         return f'"{term.text}" matches no model.{self._hints.get(term, "")}'
 
 

@@ -13,6 +13,7 @@ from sqlmesh_dag_generator.airflow.run.asset_events import read_intervals, read_
 from sqlmesh_dag_generator.common import times
 from tests.support.ingests import Shop
 from tests.support.projects import carries
+from tests.support.reviews import ON_REQUEST
 
 MODELS = {"m.a": carries("raw.feed"), "m.full": carries("m.a", kind="kind FULL")}
 URI = "sqlmesh://models/m.a"
@@ -37,6 +38,23 @@ def test_each_loaded_interval_is_an_event_also_after_a_reload(
     }
     assert "none for 2026-03-01 00:00 → 2026-03-02 00:00" in first.log("m_a")
     assert shop.run(1).succeeded().partitions()[f"{URI}/partitions"] == ["2026-03-01T00:00:00"]
+
+
+def test_events_name_the_runs_partition(airflow, duck):
+    from airflow.utils.session import create_session
+
+    events, key = [], "2026-03-02" if compat.supports_partitions() else None
+    observer = {"sinks": {"type": "python", "callable": events.append}}
+    with compat.DAG("check", **ON_REQUEST) as dag:
+        duck(MODELS).generator(observer=observer).create_lint_task(dag)
+    run = airflow.trigger(dag)
+    with create_session() as session:
+        run._row(session).partition_key = key
+
+    run.clear()
+
+    assert events[0]["external_context"]["integration"]["partition_key"] is None
+    assert events[-1]["external_context"]["integration"]["partition_key"] == key
 
 
 @pytest.mark.parametrize(

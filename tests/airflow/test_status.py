@@ -118,6 +118,8 @@ def test_another_groups_model_shows_its_kind_and_its_dag(airflow, project, clock
     node = dags["follows"].get_task("source__wh_m_b")
     assert node.operator_name == "BY_TIME_RANGE"
     assert "**Loaded in:** senses" in node.doc_md
+    assert "This task runs nothing" in node.doc_md
+    assert "It waits until another DAG" in dags["senses"].get_task(run.id("wait_for__m_a")).doc_md
     assert not compat.supports_display_names() or node.task_display_name == "m.b (senses)"
 
 
@@ -167,6 +169,19 @@ def test_a_form_says_what_is_required_and_what_empty_means(airflow, project):
     ]
     assert "The models still load" in form(project.dag())["plan_only"][1]
     assert airflow.trigger(preset).succeeded().outcome("restate") == "success"
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_field_that_two_tasks_share_says_each_thing_once(project, first):
+    generator = project.generator()
+    makers = [generator.create_restate_task, generator.create_audit_task]
+    with new_dag() as dag:
+        makers[first](dag), makers[1 - first](dag)
+
+    models, end = (dag.params.get_param(key) for key in ("models", "end"))
+
+    assert (models.schema["title"], "Empty" in models.description) == ("models (required)", False)
+    assert (models.description.count("one per line"), end.description.count("Empty")) == (1, 1)
 
 
 @pytest.mark.parametrize("value", [True, "true", "false", None])

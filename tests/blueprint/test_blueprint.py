@@ -140,6 +140,12 @@ def test_a_card_keeps_users_words_as_text():
     assert card.count(r"a\|b &lt;script&gt; \*{{ x }}\* \# c") == 3
 
 
+def test_an_embedded_models_card_names_no_table():
+    models = graph(model("a", kind="EMBEDDED"), model("b"))
+    shown = ["**Table:**" in model_card(each, Lineage(models)) for each in models.values()]
+    assert shown == [False, True]
+
+
 def split(*groups, models=CHAIN):
     config = configured(dag_groups=[{"dag_id": f"g{n}", **group} for n, group in enumerate(groups)])
     return Split(Inventory(Lineage(models), config), config)

@@ -67,6 +67,7 @@ def test_selects(selector, expected):
     ("selector", "message"),
     [
         ("tag:finanse+", '"tag:finanse+" matches no model. Did you mean tag:finance?'),
+        ("finance", '"finance" matches no model. Did you mean tag:finance?'),
         ("tga:finance", "unknown method, tga. Did you mean tag?"),
         ("kind:ful", "is not a known kind. Did you mean kind:FULL?"),
         ("interval:hourly", "Did you mean interval:HOUR?"),

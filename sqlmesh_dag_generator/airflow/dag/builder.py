@@ -16,8 +16,8 @@ from sqlmesh_dag_generator.airflow.run.conf import RUN_FORM, add_form
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline, SQLMeshTask, our_tasks
 from sqlmesh_dag_generator.airflow.sensors.source import SQLMeshSourceSensor
 from sqlmesh_dag_generator.airflow_compat import DAG
+from sqlmesh_dag_generator.blueprint import cards
 from sqlmesh_dag_generator.blueprint.arguments import shared_arguments
-from sqlmesh_dag_generator.blueprint.cards import helper_card, model_card, short_kind
 from sqlmesh_dag_generator.blueprint.layout import AFTER_SKIPS, Blueprint, Role, Task, group_ids
 from sqlmesh_dag_generator.common.formatting import listed
 from sqlmesh_dag_generator.config import AirflowConfig, GenerationConfig
@@ -42,6 +42,11 @@ _HELPERS = {
     Role.JANITOR: maintenance.SQLMeshJanitorOperator,
 }
 
+_PURPOSES = {
+    Role.PLACEHOLDER: cards.RUNS_NOTHING,
+    Role.SOURCE: cards.WAITS_FOR_SOURCE,
+    Role.SENSOR: cards.WAITS_FOR_MODEL,
+}
 _CARDS = {Role.LOADED: "loaded", Role.PLACEHOLDER: "end"}
 
 #: By the first word of the kind.
@@ -179,7 +184,7 @@ class Builder:
             shade = kind if task.model.name in self._blueprint.models else "EXTERNAL"
             operator.ui_color = _COLOURS.get(shade.partition("_")[0], "#ffccbc")
             # The graph shows this under the label, in place of the class's name.
-            operator.custom_operator_name = short_kind(kind)
+            operator.custom_operator_name = cards.short_kind(kind)
         if self._cards and not operator.doc_md:
             operator.doc_md = self._card(task, operator)
         return operator
@@ -187,8 +192,9 @@ class Builder:
     def _card(self, task: Task, operator: Any) -> str:
         if task.model and task.role is not Role.TRIGGER:
             lineage, elsewhere = self._blueprint.inventory.lineage, self._blueprint.loaded_in
-            return model_card(task.model, lineage, elsewhere(task.model))
-        return helper_card(_CARDS.get(task.role) or operator.command)
+            purpose = _PURPOSES.get(task.role, "")
+            return cards.model_card(task.model, lineage, elsewhere(task.model), purpose)
+        return cards.helper_card(_CARDS.get(task.role) or operator.command)
 
     def _working_operator(self, task: Task, arguments: dict[str, Any]) -> Any:
         name = task.model.name if task.model else ""

@@ -280,6 +280,7 @@ def _integration(context: Context) -> dict[str, Any]:
             for key in ("dag_id", "run_id", "task_id", "try_number", "map_index")
         },
         **{key: moment and moment.isoformat() for key, moment in interval.items()},
+        "partition_key": getattr(run, "partition_key", None),
     }
 
 

@@ -47,22 +47,21 @@ class OnRequest(SQLMeshOperator):
         self.end = end
 
     def form(self) -> Mapping[str, Field]:
-        verb = self.command
         return {
             "models": self._field(
                 "models",
-                f"The models to {verb}: names or selectors, one per line.{self.caution}",
+                f"Names or selectors of models, one per line.{self.caution}",
                 "all the DAG's models",
             ),
             "start": self._field(
                 "start",
-                f"The first day or time to {verb}, such as 2026-01-31 or 2026-01-31T06:00. It is "
-                "in UTC unless it has an offset.",
+                "The first day or time, such as 2026-01-31 or 2026-01-31T06:00. It is in UTC "
+                "unless it has an offset.",
                 "all history",
             ),
             "end": self._field(
                 "end",
-                f"The last day to {verb}, included. If you give a time, it stops just before that.",
+                "The last day, included. If you give a time, it stops just before that.",
                 "up to now",
             ),
         }

@@ -59,9 +59,11 @@ def _share(param: Any, key: str, field: Field) -> None:
     """Two tasks read this field, and what the form sends must leave each as it was made."""
     if field.default is False:
         param.value = False
-    if field.help not in param.description:
-        param.description += f" {field.help}"
     param.schema.update(_title(key, field))
+    sentences = [*dict.fromkeys(re.split(r"(?<=\.) ", f"{param.description} {field.help}"))]
+    if "title" in param.schema:
+        sentences = [each for each in sentences if not each.startswith("Empty means")]
+    param.description = " ".join(sentences)
 
 
 def _title(key: str, field: Field) -> dict[str, str]:
