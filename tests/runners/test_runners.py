@@ -237,7 +237,7 @@ def test_a_timeout_cancels_the_query_and_the_password_shows_nowhere(
     assert (sleepers(project), project.count("m.a")) == (0, 24)
     wait_until(lambda: locks(project) == 0, seconds=5)
     commands = zip(children, shown[-len(children) :])
-    engines = [pid for pid, line in commands if line.endswith((b"__main__.py\0", b"engine\0"))]
+    engines = [pid for pid, line in commands if re.search(rb"(__main__\.py|engine)\0", line)]
     assert bool(engines) == bool(execution)
     wait_until(lambda: not any(map(is_alive, engines)), seconds=10)
     if "pod" in execution:
