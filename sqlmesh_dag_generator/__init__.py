@@ -34,6 +34,7 @@ _MODULES = {
     "manifest.reading": "diff_manifests",
     "project.workspace": "strict_parsing",
     "reporting.reader": "read_events",
+    "reporting.records": "CommandOutput Diagnostic LifecycleEvent",
     "selection": "explain_selection select_models",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
@@ -42,13 +43,16 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names.s
 __all__ = [
     "BaseHook",
     "BashOperator",
+    "CommandOutput",
     "ConfigError",
     "CredentialResolver",
     "DAGGeneratorConfig",
     "DAGGroupConfig",
     "Dataset",
+    "Diagnostic",
     "EmptyOperator",
     "ExternalTaskSensor",
+    "LifecycleEvent",
     "ModelTriggerConfig",
     "ProjectError",
     "PythonOperator",
@@ -163,6 +167,7 @@ if TYPE_CHECKING:
     from sqlmesh_dag_generator.manifest.reading import diff_manifests
     from sqlmesh_dag_generator.project.workspace import strict_parsing
     from sqlmesh_dag_generator.reporting.reader import read_events
+    from sqlmesh_dag_generator.reporting.records import CommandOutput, Diagnostic, LifecycleEvent
     from sqlmesh_dag_generator.selection import explain_selection, select_models
 
 

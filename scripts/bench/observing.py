@@ -27,7 +27,9 @@ def seconds(project: Project, observed: bool) -> float:
     project.sql(f"DELETE FROM sqlmesh._intervals WHERE start_ts >= {millis(SECOND_HOUR)}")
     generator, began = SQLMeshDAGGenerator(project.path), time.process_time()
     with ExitStack() as stack:
-        invocation = stack.enter_context(watch(generator.config.observer, {}, Story("m.a")))
+        invocation = stack.enter_context(
+            watch(generator.config.observer, {}, Story("m.a"), (), str)
+        )
         if not observed:
             for name in ("observed_by", "sql_sent_to"):
                 stack.enter_context(mock.patch.object(perform, name, lambda *_: nullcontext()))

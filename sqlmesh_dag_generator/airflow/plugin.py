@@ -1,4 +1,4 @@
-"""What Airflow loads in every process: the timetable, and the status page's tab."""
+"""What Airflow loads in every process: the timetable, and the pages."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from sqlmesh_dag_generator.airflow.timetable import SQLMeshTimetable
 from sqlmesh_dag_generator.airflow_compat import has_plugin_tabs
 
 
-class StatusPage:
-    """Imports the page at its first request, since tasks load plugins too."""
+class Pages:
+    """Imports them at their first request, since tasks load plugins too."""
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         from sqlmesh_dag_generator.airflow.ui.routes import app
@@ -19,18 +19,21 @@ class StatusPage:
         await app(scope, receive, send)
 
 
-_APP = {"app": StatusPage(), "name": "SQLMesh", "url_prefix": "/sqlmesh"}
-_TAB = {
-    "name": "SQLMesh",
-    "destination": "dag",
-    "url_route": "sqlmesh",
+_APP = {"app": Pages(), "name": "SQLMesh", "url_prefix": "/sqlmesh"}
+_VIEWS = [
     # With no leading slash, so that it holds where Airflow is served under a path.
-    "href": "sqlmesh/dags/{DAG_ID}/",
-}
+    {"name": "SQLMesh", "destination": place, "url_route": route, "href": f"sqlmesh/dags/{page}"}
+    for place, route, page in (
+        ("nav", "sqlmesh-overview", "~/"),
+        ("dag", "sqlmesh", "{DAG_ID}/"),
+        ("task", "sqlmesh-model", "{DAG_ID}/?task={TASK_ID}"),
+        ("task_instance", "sqlmesh-table", "{DAG_ID}/?task={TASK_ID}"),
+    )
+]
 
 
 class SQLMeshPlugin(AirflowPlugin):
     name = "sqlmesh"
     timetables = [SQLMeshTimetable]  # noqa: RUF012
     fastapi_apps = [_APP] if has_plugin_tabs() else []
-    external_views = [_TAB] if has_plugin_tabs() else []
+    external_views = _VIEWS if has_plugin_tabs() else []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -11,6 +12,7 @@ from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.graph.model import Lineage, Model, reach
+from sqlmesh_dag_generator.protocol.results import ColumnLineage
 from sqlmesh_dag_generator.reporting.events import Event
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,12 @@ _PORTS = {
     "trino": 8080,
     "clickhouse": 8123,
 }
+
+
+def emits_openlineage() -> bool:
+    """The provider's plugin has imported its settings by the time that a task runs."""
+    settings = sys.modules.get("airflow.providers.openlineage.conf")
+    return bool(settings and not settings.is_disabled())
 
 
 def namespace(warehouse: Mapping[str, Any]) -> str:
@@ -82,6 +90,7 @@ class Findings:
     audits: dict[str, bool] = field(default_factory=dict)
     rows: int | None = None
     worked: bool = False
+    columns: ColumnLineage = field(default_factory=dict)
 
     def __call__(self, event: Event, detail: Mapping[str, Any]) -> None:
         if event.get("resource_id") != self.resource_id:
@@ -100,11 +109,18 @@ def operator_lineage(
 ) -> Any:
     from airflow.providers.openlineage.extractors import OperatorLineage
     from openlineage.client.event_v2 import InputDataset, OutputDataset
+    from openlineage.client.facet_v2 import column_lineage_dataset as column_lineage
     from openlineage.client.facet_v2 import (
         data_quality_assertions_dataset as quality,
     )
     from openlineage.client.facet_v2 import output_statistics_output_dataset as statistics
     from openlineage.client.facet_v2 import schema_dataset as schema
+
+    def address(table: Model) -> dict[str, Any]:
+        # A source is read through the gateway of its reader.
+        gateway = model.gateway if table.is_source else table.gateway
+        warehouse = warehouses.get(gateway or "") or next(iter(warehouses.values()))
+        return {"namespace": namespace(warehouse), "name": dataset_name(table, warehouse)}
 
     def described(table: Model) -> dict[str, Any]:
         fields = [
@@ -114,11 +130,19 @@ def operator_lineage(
             for n, t in table.columns.items()
         ]
         facets = {"schema": schema.SchemaDatasetFacet(fields=fields)} if fields else {}
-        # A source is read through the gateway of its reader.
-        gateway = model.gateway if table.is_source else table.gateway
-        warehouse = warehouses.get(gateway or "") or next(iter(warehouses.values()))
-        name = dataset_name(table, warehouse)
-        return {"namespace": namespace(warehouse), "name": name, "facets": facets}
+        return {**address(table), "facets": facets}
+
+    def made_of(inputs: Mapping[str, list[str]]) -> Any:
+        fields = [
+            # The deployed version may read a table that the files no longer do.
+            column_lineage.InputField(
+                **address(lineage.nodes.get(name) or Model.undeclared(name)), field=column
+            )
+            for name, columns in inputs.items()
+            for column in columns
+            if column != "*"
+        ]
+        return column_lineage.Fields(inputFields=fields)
 
     def audited() -> Any:
         # The specification has assertions as a facet of an input: the table that the audit read.
@@ -144,9 +168,14 @@ def operator_lineage(
             )
         }
     )
+    output = described(model)
+    if findings.columns:
+        output["facets"]["columnLineage"] = column_lineage.ColumnLineageDatasetFacet(
+            fields={name: made_of(inputs) for name, inputs in findings.columns.items()}
+        )
     return OperatorLineage(
         inputs=[InputDataset(**described(t)) for t in read] + [audited()] * bool(findings.audits),
-        outputs=[OutputDataset(**described(model), outputFacets=counts)],
+        outputs=[OutputDataset(**output, outputFacets=counts)],
     )
 
 

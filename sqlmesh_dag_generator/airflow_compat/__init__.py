@@ -30,6 +30,7 @@ from sqlmesh_dag_generator.airflow_compat.runs import (
     bundle_version,
     can_push_xcom,
     first_rescheduled_at,
+    has_xcom_in_database,
     is_backfill,
     is_task_test,
     knows_triggering_user,

@@ -29,7 +29,7 @@ _NAMES: dict[str, dict[str, tuple[int, int]]] = {
     },
     f"{_SDK}.context": {"InletEventsAccessors": (3, 0)},
     f"{_SDK}.xcom": {"XCom.get_one": (3, 0), "XCom.set": (3, 0)},
-    "airflow.sdk.bases.xcom": {"BaseXCom.set": (3, 0)},
+    "airflow.sdk.bases.xcom": {"BaseXCom.set": (3, 0), "BaseXCom.get_one": (3, 0)},
     "airflow.sdk": {"BaseSensorOperator._is_sensor": (3, 0)},
 }
 

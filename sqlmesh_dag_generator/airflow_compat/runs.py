@@ -142,6 +142,13 @@ def set_xcom_in_database(context: Context, key: str, value: Any) -> None:
     importlib.import_module("airflow.sdk.bases.xcom").BaseXCom.set(key=key, value=value, **owner)
 
 
+def has_xcom_in_database(context: Context, key: str) -> bool:
+    """Whether this task has set the key in this run or an earlier one. For Airflow 3."""
+    owner = {k: getattr(context["ti"], k) for k in ("dag_id", "run_id", "task_id", "map_index")}
+    xcom = importlib.import_module("airflow.sdk.bases.xcom").BaseXCom
+    return xcom.get_one(key=key, include_prior_dates=True, **owner) is not None
+
+
 def _xcom() -> Any:
     module = "airflow.sdk.execution_time.xcom" if is_airflow_3() else "airflow.models.xcom"
     return importlib.import_module(module).XCom

@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
@@ -93,9 +93,9 @@ class Secrets:
         return text
 
     @contextmanager
-    def kept_from_prints(self) -> Iterator[None]:
-        """What a model prints reaches the task's log, and a pod's own."""
-        hiding = {name: _Hiding(getattr(sys, name), self) for name in ("stdout", "stderr")}
+    def kept_from_prints(self, copy_to: Callable[[str, str], None]) -> Iterator[None]:
+        """What a model prints reaches the task's log. `copy_to` gets the stream's name and text."""
+        hiding = {name: _Hiding(name, self, copy_to) for name in ("stdout", "stderr")}
         vars(sys).update(hiding)
         try:
             yield
@@ -132,11 +132,15 @@ class Secrets:
 
 
 class _Hiding:
-    def __init__(self, stream: Any, secrets: Secrets) -> None:
-        self.stream, self._secrets = stream, secrets
+    def __init__(self, name: str, secrets: Secrets, copy_to: Callable[[str, str], None]) -> None:
+        self.stream, self._name = getattr(sys, name), name
+        self._secrets, self._copy_to = secrets, copy_to
 
     def write(self, text: Any) -> int:
-        self.stream.write(self._secrets.hide(text) if isinstance(text, str) else text)
+        clean = text
+        if isinstance(text, str):
+            self._copy_to(self._name, clean := self._secrets.hide(text))
+        self.stream.write(clean)
         return len(text)
 
     def __getattr__(self, name: str) -> Any:

@@ -16,6 +16,13 @@ class SinkConfig(Section):
     callable: Optional[Callback] = Field(
         None, description="For `python`: a function that takes each record, or its import path."
     )
+    records: Annotated[
+        list[Annotated[Literal["events", "diagnostics", "output"], AnyCase]],
+        BeforeValidator(as_list),
+    ] = Field(
+        [],
+        description="What the sink gets. The default is events, and what `command_output` adds.",
+    )
 
     @model_validator(mode="after")
     def _has_its_target(self) -> SinkConfig:
@@ -46,6 +53,7 @@ class ObserverConfig(Section):
 
     @model_validator(mode="after")
     def _output_goes_somewhere(self) -> ObserverConfig:
-        if self.command_output and not self.sinks and self.log not in ("json", "both"):
-            raise ValueError("command_output needs a sink, or log: json or both")
+        has_taker = any(not sink.records or "output" in sink.records for sink in self.sinks)
+        if self.command_output and not has_taker and self.log not in ("json", "both"):
+            raise ValueError("command_output needs a sink that takes output, or log: json or both")
         return self

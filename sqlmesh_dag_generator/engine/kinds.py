@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from sqlmesh.core.snapshot import Snapshot
 
+from sqlmesh_dag_generator.common.formatting import unquoted
 from sqlmesh_dag_generator.engine.queries import (
     copies_current_state,
     filters_on_window,
@@ -43,6 +44,17 @@ def reload_of(snapshot: Snapshot) -> Reload:
         return Reload.NEVER if model.when_matched or model.merge_filter else Reload.REPLAY
     is_replaced = snapshot.is_incremental_by_time_range or is_rebuilt_whole(snapshot)
     return Reload.ANY_TIME if is_replaced else Reload.NEVER
+
+
+def why_not_restated(snapshot: Snapshot, environment: str) -> str | None:
+    name = unquoted(snapshot.node.name)
+    if snapshot.is_seed:
+        return f"{name} is a seed, which changes only when its file is deployed."
+    if environment != "prod" and not snapshot.is_paused:
+        return f"{name} has the version that prod has, and must be restated there."
+    if environment == "prod" and snapshot.disable_restatement:
+        return f"{name} has disable_restatement set."
+    return None
 
 
 def has_rows(snapshot: Snapshot) -> bool:

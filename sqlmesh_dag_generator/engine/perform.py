@@ -17,6 +17,7 @@ from sqlmesh_dag_generator.engine.failures import explained, failure_of
 from sqlmesh_dag_generator.engine.handlers import (
     checks,
     deploy,
+    details,
     graph,
     late_rows,
     lifecycle,
@@ -49,6 +50,7 @@ _HANDLERS: dict[type, Callable[[Session, Any], Any]] = {
     requests.Preview: preview.preview,
     requests.RollBack: rollback.roll_back,
     requests.ReadHistory: deploy.read_history,
+    requests.ReadDetails: details.read_details,
     requests.InvalidateRange: maintenance.invalidate_range,
     requests.RunTests: checks.run_tests,
     requests.Lint: checks.lint,
@@ -91,7 +93,8 @@ def opened(
     with (
         explained(secrets),
         secrets.kept_from_logs(),
-        secrets.kept_from_prints(),
+        recorder.taking_prints() as take,
+        secrets.kept_from_prints(take),
         Session(project, recorder, stop or Stop(), secrets, many_threads) as session,
     ):
         yield session

@@ -61,7 +61,7 @@ class Freshness:
 
     def measure(self, now: int) -> Freshness:
         if state := self.state:
-            cron, unit = (state.cron, state.zone), (IntervalUnit(state.unit).cron, "UTC")
+            cron, unit = (state.cron, state.zone), _boundaries(state.unit)
             end = min(_latest(unit, _latest(cron, now)), state.last or now)
             due = [(state.first, end)] if state.first < end else []
             self.gaps = times.subtract(due, state.recorded)
@@ -71,8 +71,7 @@ class Freshness:
 
     @property
     def missing_intervals(self) -> int:
-        minutes = IntervalUnit(self.state.unit).minutes if self.state else 1
-        return sum(_count(gap, minutes) for gap in self.gaps)
+        return count_intervals(self.state, self.gaps) if self.state else 0
 
     def cause(self, state: State, words: str, log: Any = None, certain: bool = True) -> Cause:
         """Returns a cause of its own, whose `words` follow "Its" or "whose"."""
@@ -118,6 +117,21 @@ def trace_to_roots(behind: Collection[Freshness], own: Mapping[str, Cause]) -> d
                     found[reader.id] = own[root.id].downstream()
                     waiting.append(reader)
     return found
+
+
+def whole_intervals(state: ModelState, span: Span) -> Span:
+    """Widens it to the model's intervals, and cuts it off at the model's start."""
+    unit = _boundaries(state.unit)
+    return _latest(unit, max(span[0], state.first)), _after(unit, span[1] - 1000)
+
+
+def count_intervals(state: ModelState, spans: Collection[Span]) -> int:
+    return sum(_count(span, IntervalUnit(state.unit).minutes) for span in spans)
+
+
+@lru_cache
+def _boundaries(unit: str) -> Cron:
+    return IntervalUnit(unit).cron, "UTC"
 
 
 def _count(gap: Span, minutes: int) -> int:

@@ -47,7 +47,7 @@ def examine(workspace: Workspace) -> Report:
     report, config = Report(), workspace.config
     with report.catching():
         airflow_id(config.airflow.dag_id)
-    report.problems += _stray_external_models(config.sqlmesh.paths)
+    report.problems += stray_external_models(config.sqlmesh.paths)
     groups = (group.execution for group in config.dag_groups if group.execution)
     for execution in (config.execution, *groups):
         with report.catching():
@@ -138,15 +138,15 @@ def _state_store(workspace: Workspace, report: Report) -> None:
         )
 
 
-def _stray_external_models(roots: Iterable[str]) -> list[tuple[str, str]]:
+def stray_external_models(roots: Iterable[str]) -> list[tuple[str, str]]:
     strays = []
     for root in map(absolute, roots):
-        for file in project_files(root):
+        for file in (f for f in project_files(root) if f.lower().endswith((".yaml", ".yml"))):
             path = Path(file).relative_to(root)
             in_folder = path.parts[0] == "external_models"
             meant = in_folder or path.name.lower().startswith("external_models")
             read = str(path) == "external_models.yaml" or (in_folder and path.suffix == ".yaml")
-            if meant and not read and path.suffix.lower() in (".yaml", ".yml"):
+            if meant and not read:
                 strays.append(
                     (
                         f"SQLMesh does not read {path}, so the tables in it are undeclared.",

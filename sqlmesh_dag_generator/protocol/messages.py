@@ -224,6 +224,15 @@ class ModelState:
     recorded: list[tuple[int, int]]
     #: Some of its time was loaded, and has been made due again.
     due_again: bool
+    why_not_restated: Optional[str] = None
+
+
+@record
+class Timing:
+    """How long a model's latest batch took, and the median of earlier ones of the same size."""
+
+    latest_ms: int
+    usual_ms: Optional[int]
 
 
 class Wait(str, Enum):
@@ -242,8 +251,16 @@ class Attempt:
     #: Both are None if nothing was loaded.
     rows: Optional[int] = None
     duration_ms: Optional[int] = None
+    bytes: Optional[int] = None
+    loaded: list[tuple[int, int]] = field(default_factory=list)
     failed: list[tuple[int, int]] = field(default_factory=list)
+    #: Why it ran, as a sentence.
+    cause: Optional[str] = None
+    #: The failing rows of each audit that ran, and the audits that rejected a batch.
+    failing_rows: dict[str, int] = field(default_factory=dict)
     audits: list[str] = field(default_factory=list)
+    #: The table that holds the rejected rows.
+    rejected_table: Optional[str] = None
     waits_for: Optional[Wait] = None
     #: The error, or the wait, in words.
     why: Optional[str] = None
@@ -267,13 +284,18 @@ class StateUpdate(Message):
     attempts: dict[str, Attempt] = field(default_factory=dict)
     #: If these are all the models of the task's DAG: what each reads. Some may not be deployed.
     inputs: Optional[dict[str, list[str]]] = None
+    timings: dict[str, Timing] = field(default_factory=dict)
+    #: The last plan of the environment, if the pages are to show what that has deployed.
+    plan_id: Optional[str] = None
 
 
 @record
 class Printed(Message):
-    """SQLMesh's console text, if `Open` asked for it."""
+    """SQLMesh's console text, or what the project has printed, if `Open` asked for it."""
 
     text: str
+    #: `console`, `stdout` or `stderr`.
+    stream: str = "console"
 
 
 @record

@@ -189,6 +189,8 @@ class Load(IntervalRequest[results.LoadResult]):
     void_receipts: frozenset[str] = frozenset()
     #: Sends each model's log records again, for the log of its own task.
     logs_by_model: bool = False
+    #: Gives each model that is loaded its column lineage.
+    traces_columns: bool = False
     #: The task stands for a whole run, so it runs `before_all` and `after_all`.
     is_whole_run: bool = False
     #: For such a task: also does all else that starts and finishes a run.
@@ -353,6 +355,11 @@ class RollBack(Request[results.PlanResult]):
 @record
 class ReadHistory(Request[results.HistoryResult]):
     pass
+
+
+@record
+class ReadDetails(Request[results.DetailsResult]):
+    """Describes all deployed models, and the deploys that have led to them."""
 
 
 @record

@@ -10,6 +10,8 @@ from sqlmesh_dag_generator.protocol.messages import Failure, Message, ModelState
 Spans = list[tuple[int, int]]
 #: The loads that a task is to announce for one model, by channel.
 NewData = dict[str, Spans]
+#: For each column of a model, the columns that it is made of, by table.
+ColumnLineage = dict[str, dict[str, list[str]]]
 R = TypeVar("R", bound="Result")
 
 #: Marks a field that is for the task itself, and no part of what the task returns.
@@ -93,6 +95,8 @@ class ModelResult(Result):
     is_held: bool = field(default=False, metadata=PRIVATE)
     lacks_window: bool = field(default=False, metadata=PRIVATE)
     new_data: NewData = field(default_factory=dict, metadata=PRIVATE)
+    #: If the request asked for it, and it is known. It looks through embedded models.
+    column_lineage: ColumnLineage = field(default_factory=dict, metadata=PRIVATE)
 
     def must_wait(self, is_patient: bool) -> bool:
         return self.can_wait and (is_patient or bool(self.awaited_dags))
@@ -306,6 +310,42 @@ class HistoryEntry:
 class HistoryResult(Result):
     #: The newest comes first.
     entries: list[HistoryEntry] = field(default_factory=list)
+
+
+@record
+class ModelColumns:
+    types: dict[str, str] = field(default_factory=dict)
+    descriptions: dict[str, str] = field(default_factory=dict)
+    #: A column `*` stands for one whose name is not known.
+    lineage: ColumnLineage = field(default_factory=dict)
+    #: A sentence, if `lineage` lacks any column.
+    why_unknown: Optional[str] = None
+
+
+@record
+class ModelDetails:
+    """What the pages show of a deployed model, and what they need to preview an action."""
+
+    name: str
+    kind: str
+    parents: list[str]
+    state: ModelState
+    columns: ModelColumns
+    is_incremental: bool
+    is_rebuilt_whole: bool
+    #: A restatement reloads all later time, or all of its history.
+    depends_on_past: bool
+    restates_all_history: bool
+    #: It is reloaded after a gap upstream has been filled.
+    follows_input: bool
+
+
+@record
+class DetailsResult(HistoryResult):
+    plan_id: str = ""
+    models: dict[str, ModelDetails] = field(default_factory=dict)
+    #: False if the lineage of some models is left for the next request.
+    is_complete: bool = True
 
 
 @record

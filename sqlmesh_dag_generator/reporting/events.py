@@ -17,6 +17,7 @@ from typing import Any
 
 from sqlmesh_dag_generator.config.observer import SinkConfig
 from sqlmesh_dag_generator.protocol.messages import new_id
+from sqlmesh_dag_generator.reporting.records import DIAGNOSTIC, OUTPUT, typed
 from sqlmesh_dag_generator.version import __version__
 
 log = logging.getLogger(__name__)
@@ -115,7 +116,7 @@ DRAIN_SECONDS = 2.0
 
 def _worth(event_type: str) -> int:
     """A full queue gives up the least worth first."""
-    if event_type == "command_output":
+    if event_type in (OUTPUT, DIAGNOSTIC):
         return 0
     return 1 if event_type.endswith("_started") else 3 if event_type.endswith("_failed") else 2
 
@@ -207,10 +208,11 @@ def open_sink(settings: SinkConfig) -> Sink:
     if settings.path:
         return Sink(settings.path, _append_to(Path(settings.path).expanduser().absolute()))
     if callable(function := settings.callable):
-        return Sink(getattr(function, "__name__", "python"), lambda s: function(json.loads(s)))
+        name = getattr(function, "__name__", "python")
+        return Sink(name, lambda line: function(typed(json.loads(line))))
     name = str(function)
     # Imported on the sink's thread, where a slow or broken import harms nothing.
-    return Sink(name, lambda line: pkgutil.resolve_name(name)(json.loads(line)))
+    return Sink(name, lambda line: pkgutil.resolve_name(name)(typed(json.loads(line))))
 
 
 def close_sinks(sinks: Iterable[Sink]) -> None:

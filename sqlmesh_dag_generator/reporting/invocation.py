@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from sqlmesh_dag_generator.common.formatting import without_ansi
 from sqlmesh_dag_generator.config import ObserverConfig
 from sqlmesh_dag_generator.protocol.messages import (
     Connected,
@@ -21,6 +20,7 @@ from sqlmesh_dag_generator.protocol.messages import (
     resource_id,
 )
 from sqlmesh_dag_generator.reporting.events import (
+    Event,
     Stream,
     View,
     bounded_context,
@@ -28,11 +28,13 @@ from sqlmesh_dag_generator.reporting.events import (
     log_as_json,
     open_sink,
 )
+from sqlmesh_dag_generator.reporting.records import kind_of
 from sqlmesh_dag_generator.reporting.story import Story
+from sqlmesh_dag_generator.reporting.text_records import Output, diagnostics
 
 
 class Invocation:
-    def __init__(self, stream: Stream, output: CommandOutput | None) -> None:
+    def __init__(self, stream: Stream, output: Output | None) -> None:
         self._stream, self._output = stream, output
         #: As `Connected` has them, once the engine has connected.
         self.warehouses: dict[str, dict[str, Any]] = {}
@@ -52,7 +54,7 @@ class Invocation:
         elif isinstance(message, Connected):
             self.warehouses = message.warehouses
         elif isinstance(message, Printed) and self._output:
-            self._output(message.text)
+            self._output(message.stream, message.text)
 
     @contextmanager
     def running(self, command: str, heading: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
@@ -98,47 +100,35 @@ def watch(
     settings: ObserverConfig,
     integration: Mapping[str, Any],
     story: Story,
-    more_views: Sequence[View] = (),
+    more_views: Sequence[View],
+    redact: Callable[[str], str],
 ) -> Iterator[Invocation]:
-    """Sets up the views that the `observer` settings ask for."""
+    """Sets up the views that the `observer` settings ask for. `redact` masks secrets in text."""
     sinks = [open_sink(sink) for sink in settings.sinks]
-    views: list[View] = [*sinks, *more_views]
+    usual = ["events", *["console"] * settings.command_output]
+    views = [_taking(own.records or usual, sink) for own, sink in zip(settings.sinks, sinks)]
+    views += [_taking(["events"], view) for view in more_views]
     if settings.log in ("json", "both"):
-        views.append(log_as_json)
+        views.append(_taking(usual, log_as_json))
     if settings.log in ("text", "both"):
-        views.append(story)
+        views.append(_taking(["events"], story))
     stream = Stream(views, bounded_context(integration, settings.external_context))
-    output = CommandOutput(stream) if settings.command_output else None
+    wanted = {kind for sink in settings.sinks for kind in sink.records}
+    output = Output(stream, redact) if settings.command_output or "output" in wanted else None
     try:
-        yield Invocation(stream, output)
+        with diagnostics(stream, redact) if "diagnostics" in wanted else nullcontext():
+            yield Invocation(stream, output)
     finally:
         if output:
             output.close()
         close_sinks(sinks)
 
 
-MAX_RECORD_BYTES = 64 * 1024
-MAX_TOTAL_BYTES = 4 * 1024 * 1024
+def _taking(kinds: Collection[str], view: View) -> View:
+    """`kinds` are those of the setting `records`, or `console` for that one stream of output."""
 
+    def take(event: Event, detail: Mapping[str, Any]) -> None:
+        if kind_of(event["event_type"]) in kinds or event["payload"].get("stream") in kinds:
+            view(event, detail)
 
-class CommandOutput:
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        self._room = MAX_TOTAL_BYTES
-        self._lost = 0
-
-    def __call__(self, text: str) -> None:
-        rest = without_ansi(text).encode(errors="replace")
-        while rest.strip():
-            # Cut between characters, not inside one.
-            piece = rest[: min(MAX_RECORD_BYTES, self._room)].decode(errors="ignore")
-            if not piece:
-                self._lost += len(rest)
-                return
-            size = len(piece.encode())
-            rest, self._room = rest[size:], self._room - size
-            self._stream.publish("command_output", {}, {"text": piece})
-
-    def close(self) -> None:
-        if self._lost:
-            self._stream.publish("command_output_lost", {}, {"bytes": self._lost})
+    return take

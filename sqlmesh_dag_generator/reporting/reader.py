@@ -12,6 +12,7 @@ from typing import Any
 
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.reporting.events import MARKER, SCHEMA_VERSION, Event
+from sqlmesh_dag_generator.reporting.records import kind_of
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +136,7 @@ def timelines(events: Iterable[Event]) -> list[Invocation]:
                 invocation.steps.append(steps[identity])
             if outcome != "started":
                 _end(steps[identity], outcome, payload)
-        elif kind not in ("command", "command_output"):
+        elif kind_of(event["event_type"]) == "events":
             invocation.opaque += 1
     return list(invocations.values())
 

@@ -12,7 +12,9 @@ from typing import Any
 
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import counted, duration, on_one_line, unquoted
+from sqlmesh_dag_generator.errors import SQLMeshDagError
 from sqlmesh_dag_generator.reporting.events import Event
+from sqlmesh_dag_generator.reporting.sql_lines import in_lines
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ class Story:
         self._sql: dict[str, str] = {}
         #: The first thing that failed: what it was, and its SQL.
         self._evidence: tuple[str, str] | None = None
+        self._has_explained_failure = False
 
     def __call__(self, event: Event, detail: Mapping[str, Any]) -> None:
         kind, _, outcome = event["event_type"].rpartition("_")
@@ -80,6 +83,11 @@ class Story:
         if self._evidence:
             self._log.error("%s:\n%s", *self._evidence)
 
+    def fold_traceback(self) -> None:
+        """Airflow logs one next, and its UI opens at the end. The cause is to be seen there."""
+        if self._has_explained_failure:
+            self._log.info("::group::Airflow's traceback")
+
     def _invocation(self, outcome: str, detail: Mapping[str, Any]) -> None:
         if outcome == "started":
             for line in detail.get("heading", ()):
@@ -90,11 +98,12 @@ class Story:
             self.show_evidence()
             error = detail["error"]
             self._log.error("%s", str(error) or f"Stopped by {type(error).__name__}.")
+            self._has_explained_failure = isinstance(error, SQLMeshDagError)
 
     def _statement(self, outcome: str, event: Event, detail: Mapping[str, Any]) -> None:
         key = event["statement_id"]
         if outcome == "started":
-            sql = self._sql[key] = _unmarked(detail["sql"])
+            sql = self._sql[key] = _unmarked(in_lines(detail["sql"]))
             index = event["payload"].get("batch_index")
             where = self._about(event) + ("" if index is None else f"batch {index + 1} ")
             self._running[key] = time.monotonic(), where, sql
@@ -114,7 +123,7 @@ class Story:
             self._keep_evidence(event, "The statement that failed", sql)
 
     def _audit(self, event: Event, detail: Mapping[str, Any]) -> None:
-        audit = {**event["payload"], "sql": detail["sql"]}
+        audit = {**event["payload"], "sql": in_lines(detail["sql"] or "")}
         if audit["status"] == "failed":
             self._keep_evidence(event, f"The query of the audit {audit['name']}", audit["sql"])
         if notes := self._notes.get(step_key(event)):

@@ -204,6 +204,8 @@ def test_our_timetable_ticks_and_events_reach_the_task_log_and_openlineage(clust
         f"{database['database']}.m.{t}" for t in ("hourly", "заказы")
     )
     assert written["facets"]["schema"]["fields"][0]["name"] == "ts"
+    [source] = written["facets"]["columnLineage"]["fields"]["ts"]["inputFields"]
+    assert (source["name"], source["field"]) == (read["name"], "ts")
     assert audited["name"] == written["name"]
     assert audited["inputFacets"]["dataQualityAssertions"]["assertions"][0]["success"] is True
     assert written["outputFacets"]["outputStatistics"]["rowCount"] >= 24

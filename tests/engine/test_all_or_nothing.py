@@ -217,7 +217,7 @@ def test_a_plan_adds_once_through_a_kill_and_rolls_a_rejected_batch_back(
     project = feed(duck({"m.a": (kind, query)}), "2026-03-10")
     project.sql(SPOIL)
     deploy = on_request(project, "create_plan_apply_task")
-    assert "The table is as it was" in airflow.trigger(deploy).error("plan_apply")
+    assert "which is not deployed" in airflow.trigger(deploy).error("plan_apply")
     project.sql(MEND)
     faults = Faults(monkeypatch)
     # At the first statement after the commit.

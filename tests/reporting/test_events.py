@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import re
+import sys
 from types import SimpleNamespace
 
 import jsonschema
@@ -16,6 +17,7 @@ from tests.support.servers import PASSWORD
 
 SCHEMA = jsonschema.Draft202012Validator(json.loads((ROOT / "docs/events.schema.json").read_text()))
 BATCHED = "kind INCREMENTAL_BY_TIME_RANGE (time_column ts, batch_size 1)"
+STREAMS = ("console", "stdout", "stderr")
 DEPLOYED = {"execution_time": "2026-03-02 00:10"}
 QUICK = {"auto_replan_on_change": False, "interval_window": "sqlmesh"}
 
@@ -240,6 +242,61 @@ def test_command_output_is_recorded_on_request_without_ansi_codes(airflow, duck,
     assert "Model batches executed" in text
     assert "\x1b" not in text
     assert "batch 1/1" not in run.log("m_a")
+
+
+PRINTS = """import sys
+import pandas as pd
+from sqlmesh import model
+
+@model("m.a", kind="FULL", columns={"v": "INT"})
+def execute(context, **_):
+    print("to stdout: masked-by-airflow")
+    print("to stderr", file=sys.stderr)
+    return pd.DataFrame({"v": [1]})
+"""
+
+
+@pytest.mark.parametrize("python", [None, pytest.param(sys.executable, marks=pytest.mark.slow)])
+def test_each_sink_gets_the_records_that_it_chooses_as_typed_ones(airflow, duck, python):
+    from sqlmesh_dag_generator import CommandOutput, Diagnostic, LifecycleEvent
+
+    project = duck({})
+    project.write("models/a.py", PRINTS)
+    got = {kind: [] for kind in ("", "events", "diagnostics", "Output")}
+    sinks = [{"type": "python", "callable": got[k].append, "records": k or []} for k in got]
+    settings = {"observer": {"sinks": sinks}, "execution": {"python": python}, **QUICK}
+    dag = project.plan(**DEPLOYED).dag(**settings)
+    dag.get_task("sqlmesh_wh_m_a").on_execute_callback = [
+        lambda _: airflow_compat.mask_secret("masked-by-airflow")
+    ]
+
+    airflow.tick(dag, "2026-03-03").succeeded()
+
+    assert [{*map(type, own)} for own in got.values()] == [
+        *({LifecycleEvent}, {LifecycleEvent}, {Diagnostic}, {CommandOutput})
+    ]
+    for record in (record for own in got.values() for record in own):
+        SCHEMA.validate(record)
+    assert got[""] == got["events"]
+    [done] = (e for e in got[""] if e.event_type == "resource_attempt_completed")
+    assert (done.model, done.duration_ms > 0, done.occurred_at.year > 2025) == ("m.a", True, True)
+    [loading] = (each for each in got["diagnostics"] if each.message.startswith("Loading 1 "))
+    assert (loading.level, loading.invocation_id) == ("info", done.invocation_id)
+    assert loading.logger.startswith("sqlmesh_dag_generator.engine.")
+    assert loading.invocation_sequence < done.invocation_sequence
+    text = {s: "".join(r.text for r in got["Output"] if r.stream == s) for s in STREAMS}
+    assert "Model batches executed" in text["console"]
+    assert "to stdout: ***\n" in text["stdout"]
+    assert "to stderr\n" in text["stderr"]
+
+
+def test_a_run_reports_external_models_that_sqlmesh_does_not_read(airflow, duck):
+    project = duck({"m.a": ticks()}).plan(**DEPLOYED)
+    project.write("models/external_models.yaml", "[]")
+
+    run = airflow.tick(project.dag(**QUICK), "2026-03-03").succeeded()
+
+    assert "SQLMesh does not read models/external_models.yaml" in run.log("start")
 
 
 def test_metrics_reach_airflows_stats(airflow, pg, monkeypatch):

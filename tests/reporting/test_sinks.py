@@ -5,7 +5,7 @@ import time
 
 from sqlmesh_dag_generator.config.observer import SinkConfig
 from sqlmesh_dag_generator.reporting.events import QUEUE_SIZE, Sink, Stream, open_sink
-from sqlmesh_dag_generator.reporting.invocation import MAX_TOTAL_BYTES, CommandOutput
+from sqlmesh_dag_generator.reporting.text_records import MAX_TOTAL_BYTES, Output
 
 
 def append_many(path):
@@ -46,9 +46,9 @@ def test_a_flood_into_a_stalled_sink_is_bounded_keeps_failures_and_adds_up():
 
 def test_command_output_comes_in_bounded_records_with_a_record_of_what_was_lost():
     records = []
-    output = CommandOutput(Stream([lambda event, _: records.append(event["payload"])], {}))
+    output = Output(Stream([lambda event, _: records.append(event["payload"])], {}), str)
 
-    output("\x1b[31mé\x1b[0m" + "日" * 2_000_000)
+    output("console", "\x1b[31mé\x1b[0m" + "日" * 2_000_000)
     output.close()
 
     *texts, lost = records

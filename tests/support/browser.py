@@ -14,8 +14,8 @@ def chromium():
         yield playwright.chromium.launch(executable_path=path)
 
 
-def visitor(browser, cluster, name=None):
-    context = browser.new_context(viewport={"width": 1900, "height": 1100})
+def visitor(browser, cluster, name=None, width=1900, **options):
+    context = browser.new_context(viewport={"width": width, "height": 1100}, **options)
     context.set_default_timeout(90_000)
     if name:
         login = {"username": name, "password": name}

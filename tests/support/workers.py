@@ -34,7 +34,7 @@ def _perform(path, request, settings, results, barrier):
     barrier.wait()
     try:
         with (
-            watch(generator.config.observer, {}, Story()) as invocation,
+            watch(generator.config.observer, {}, Story(), (), str) as invocation,
             invocation.running("run") as closing,
         ):
             opening = invocation.opening(generator._workspace.project_for_work(), {})

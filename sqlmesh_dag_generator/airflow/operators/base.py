@@ -26,7 +26,7 @@ from sqlmesh_dag_generator.airflow_compat import BaseOperator, Context
 from sqlmesh_dag_generator.config import DAGGeneratorConfig, ExecutionConfig
 from sqlmesh_dag_generator.config.section import as_list, is_callback, is_template, with_callbacks
 from sqlmesh_dag_generator.config.sqlmesh import is_prod
-from sqlmesh_dag_generator.errors import ConfigError, PermanentError, SQLMeshDagError
+from sqlmesh_dag_generator.errors import ConfigError, PermanentError, SQLMeshDagError, Stopped
 from sqlmesh_dag_generator.graph.files import digest
 from sqlmesh_dag_generator.protocol.messages import Message, Send
 from sqlmesh_dag_generator.protocol.requests import Load, Request, TakeLoads
@@ -183,16 +183,20 @@ class SQLMeshOperator(SQLMeshTask, BaseOperator):
     def observed_work(self, context: Context) -> Any:
         """Returns what `work` does."""
         incidents, subject = Incidents(self.pipeline.workspace.name_of), None
+        story = Story()
         try:
             with _without_traceback():
                 compat.require_private_parts(self, context["ti"])
                 subject, heading = self.heading()
-                return self._watched_work(context, Story(subject), heading, incidents)
+                story = Story(subject)
+                return self._watched_work(context, story, heading, incidents)
         except Exception as error:
             add_fields(error, subject, incidents.failure)
             raise
         finally:
             self.report_warnings(incidents.warnings, context)
+            if compat.is_airflow_3():
+                story.fold_traceback()
 
     def report_warnings(self, warnings: list[dict[str, Any]], context: Context) -> None:
         call_with_warnings(self, context, warnings)
@@ -205,17 +209,17 @@ class SQLMeshOperator(SQLMeshTask, BaseOperator):
         config, notes = self.pipeline.config, StatusNotes(self, context)
         views: list[View] = [*self.views(), incidents]
         with (
-            watch(config.observer, _integration(context), story, views) as invocation,
+            watch(
+                config.observer, _integration(context), story, views, compat.redact
+            ) as invocation,
             self._announcing_retry(context, invocation),
             invocation.running(self.command, heading) as closing,
         ):
             attempt = TaskAttempt(
                 self, context, self._hook, invocation, story, incidents, notes, config.execution
             )
-            try:
+            with _leaving_notes(attempt):
                 result = self.work(attempt)
-            finally:
-                notes.send()
             closing["summary"] = result.summary
         return result
 
@@ -257,6 +261,21 @@ class SQLMeshOperator(SQLMeshTask, BaseOperator):
                 delay = compat.retry_delay(self, context)
                 invocation.retry_scheduled(instance.try_number + 1, delay.total_seconds())
             raise
+
+
+@contextmanager
+def _leaving_notes(attempt: TaskAttempt) -> Iterator[None]:
+    has_time = False
+    try:
+        yield
+        has_time = True
+    except SQLMeshDagError as error:
+        has_time = not isinstance(error, Stopped)
+        raise
+    finally:
+        attempt.notes.send()
+        if has_time:
+            attempt.notes.send_details(attempt.perform)
 
 
 @contextmanager

@@ -22,7 +22,12 @@ from sqlmesh_dag_generator.airflow.run.pipeline import (
 )
 from sqlmesh_dag_generator.airflow.run.skipping import note_held, skip_children, stop_behind_skipped
 from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph
-from sqlmesh_dag_generator.airflow.telemetry import Findings, operator_lineage, report_lateness
+from sqlmesh_dag_generator.airflow.telemetry import (
+    Findings,
+    emits_openlineage,
+    operator_lineage,
+    report_lateness,
+)
 from sqlmesh_dag_generator.airflow_compat import Context, EmptyOperator
 from sqlmesh_dag_generator.blueprint.layout import AFTER_SKIPS
 from sqlmesh_dag_generator.common import times
@@ -182,6 +187,8 @@ class SQLMeshModelOperator(SQLMeshOperator):
             model.display_name, model.kind, result.reason and result.reason.value
         )
         report_lateness(model.display_name, result.overdue_seconds)
+        if self._findings:
+            self._findings.columns = result.column_lineage
         for line in EarlierLoads(self.pipeline, attempt.context).lines(result):
             log.info("%s", line)
         self._refuse_lateness(result)
@@ -230,6 +237,7 @@ class SQLMeshModelOperator(SQLMeshOperator):
                 self.own_announcements, context, self.task_id, first_try(context) > 1
             ),
             void_receipts=frozenset(found.get("void_receipts", ())),
+            traces_columns=emits_openlineage(),
             claims=graph.claims({name: self}) if self.makes_claims else None,
         )
 

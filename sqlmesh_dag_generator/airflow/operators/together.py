@@ -30,7 +30,7 @@ from sqlmesh_dag_generator.airflow.run.reporter import Reporter
 from sqlmesh_dag_generator.airflow.run.reports import Inbox, Report
 from sqlmesh_dag_generator.airflow.run.skipping import shares_children
 from sqlmesh_dag_generator.airflow.run.task_graph import TaskGraph, settings_of
-from sqlmesh_dag_generator.airflow.telemetry import Findings
+from sqlmesh_dag_generator.airflow.telemetry import Findings, emits_openlineage
 from sqlmesh_dag_generator.airflow_compat import Context
 from sqlmesh_dag_generator.blueprint.layout import AFTER_SKIPS
 from sqlmesh_dag_generator.common import times
@@ -235,6 +235,7 @@ class SQLMeshLoadOperator(SQLMeshOperator):
             receipts=taken,
             void_receipts=frozenset(reporter.earlier.at_start.get("void_receipts", ())),
             logs_by_model=True,
+            traces_columns=emits_openlineage(),
         )
 
     def _owners(self) -> dict[str, SQLMeshReportingModelOperator]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,7 @@ from sqlmesh_dag_generator.config import DAGGeneratorConfig
 from sqlmesh_dag_generator.config.generation import SourceConfig
 from sqlmesh_dag_generator.graph.files import digest
 from sqlmesh_dag_generator.graph.model import reach
+from sqlmesh_dag_generator.project.validation import stray_external_models
 from sqlmesh_dag_generator.project.workspace import Workspace
 from sqlmesh_dag_generator.protocol.requests import Bound, NewInput, Policy, StartRun, Window
 from sqlmesh_dag_generator.protocol.results import ModelResult, Status
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
 else:
     # It is mixed into operators that have other bases.
     _Operator = object
+
+log = logging.getLogger(__name__)
 
 #: Airflow fails a task that is due again before its last worker has reported back, which can take
 #: 25 seconds.
@@ -239,6 +243,8 @@ class Pipeline:
         self, models: list[str], policy: Policy, new_input: Mapping[str, NewInput], context: Context
     ) -> StartRun:
         settings, graph = self.config.generation, self.workspace.graph
+        for problem in stray_external_models(self.config.sqlmesh.paths):
+            log.warning("%s %s", *problem)
         return StartRun(
             models,
             self.window(context),

@@ -55,7 +55,11 @@ def stored(pull: Callable[[str], Any], key: str) -> Mapping[str, Any]:
 
 
 def unpack(packed: str) -> dict[str, Any]:
-    return json.loads(zlib.decompress(base64.b64decode(packed)))
+    return json.loads(json_in(packed))
+
+
+def json_in(packed: str) -> str:
+    return zlib.decompress(base64.b64decode(packed)).decode()
 
 
 def pack(values: dict[str, Any]) -> str:

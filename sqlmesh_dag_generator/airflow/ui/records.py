@@ -1,28 +1,29 @@
-"""Reads the notes and the task states of a DAG's latest runs from Airflow's database."""
+"""Reads from Airflow's database what the tasks have left for the pages, and their states."""
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Collection, Iterator
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from airflow.models import DagModel, DagRun, TaskInstance
 from airflow.models.xcom import XComModel
+from sqlalchemy import select
 
 from sqlmesh_dag_generator.airflow.run.status_xcom import MODEL_INDEX, NOTE, VISITED
-from sqlmesh_dag_generator.airflow.run.xcom import unpack
+from sqlmesh_dag_generator.airflow.run.xcom import json_in
 from sqlmesh_dag_generator.common import times
-from sqlmesh_dag_generator.freshness import Freshness
-from sqlmesh_dag_generator.graph.model import inverted
-from sqlmesh_dag_generator.protocol.messages import Attempt, ModelState
 
-#: How many runs are read at most, to find one that has ended and had all models.
-_LATEST_RUNS = 10
-#: How far back a chart looks, how many loads it shows, and how many runs are read at a time.
-_HISTORY_RUNS, _LOADS, _STEP = 100, 20, 10
-#: The tasks that load other models than one of their own.
-_LOADING_COMMANDS = ("load", "recover", "run_all")
+#: How many runs are read at a time, and at most to find one that has ended and had all models.
+_STEP, _MOST_RUNS = 10, 1000
+#: How many runs a model's history covers, and how many visits of other tasks.
+HISTORY_RUNS, _HISTORY_VISITS = 100, 100
+#: The tasks that leave a model index.
+_LISTING_COMMANDS = ("start", "run_all", "status")
+
+#: Whether the user may see a DAG's notes.
+MayRead = Callable[[str], bool]
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Place:
     task: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Note:
     place: Place
     values: dict[str, Any]
@@ -44,6 +45,8 @@ class Note:
 class Run:
     id: str
     is_running: bool
+    #: The models that it is known to load, if it has `select` or `exclude`.
+    selected: Collection[str] | None
     #: Of the tasks that have not succeeded: each one's state, and when it ended.
     tasks: dict[str, tuple[str | None, int]] = field(default_factory=dict)
 
@@ -58,167 +61,148 @@ class Records:
     notes: list[Note]
 
 
-@dataclass(eq=False)
-class TrackedModel(Freshness):
-    """A model, with the latest that any task saw of it and the latest try to load it."""
-
-    fqn: str = ""
-    index: Note = field(default_factory=lambda: Note(Place("", "", ""), {}))
-    seen_at: int = 0
-    attempt: Attempt | None = None
-    attempted_at: int = 0
-    attempted_in: Note | None = None
-
-    @property
-    def listed(self) -> dict[str, Any]:
-        """Its entry in the model index."""
-        return self.index.values["models"][self.fqn]
-
-
-def tracked_models(records: Records, now: int) -> list[TrackedModel]:
-    found: dict[str, TrackedModel] = {}
-    for index in records.indexes:
-        for name, listed in index.values["models"].items():
-            key = row_id(index.values["project"], name)
-            # A status task lists models too, but does not know their tasks.
-            if key not in found or (listed["task"] and not found[key].listed["task"]):
-                seen_at = index.values["at"] if name not in index.values["states"] else 0
-                found[key] = TrackedModel(
-                    key, listed["name"], None, fqn=name, index=index, seen_at=seen_at
-                )
-
-    for note in (*records.indexes, *records.notes):
-        for name, state in note.values["states"].items():
-            model = found.get(row_id(note.values["project"], name))
-            if model and state["at"] >= model.seen_at:
-                model.state, model.seen_at = ModelState(**_without_time(state)), state["at"]
-        for name, attempt in note.values.get("attempts", {}).items():
-            model = found.get(row_id(note.values["project"], name))
-            if model and attempt["at"] >= model.attempted_at:
-                model.attempt, model.attempted_in = Attempt(**_without_time(attempt)), note
-                model.attempted_at = attempt["at"]
-
-    by_name = inverted({key: [model.fqn] for key, model in found.items()})
-    for model in found.values():
-        # A parent is of the same project, or else of another one in the DAG.
-        project, own = model.index.values["project"], model.index.values["models"]
-        model.inputs = [
-            key
-            for name in model.listed["inputs"]
-            for key in ([row_id(project, name)] if name in own else by_name.get(name, []))
-        ]
-        model.measure(now)
-    return list(found.values())
-
-
-def _without_time(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if key != "at"}
-
-
-def read_records(session: Any, dag_id: str, may_read: Callable[[str], bool]) -> Records:
-    """`may_read` is asked of any other DAG that has worked on the same project."""
-    indexes = _indexes(session, dag_id)
-    runs = _latest_runs(session, dag_id, {index.place.run for index in indexes})
-    by_id = {run.run_id: Run(run.run_id, run.state == "running") for run in runs}
-    table = TaskInstance
-    unfinished = session.query(table.run_id, table.task_id, table.state, table.end_date).filter(
+def read_records(session: Any, dag_id: str, may_read: MayRead) -> Records:
+    indexes = read_indexes(session, dag_id)
+    runs = _latest_runs(session, dag_id, indexes) if indexes else {}
+    by_id, table = {run.id: run for run in runs.values()}, TaskInstance
+    # A narrowed run that has ended leaves all tasks of the other models unstarted, if it fails.
+    whole = [run.id for run in runs.values() if run.selected is None or run.is_running]
+    unfinished = select(table.run_id, table.task_id, table.state, table.end_date).where(
         table.dag_id == dag_id,
         table.run_id.in_(by_id),
         table.state.is_(None) | (table.state != "success"),
+        table.run_id.in_(whole) | (table.state == "failed"),
     )
-    for run_id, task_id, state, ended in unfinished:
+    for run_id, task_id, state, ended in session.execute(unfinished):
         tasks = by_id[run_id].tasks
         # Of a mapped task's copies, one that failed counts.
         if task_id not in tasks or state == "failed":
             tasks[task_id] = state, times.to_millis(ended) if ended else 0
-    visits = {pk for other, pk in _visits(session, indexes) if may_read(other)}
-    notes = list(_notes(session, XComModel.dag_run_id.in_({*(run.id for run in runs), *visits})))
-    is_paused = session.query(DagModel.is_paused).filter_by(dag_id=dag_id).scalar()
+    notes = list(_notes(session, XComModel.dag_run_id.in_(runs)))
+    for index in indexes:
+        since = XComModel.timestamp >= times.to_datetime(index.values["at"])
+        notes += _visits(session, index.values["project"], may_read, since)
+    is_paused = session.scalar(select(DagModel.is_paused).filter_by(dag_id=dag_id))
     return Records(dag_id, bool(is_paused), indexes, list(by_id.values()), notes)
 
 
-def read_loads(session: Any, dag_id: str, ids: Collection[str]) -> dict[str, list[dict[str, Any]]]:
-    """The latest loads of some models, oldest first. `ids` are as `row_id` makes them."""
-    loads: dict[str, list[dict[str, Any]]] = {}
-    tasks: set[str | None] = set()
-    for index in _indexes(session, dag_id):
-        values = index.values
-        tasks.update(t for t, command in values["commands"].items() if command in _LOADING_COMMANDS)
-        for name, model in values["models"].items():
-            if (key := row_id(values["project"], name)) in ids:
-                loads[key] = []
-                tasks.add(model["task"])
-    runs = [run.id for run in _begun(session, dag_id).limit(_HISTORY_RUNS)]
-    for at in range(0, len(runs), _STEP):
-        if all(len(found) >= _LOADS for found in loads.values()):
-            break
-        in_runs = XComModel.dag_run_id.in_(runs[at : at + _STEP])
-        for note in _notes(session, in_runs, XComModel.task_id.in_(tasks - {None})):
-            for name, attempt in note.values["attempts"].items():
-                found = loads.get(row_id(note.values["project"], name))
-                if found is not None and attempt["duration_ms"] is not None:
-                    found.append({key: attempt[key] for key in ("at", "rows", "duration_ms")})
-    return {
-        key: sorted(found, key=lambda load: load["at"])[-_LOADS:] for key, found in loads.items()
-    }
+def read_indexes(session: Any, dag_id: str) -> list[Note]:
+    """Returns the latest of each task that the DAG still has."""
+    table, recent = XComModel, [run.id for run in session.execute(_begun(dag_id).limit(_STEP))]
 
+    def latest(*more: Any) -> list[Note]:
+        own = (table.key == MODEL_INDEX, table.dag_id == dag_id, *more)
+        in_recent = [*_read(session, *own, table.dag_run_id.in_(recent), newest=1)]
+        return in_recent or [*_read(session, *own, newest=1)]
 
-def row_id(project: str, name: str) -> str:
-    """Short, since a page's worth of them travels in a URL."""
-    return hashlib.blake2s(f"{project} {name}".encode(), digest_size=8).hexdigest()
-
-
-def _indexes(session: Any, dag_id: str) -> list[Note]:
-    """The latest of each task that the DAG still has."""
-    table = XComModel
-    latest: dict[str, int] = {}
-    of_dag = (table.key == MODEL_INDEX, table.dag_id == dag_id)
-    found = session.query(table.task_id, table.dag_run_id).filter(*of_dag)
-    for task_id, run in found.order_by(table.timestamp.desc()):
-        latest.setdefault(task_id, run)
-    indexes: list[Note] = []
-    for task_id, run in latest.items():
-        if not indexes or task_id in indexes[0].values["commands"]:
-            indexes += _read(session, *of_dag, table.dag_run_id == run, table.task_id == task_id)
+    indexes = latest()
+    for task_id, command in indexes[0].values["commands"].items() if indexes else ():
+        if command in _LISTING_COMMANDS and task_id != indexes[0].place.task:
+            indexes += latest(table.task_id == task_id)
     return indexes
 
 
-def _begun(session: Any, dag_id: str) -> Any:
+def dags_with_models(session: Any) -> list[str]:
+    listing = select(XComModel.key).where(
+        XComModel.key == MODEL_INDEX, XComModel.dag_id == DagModel.dag_id
+    )
+    active = select(DagModel.dag_id).where(~DagModel.is_stale, listing.exists())
+    return sorted(session.scalars(active))
+
+
+def read_latest(session: Any, key: str, may_read: MayRead) -> Note | None:
+    """Returns the newest note with this key in any DAG that the user may read."""
+    dag_ids = session.scalars(select(XComModel.dag_id).where(XComModel.key == key).distinct())
+    readable = XComModel.dag_id.in_([*filter(may_read, dag_ids)])
+    return next(_read(session, XComModel.key == key, readable, newest=1), None)
+
+
+def read_past_notes(
+    session: Any, dag_id: str, task_ids: Collection[str], names: Collection[str]
+) -> Iterator[list[Note]]:
+    """Yields these tasks' notes that name any of the models, a few runs at a time, newest first."""
+    runs = [run.id for run in session.execute(_begun(dag_id).limit(HISTORY_RUNS))]
+    for at in range(0, len(runs), _STEP):
+        in_runs = XComModel.dag_run_id.in_(runs[at : at + _STEP])
+        yield list(_notes(session, in_runs, XComModel.task_id.in_(task_ids), about=names))
+
+
+def read_past_visits(
+    session: Any, project: str, names: Collection[str], may_read: MayRead
+) -> list[Note]:
+    return _visits(session, project, may_read, about=names)
+
+
+def why_not_triggered(session: Any, dag_id: str) -> str | None:
+    found = session.get(DagModel, dag_id)
+    if not found or found.is_stale:
+        return f"Airflow no longer has the DAG {dag_id}."
+    if found.has_import_errors:
+        return f"The file of the DAG {dag_id} has an import error."
+    return f"The DAG {dag_id} is paused, so a run would not start." if found.is_paused else None
+
+
+def _begun(dag_id: str) -> Any:
     """Newest first. A run that was cleared has begun anew."""
-    runs = session.query(DagRun.id, DagRun.run_id, DagRun.state, DagRun.conf)
-    begun = runs.filter(DagRun.dag_id == dag_id, DagRun.start_date.is_not(None))
+    runs = select(DagRun.id, DagRun.run_id, DagRun.state, DagRun.conf)
+    begun = runs.where(DagRun.dag_id == dag_id, DagRun.start_date.is_not(None))
     return begun.order_by(DagRun.start_date.desc(), DagRun.id.desc())
 
 
-def _latest_runs(session: Any, dag_id: str, needed: set[str]) -> list[Any]:
-    """Those with the `needed` ids, and back to one that has tried every model."""
-    runs, has_whole = [], False
-    for run in _begun(session, dag_id).limit(_LATEST_RUNS):
-        runs.append(run)
-        needed = needed - {run.run_id}
-        is_narrowed = any((run.conf or {}).get(key) for key in ("select", "exclude"))
-        has_whole |= run.state in ("success", "failed") and not is_narrowed
-        if has_whole and not needed:
-            return runs
-    rest = session.query(DagRun.id, DagRun.run_id, DagRun.state).filter(DagRun.dag_id == dag_id)
-    return [*runs, *rest.filter(DagRun.run_id.in_(needed))]
+def _latest_runs(session: Any, dag_id: str, indexes: list[Note]) -> dict[int, Run]:
+    """Those of the indexes, and all back to one that has tried every model."""
+    narrows, runs = indexes[0].values.get("narrows", True), {}
+
+    def add(row: Any) -> bool:
+        own = [index.values for index in indexes if index.place.run == row.run_id]
+        selected = {name for values in own for name in values.get("selected") or ()}
+        is_narrowed = narrows and any((row.conf or {}).get(key) for key in ("select", "exclude"))
+        runs[row.id] = Run(row.run_id, row.state == "running", selected if is_narrowed else None)
+        return row.state in ("success", "failed") and not is_narrowed
+
+    for offset in range(0, _MOST_RUNS, _STEP):
+        rows = session.execute(_begun(dag_id).offset(offset).limit(_STEP)).all()
+        if any(map(add, rows)) or len(rows) < _STEP:
+            break
+    missing = {index.place.run for index in indexes} - {run.id for run in runs.values()}
+    for row in session.execute(_begun(dag_id).where(DagRun.run_id.in_(missing))) if missing else ():
+        add(row)
+    return runs
 
 
-def _visits(session: Any, indexes: list[Note]) -> Iterator[tuple[str, int]]:
-    """The runs in which single tasks, such as a restate task, have worked since an index."""
-    for index in indexes:
-        yield from session.query(XComModel.dag_id, XComModel.dag_run_id).filter(
-            XComModel.key == VISITED + index.values["project"],
-            XComModel.timestamp >= times.to_datetime(index.values["at"]),
-        )
-
-
-def _notes(session: Any, *conditions: Any) -> Iterator[Note]:
-    return _read(session, XComModel.key.startswith(NOTE, autoescape=True), *conditions)
-
-
-def _read(session: Any, *conditions: Any) -> Iterator[Note]:
+def _visits(
+    session: Any, project: str, may_read: MayRead, *more: Any, about: Collection[str] = ()
+) -> list[Note]:
+    """The notes of the latest single tasks, such as a restate task, that worked on the project."""
     table = XComModel
-    rows = session.query(table.dag_id, table.run_id, table.task_id, table.value)
-    for row in rows.filter(*conditions):
-        yield Note(Place(*row[:3]), unpack(table.deserialize_value(row)["packed"]))
+    found = select(table.dag_id, table.dag_run_id, table.task_id).where(
+        table.key == VISITED + project, *more
+    )
+    # With no bound in time, it is for a history, which may be cut short.
+    rows = session.execute(
+        found.order_by(table.timestamp.desc()).limit(None if more else _HISTORY_VISITS)
+    )
+    if not (visits := [(run, task) for dag_id, run, task in rows if may_read(dag_id)]):
+        return []
+    runs, tasks = map(set, zip(*visits))
+    return [*_notes(session, table.dag_run_id.in_(runs), table.task_id.in_(tasks), about=about)]
+
+
+def _notes(session: Any, *conditions: Any, about: Collection[str] = ()) -> Iterator[Note]:
+    return _read(session, XComModel.key.startswith(NOTE, autoescape=True), *conditions, about=about)
+
+
+def _read(
+    session: Any, *conditions: Any, newest: int | None = None, about: Iterable[str] = ()
+) -> Iterator[Note]:
+    """With `about`, it does not parse the notes that name none of those models."""
+    table, names = XComModel, [*map(json.dumps, about)]
+    query = select(table.dag_id, table.run_id, table.task_id, table.value).where(*conditions)
+    if newest:
+        query = query.order_by(table.timestamp.desc()).limit(newest)
+    for row in session.execute(query).all():
+        # Some versions of Airflow store the value's JSON as a string.
+        value = row.value if isinstance(row.value, dict) else table.deserialize_value(row)
+        text = json_in(value["packed"])
+        if not names or any(name in text for name in names):
+            yield Note(Place(*row[:3]), json.loads(text))

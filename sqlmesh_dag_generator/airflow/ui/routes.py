@@ -1,17 +1,18 @@
-"""The page's routes. Airflow guards none of a plugin's, so the whole app asks for access."""
+"""The pages' routes. Each needs a login, and each about a DAG needs the right to read it."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
-from airflow.api_fastapi.core_api.security import GetUserDep, requires_access_dag
+from airflow.api_fastapi.core_api.security import GetUserDep
 from airflow.utils.session import create_session
 from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.responses import FileResponse, JSONResponse
 
-from sqlmesh_dag_generator.airflow.ui.records import read_loads, read_records
-from sqlmesh_dag_generator.airflow.ui.summary import summary_of
-from sqlmesh_dag_generator.common import times
+from sqlmesh_dag_generator.airflow.ui.model import action_preview, lineage_page, model_page
+from sqlmesh_dag_generator.airflow.ui.overview import overview
+from sqlmesh_dag_generator.airflow.ui.rights import Rights
+from sqlmesh_dag_generator.airflow.ui.summary import DagStatus, recent_loads, summary_of
 
 _STATIC = Path(__file__).with_name("static")
 _FILES = {file.name for file in _STATIC.iterdir()}
@@ -19,41 +20,71 @@ _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'",
     "Cache-Control": "no-store",
 }
-#: The page shows what these hold.
-_ENTITIES = (None, DagAccessEntity.TASK_INSTANCE, DagAccessEntity.XCOM)
+#: Airflow's own name for all DAGs. Its page leaves out those that the user may not read.
+_ALL = "~"
 
-app = FastAPI(
-    openapi_url=None,
-    dependencies=[Depends(requires_access_dag("GET", entity)) for entity in _ENTITIES],
-)
+
+def _rights(request: Request, user: GetUserDep) -> Rights:
+    rights, dag_id = Rights(request, user), request.path_params.get("dag_id", _ALL)
+    if dag_id != _ALL and not rights.may_read(dag_id):
+        raise HTTPException(403, "Forbidden")
+    return rights
+
+
+User = Annotated[Rights, Depends(_rights)]
+Millis = Annotated[int, Query(ge=0, le=2**47)]
+app = FastAPI(openapi_url=None, dependencies=[Depends(_rights)])
+
+
+def _answer(make: Callable[[Any], Any]) -> JSONResponse:
+    with create_session() as session:
+        return JSONResponse(make(session), headers=_HEADERS)
+
+
+@app.get("/dags/~/overview")
+def all_dags(rights: User) -> JSONResponse:
+    return _answer(lambda session: overview(session, rights))
 
 
 @app.get("/dags/{dag_id}/models")
-def models(dag_id: str, request: Request, user: GetUserDep) -> JSONResponse:
-    with create_session() as session:
-        records = read_records(session, dag_id, lambda other: _may_read(other, request, user))
-    return JSONResponse(summary_of(records, times.now()), headers=_HEADERS)
+def models(dag_id: str, rights: User) -> JSONResponse:
+    return _answer(lambda session: summary_of(DagStatus(session, dag_id, rights)))
 
 
 @app.get("/dags/{dag_id}/loads")
-def loads(dag_id: str, model: Annotated[list[str], Query()]) -> JSONResponse:
-    with create_session() as session:
-        return JSONResponse(read_loads(session, dag_id, set(model)), headers=_HEADERS)
+def loads(dag_id: str, rights: User, row: Annotated[list[str], Query()]) -> JSONResponse:
+    return _answer(lambda session: recent_loads(session, dag_id, set(row), rights))
+
+
+@app.get("/dags/{dag_id}/model")
+def one_model(dag_id: str, rights: User, task: str = "", model: str = "") -> JSONResponse:
+    return _answer(lambda session: model_page(session, dag_id, rights, task, model))
+
+
+@app.get("/dags/{dag_id}/lineage")
+def lineage(dag_id: str, rights: User, model: str, column: str) -> JSONResponse:
+    return _answer(lambda session: lineage_page(session, dag_id, rights, model, column))
+
+
+@app.get("/dags/{dag_id}/preview")
+def preview(
+    dag_id: str,
+    rights: User,
+    row: str,
+    action: Literal["restate", "fill"],
+    start: Millis,
+    end: Millis,
+) -> JSONResponse:
+    return _answer(lambda s: action_preview(s, dag_id, rights, row, action, (start, end)))
 
 
 @app.get("/dags/{dag_id}/")
-@app.get("/dags/{dag_id}/{name}")
-def file(name: str = "page.html") -> FileResponse:
+def page() -> FileResponse:
+    return file("page.html")
+
+
+@app.get("/static/{name}")
+def file(name: str) -> FileResponse:
     if name not in _FILES:
         raise HTTPException(404)
     return FileResponse(_STATIC / name, headers=_HEADERS)
-
-
-def _may_read(dag_id: str, request: Request, user: Any) -> bool:
-    about_it = Request({**request.scope, "path_params": {"dag_id": dag_id}})
-    try:
-        for entity in _ENTITIES:
-            requires_access_dag("GET", entity)(about_it, user)
-    except HTTPException:
-        return False
-    return True

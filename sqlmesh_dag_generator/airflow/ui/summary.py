@@ -1,205 +1,114 @@
-"""What the page shows of a DAG: each model's state, and its cause from notes and task states."""
+"""What the DAG's tab shows: each model's state and its cause, and what can be done about it."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Collection
 from typing import Any
 
-from sqlmesh_dag_generator.airflow.ui.records import (
-    Place,
-    Records,
-    Run,
+from sqlmesh_dag_generator.airflow.ui.actions import Actions
+from sqlmesh_dag_generator.airflow.ui.causes import causes_of
+from sqlmesh_dag_generator.airflow.ui.records import Records, read_indexes, read_records
+from sqlmesh_dag_generator.airflow.ui.rights import Rights
+from sqlmesh_dag_generator.airflow.ui.tracking import (
     TrackedModel,
+    past_tries,
+    row_id,
     tracked_models,
 )
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import counted, duration, listed, so_many
-from sqlmesh_dag_generator.freshness import Cause, State, trace_to_roots
-from sqlmesh_dag_generator.protocol.messages import Attempt, Wait
-
-_FAILED = ("failed", "up_for_retry")
-_WAITING = ("up_for_reschedule", "deferred")
-#: Those of a task that something above it keeps from starting.
-_UNSTARTED = (None, "upstream_failed")
-
-
-def causes_of(records: Records, models: Collection[TrackedModel], now: int) -> dict[str, Cause]:
-    """For the models that are behind, by id."""
-    return _Causes(records, models, now).trace()
-
-
-class _Causes:
-    def __init__(self, records: Records, models: Collection[TrackedModel], now: int) -> None:
-        behind = [each for each in models if each.gaps]
-        #: When each of the others was last seen.
-        self._whole_at = {s.fqn: s.seen_at for s in models if s.state and not s.gaps}
-        self._records, self._behind, self._now = records, behind, now
-        self._dag = records.indexes[0].values if behind else {}
-        self._model_tasks = {each.listed["task"] for each in behind}
-        self._blockers = {run.id: self._blockers_in(run) for run in records.runs if behind}
-        self._own = {each.id: cause for each in behind if (cause := self._own_cause(each))}
-        #: The cause that each task has to tell of, by its place.
-        self._told = {cause.log: cause for cause in self._own.values()}
-
-    def trace(self) -> dict[str, Cause]:
-        own = {
-            each.id: self._own.get(each.id) or self._blocked(each) or self._plain(each)
-            for each in self._behind
-        }
-        return trace_to_roots(self._behind, own)
-
-    # What the model's own tries say.
-
-    def _own_cause(self, model: TrackedModel) -> Cause | None:
-        attempt, note = model.attempt, model.attempted_in
-        # One from before its missing time came due was about other time.
-        if attempt and note and model.attempted_at >= (model.overdue_since or 0):
-            place = self._log_of(model, attempt, note.place)
-            if cause := self._from_attempt(model, attempt, place):
-                return cause
-        for run, state, ended in self._task_states(model):
-            if state in _FAILED and not self._is_shared(model):
-                words = f"task failed at {self._time(ended)}"
-                return model.cause(State.FAILED, words, self._place(run, model), False)
-        return None
-
-    def _from_attempt(self, model: TrackedModel, attempt: Attempt, place: Place) -> Cause | None:
-        why, waits_for, when = attempt.why, attempt.waits_for, self._time(model.attempted_at)
-        if audits := attempt.audits:
-            words = f"audit{'s' * (len(audits) > 1)} {listed(audits)} failed at {when}"
-            return model.cause(State.FAILED, words, place)
-        if waits_for == Wait.SIGNAL:
-            return model.cause(State.HELD, str(why).removeprefix("its "), place)
-        if waits_for == Wait.PARENT:
-            if any(
-                self._whole_at.get(name, 0) > model.attempted_at for name in model.listed["inputs"]
-            ):
-                return None
-            return model.cause(State.HELD, f"task must wait: {why}", place, False)
-        if waits_for:
-            text = f"Waits for {'a late source: ' * (waits_for == Wait.SOURCE)}{why}"
-            return Cause(State.HELD, text, place, text, True)
-        if why is not None:
-            cause = model.cause(State.FAILED, f"load failed at {when}", place)
-            return replace(cause, text=f"Its load failed at {when}: {why}")
-        if attempt.leaves_gap:
-            words = "gap is too long or too old for scheduled runs to fill"
-            return model.cause(State.LATE, words, place, False)
-        return None
-
-    def _log_of(self, model: TrackedModel, attempt: Attempt, place: Place) -> Place:
-        """The model's own task tells what the loader did, and of a wait that a reader met too."""
-        is_loader = self._dag["commands"].get(place.task) == "load"
-        is_told = is_loader or attempt.waits_for in (Wait.SIGNAL, Wait.PARENT)
-        own = model.listed["task"] if is_told and place.dag == self._records.dag_id else None
-        return replace(place, task=own or place.task)
-
-    # What the tasks' states say.
-
-    def _task_states(self, model: TrackedModel) -> Iterator[tuple[Run, str | None, int]]:
-        """Of the model's task, newest first, as far as they can bear on what it lacks."""
-        for run in self._records.runs:
-            if found := run.tasks.get(model.listed["task"]):
-                state, ended = found
-                if run.is_running or ended >= (model.overdue_since or 0):
-                    yield run, state, ended
-
-    def _blockers_in(self, run: Run) -> dict[str, str]:
-        """For each task that has not started, the task above it that is to blame."""
-        commands, blockers = self._dag["commands"], {}
-
-        def order(task: str) -> tuple[bool, bool]:
-            return run.tasks[task][0] not in _FAILED, commands.get(task) == "load"
-
-        roots = (task for task, (state, _) in run.tasks.items() if state not in _UNSTARTED)
-        for root in sorted(roots, key=order):
-            waiting = [] if run.tasks[root][0] in ("skipped", "removed") else [root]
-            for task in waiting:
-                for below in self._dag["tasks"].get(task, ()):
-                    is_unstarted = below in run.tasks and run.tasks[below][0] in _UNSTARTED
-                    if is_unstarted and below not in blockers:
-                        blockers[below] = root
-                        waiting.append(below)
-        return blockers
-
-    def _blocked(self, model: TrackedModel) -> Cause | None:
-        own = model.listed["task"]
-        for run, state, _ in self._task_states(model):
-            is_whole_failure = state in _FAILED and self._is_shared(model)
-            if not (task := own if is_whole_failure else self._blockers[run.id].get(own)):
-                continue
-            place = Place(self._records.dag_id, run.id, task)
-            # One that loads many models, such as recovery, holds nothing back for their sake.
-            is_about_one = self._dag["commands"].get(task) in (None, "sense")
-            if is_about_one and (told := self._told.get(place)):
-                return told.downstream()
-            state, ended = run.tasks[task]
-            if state in _FAILED:
-                text = f"Waits for the task {task}, which failed at {self._time(ended)}."
-                return Cause(State.HELD, text, place, text)
-            # The loader, and the models' tasks that report for it, wait as a matter of course.
-            is_routine = self._dag["commands"].get(task) == "load" or task in self._model_tasks
-            if state in _WAITING and not is_routine:
-                text = f"Waits for the task {task}, which is itself waiting."
-                return Cause(State.HELD, text, place, text)
-        return None
-
-    def _plain(self, model: TrackedModel) -> Cause:
-        """Nothing is known to be wrong."""
-        for run, state, _ in self._task_states(model):
-            if state == "skipped":
-                return Cause(State.LATE, "Its task was skipped.", self._place(run, model))
-            if run.is_running:
-                task = self._blockers[run.id].get(model.listed["task"])
-                text = f"Its turn comes after the task {task}." if task else "A run is loading it."
-                return Cause(State.LOADING, text, self._place(run, model, task))
-        if model.state and model.state.due_again:
-            text = "It is due again, after a restatement or a parent's late data."
-        else:
-            text = f"It came due at {self._time(model.overdue_since or 0)}."
-        rest = "The DAG is paused." if self._records.is_paused else "No run has loaded it since."
-        if not model.listed["task"]:
-            rest = "Its task is in another DAG."
-        return Cause(State.LATE, f"{text} {rest}")
-
-    def _is_shared(self, model: TrackedModel) -> bool:
-        return self._dag["commands"].get(model.listed["task"]) == "run_all"
-
-    def _place(self, run: Run, model: TrackedModel, task: str | None = None) -> Place:
-        return Place(self._records.dag_id, run.id, task or model.listed["task"])
-
-    def _time(self, moment: int) -> str:
-        is_today = moment // times.DAY == self._now // times.DAY
-        return times.describe_moment(moment)[11 * is_today :]
-
+from sqlmesh_dag_generator.common.gc_tuning import gc_paused
+from sqlmesh_dag_generator.freshness import Cause, State
 
 _CURRENT = Cause(State.CURRENT, "")
 _NOT_DEPLOYED = Cause(
     State.NOT_DEPLOYED, "It is in the project's files. Apply a plan to deploy it."
 )
 _RANKS = {state: rank for rank, state in enumerate(State)}
+_CHARTED_LOADS = 20
 
 
-def summary_of(records: Records, now: int) -> dict[str, Any]:
-    indexes = records.indexes
-    if indexes and all(r.values["commands"].get(r.place.task) == "status" for r in indexes):
-        # The models are loaded in other DAGs, of which nothing is known since.
-        now = max(index.values["at"] for index in indexes)
-    models = tracked_models(records, now)
-    causes = causes_of(records, models, now)
-    rows = [
-        _row(each, causes.get(each.id, _CURRENT) if each.state else _NOT_DEPLOYED, now)
-        for each in models
-    ]
-    rows.sort(key=lambda row: (_RANKS[row["state"]], row["overdue_since"] or 0))
+class DagStatus:
+    """What one user may know of one DAG's models."""
+
+    @gc_paused()
+    def __init__(self, session: Any, dag_id: str, rights: Rights) -> None:
+        self.records = records = read_records(session, dag_id, rights.may_read)
+        indexes, self.now = records.indexes, times.now()
+        if indexes and all(r.values["commands"].get(r.place.task) == "status" for r in indexes):
+            # The models are loaded in other DAGs, of which nothing is known since.
+            self.now = max(index.values["at"] for index in indexes)
+        self.models = tracked_models(records, self.now)
+        self._causes = causes_of(records, self.models, self.now)
+        self.actions = {id(index): Actions(session, index, rights) for index in indexes}
+
+    def cause(self, model: TrackedModel) -> Cause:
+        return self._causes.get(model.id, _CURRENT) if model.state else _NOT_DEPLOYED
+
+    def obstacles(self) -> list[str]:
+        """Returns why an action is offered for no model."""
+        return list(dict.fromkeys(why for own in self.actions.values() for why in own.obstacles))
+
+    def row(self, model: TrackedModel) -> dict[str, Any]:
+        cause, since, tried = self.cause(model), model.overdue_since, model.tried or {}
+        offered, refused = self.actions[id(model.index)].for_model(model, cause)
+        why, log = cause.text, cause.log
+        if not model.gaps and model.attempted_in and tried.get("cause") == "It was restated.":
+            when = times.describe_moment(model.attempted_at)
+            why = f"{times.describe(map(tuple, tried.get('loaded', ())))} was restated at {when}."
+            log = model.attempted_in.place
+        return {
+            "id": model.id,
+            "dag": self.records.dag_id,
+            "fqn": model.fqn,
+            **{key: model.listed[key] for key in ("name", "owner", "tags")},
+            "state": cause.state,
+            "loaded": model.state.recorded if model.state else [],
+            "gaps": model.gaps,
+            "failed": model.gaps and times.intersect(model.gaps, tried.get("failed", ())),
+            "overdue_since": since,
+            "late": since and duration(max(self.now - since, 1000) / 1000),
+            "why": why,
+            "log": log and vars(log),
+            "actions": offered,
+            "refused": refused,
+        }
+
+
+def worst_first(row: dict[str, Any]) -> tuple[int, int]:
+    return _RANKS[row["state"]], row["overdue_since"] or 0
+
+
+@gc_paused()
+def summary_of(status: DagStatus) -> dict[str, Any]:
+    rows = sorted(map(status.row, status.models), key=worst_first)
+    environments = {index.values["environment"] for index in status.records.indexes}
     return {
-        "now": now,
-        "headline": _headline(rows, now, {index.values["environment"] for index in indexes}),
-        "remarks": _remarks(records),
+        "now": status.now,
+        "headline": _headline(rows, status.now, environments),
+        "remarks": _remarks(status.records),
+        "obstacles": status.obstacles(),
         "states": list(State),
         "rows": rows,
     }
+
+
+def recent_loads(
+    session: Any, dag_id: str, ids: Collection[str], rights: Rights
+) -> dict[str, list[dict[str, Any]]]:
+    """For the charts. `ids` are as `row_id` makes them, and the oldest load comes first."""
+    loads: dict[str, list[dict[str, Any]]] = {}
+    for index in read_indexes(session, dag_id):
+        keys = {row_id(index.values["project"], name): name for name in index.values["models"]}
+        names = {keys[key]: key for key in keys.keys() & ids if not loads.get(key)}
+        found = past_tries(session, index, names, _CHARTED_LOADS, rights.may_read) if names else {}
+        for name, tries in found.items():
+            loads[names[name]] = [
+                {key: each[key] for key in ("at", "rows", "duration_ms")}
+                for each in tries
+                if each["duration_ms"] is not None
+            ]
+    return loads
 
 
 def _headline(rows: list[dict[str, Any]], now: int, environments: set[str]) -> str:
@@ -230,25 +139,3 @@ def _remarks(records: Records) -> list[str]:
     if silent := sorted(starts - heard):
         remarks.append(f"The models behind {listed(silent)} are not listed, since it has not run.")
     return remarks
-
-
-def _row(tracked: TrackedModel, cause: Cause, now: int) -> dict[str, Any]:
-    model, state, since = tracked.listed, tracked.state, tracked.overdue_since
-    recorded = state.recorded if state else []
-    failed = tracked.attempt.failed if tracked.attempt else []
-    row = {
-        "id": tracked.id,
-        **{key: model[key] for key in ("name", "owner", "tags")},
-        "state": cause.state,
-        "loaded": recorded,
-        "gaps": tracked.gaps,
-        "failed": times.intersect(tracked.gaps, ((start, end) for start, end in failed)),
-        "overdue_since": since,
-        "late": since and duration(max(now - since, 1000) / 1000),
-        "why": cause.text,
-        "log": cause.log and vars(cause.log),
-    }
-    if tracked.gaps:
-        own = {"run": tracked.index.place.dag} if model["task"] else {}
-        row["forms"] = {**own, **tracked.index.values["forms"]}
-    return row

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import replace
 
 from sqlmesh_dag_generator.common import times
@@ -30,7 +31,7 @@ from sqlmesh_dag_generator.engine.records.history import DEPLOY
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ProjectError, RunError
 from sqlmesh_dag_generator.graph.files import digest
-from sqlmesh_dag_generator.protocol.messages import WarningKind
+from sqlmesh_dag_generator.protocol.messages import StateUpdate, WarningKind
 from sqlmesh_dag_generator.protocol.requests import Deploy, ReadHistory
 from sqlmesh_dag_generator.protocol.results import HistoryResult, PlanResult, Reason, Spans, Status
 
@@ -86,7 +87,7 @@ def _carry_out(session: Session, request: Deploy, proposal: Proposal) -> PlanRes
     entry = entry_for(session, plan, DEPLOY, origin, commit, proposal.digest)
     with (
         # In a run of models, the start task follows and tells of all.
-        sending_states_after(session, () if request.in_run else touched),
+        nullcontext() if request.in_run else sending_states_after(session, touched),
         Journal(session, history, request).recording(plan, entry) as loaded,
     ):
         loaded.update(_apply(session, request, proposal))
@@ -112,6 +113,12 @@ def _apply(session: Session, request: Deploy, proposal: Proposal) -> dict[str, S
     except RunError:
         proposal.drafts.distrust_upstream_of([n for n, own in tallies.items() if own.rejected_by])
         raise
+    attempts = {
+        name: tally.attempt("A deploy loaded it.", tally.seconds)
+        for name, tally in tallies.items()
+        if tally.intervals
+    }
+    session.recorder.send(StateUpdate(attempts=attempts))
     return {name: times.merge(tallies[name].intervals) for name in sorted(tallies)}
 
 

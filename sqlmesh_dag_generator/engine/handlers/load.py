@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -18,10 +19,13 @@ from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.observe.recorder import attributing, for_model
 from sqlmesh_dag_generator.engine.records.announcements import open_loads, take_loads
 from sqlmesh_dag_generator.engine.records.claims import record_claims
+from sqlmesh_dag_generator.engine.records.column_lineage import lineage_of_table
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.protocol.requests import FinishRun, Load, TakeLoads
 from sqlmesh_dag_generator.protocol.results import LoadResult, ModelResult, Outcome, Reason
+
+log = logging.getLogger(__name__)
 
 
 def load(session: Session, request: Load) -> LoadResult:
@@ -151,10 +155,21 @@ def _load_one(shared: LoadContext, job: Job) -> ModelResult:
     if not done:
         return _not_deployed(session, name)
     result = done.result(loader.planner.calendar, time.monotonic() - began)
+    if request.traces_columns and result.intervals:
+        result = _with_column_lineage(session, loader, result)
     if request.is_whole_run or name not in request.receipts or not _succeeds(request, result):
         return result
     taken = take_loads(session, {name: request.receipts[name]}, request.void_receipts)
     return replace(result, new_data=taken.get(name, {}))
+
+
+def _with_column_lineage(session: Session, loader: Loader, result: ModelResult) -> ModelResult:
+    try:
+        lineage = lineage_of_table(session, loader.deployment, result.model)
+    except Exception as error:
+        log.warning("OpenLineage gets no column lineage of %s: %s", unquoted(result.model), error)
+        return result
+    return replace(result, column_lineage=lineage)
 
 
 def _not_deployed(session: Session, name: str) -> ModelResult:

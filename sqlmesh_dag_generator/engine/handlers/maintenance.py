@@ -22,7 +22,7 @@ from sqlmesh_dag_generator.engine.intervals.calendar import (
 )
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
 from sqlmesh_dag_generator.engine.intervals.invalidation import invalidate_other_versions, marks_for
-from sqlmesh_dag_generator.engine.kinds import is_rebuilt_whole
+from sqlmesh_dag_generator.engine.kinds import is_rebuilt_whole, why_not_restated
 from sqlmesh_dag_generator.engine.plans.apply import only_plan
 from sqlmesh_dag_generator.engine.records.marks import Cause, add_marks
 from sqlmesh_dag_generator.engine.session.context import Session
@@ -93,7 +93,7 @@ def invalidate_range(session: Session, request: InvalidateRange) -> InvalidateRe
         parents = [deployment[name] for name in deployment.parents(snapshot.name) if name in spans]
         if not (parents or snapshot.name in request.models):
             continue
-        if why := _why_not_restated(session, snapshot):
+        if why := why_not_restated(snapshot, session.environment):
             if snapshot.name not in request.models:
                 log.warning("%s", why)
             continue
@@ -125,23 +125,12 @@ def invalidate_range(session: Session, request: InvalidateRange) -> InvalidateRe
     )
 
 
-def _why_not_restated(session: Session, snapshot: Snapshot) -> str | None:
-    name = display_name(snapshot)
-    if snapshot.is_seed:
-        return f"{name} is a seed, which changes only when its file is deployed."
-    if session.environment != "prod" and not snapshot.is_paused:
-        return f"{name} has the version that prod has, and must be restated there."
-    if session.environment == "prod" and snapshot.disable_restatement:
-        return f"{name} has disable_restatement set."
-    return None
-
-
 def _require_named(
     session: Session, deployment: Deployment, request: InvalidateRange, restated: Collection[str]
 ) -> None:
     window = times.describe([(request.window.start or 0, request.window.end)])
     reasons = {
-        snapshot.name: _why_not_restated(session, snapshot)
+        snapshot.name: why_not_restated(snapshot, session.environment)
         or f"{display_name(snapshot)} does not run for {window}: it has "
         f"{times.describe(snapshot.intervals) or 'no data'}. Give a window within that."
         for snapshot in deployment.read(name for name in request.models if name not in restated)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -32,7 +33,7 @@ from sqlmesh_dag_generator.engine.writes.ledger import Ledger
 from sqlmesh_dag_generator.engine.writes.method import Method, Shape, shape_of
 from sqlmesh_dag_generator.engine.writes.tables import Target
 from sqlmesh_dag_generator.errors import RunError
-from sqlmesh_dag_generator.protocol.messages import RowsKept
+from sqlmesh_dag_generator.protocol.messages import Attempt, RowsKept
 from sqlmesh_dag_generator.protocol.results import AuditResult, AuditStatus
 
 #: Waits for one of the slots that limit how many batches run at once.
@@ -45,10 +46,13 @@ class Tally:
 
     intervals: list[Span] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
+    bytes: list[int] = field(default_factory=list)
+    seconds: float = 0
     #: Each audit's name and failing rows, once per batch.
     audits: list[tuple[str, int]] = field(default_factory=list)
     #: The blocking audits that rejected a batch, each with its failing rows.
     rejected_by: Counter[str] = field(default_factory=Counter)
+    rejected_table: str | None = None
     #: The batches that wrote no row, and the reloaded intervals that kept theirs for that reason.
     empty: list[Span] = field(default_factory=list)
     kept: list[Span] = field(default_factory=list)
@@ -61,6 +65,20 @@ class Tally:
             name: AuditResult(AuditStatus.WARNED if rows else AuditStatus.PASSED, rows)
             for name, rows in totals.items()
         }
+
+    def attempt(self, cause: str | None, seconds: float) -> Attempt:
+        failing = Counter({n: audit.failing_rows for n, audit in self.audit_summary().items()})
+        failing.update(self.rejected_by)
+        return Attempt(
+            rows=sum(self.rows) if self.rows else None,
+            bytes=sum(self.bytes) if self.bytes else None,
+            duration_ms=round(seconds * 1000) if self.intervals else None,
+            loaded=times.merge(self.intervals),
+            cause=cause,
+            failing_rows=dict(failing),
+            audits=list(self.rejected_by),
+            rejected_table=self.rejected_table,
+        )
 
 
 class Redeployed(Exception):
@@ -160,8 +178,12 @@ class BatchScheduler(SteeredScheduler, FilteringScheduler):
         has = snapshot.intervals if table.ledger.target.is_deployable else snapshot.dev_intervals
         key = SnapshotIdBatch(snapshot_id=snapshot.snapshot_id, batch_id=kwargs["batch_index"])
 
+        began, scanned = time.monotonic(), list[int]()
+
         def count_rows() -> int | None:
             tracked = self.snapshot_evaluator.execution_tracker.get_execution_context(key)
+            if tracked and tracked.stats.total_bytes_processed is not None:
+                scanned.append(tracked.stats.total_bytes_processed)
             return tracked.stats.total_rows_processed if tracked else None
 
         batch = Batch(
@@ -192,10 +214,13 @@ class BatchScheduler(SteeredScheduler, FilteringScheduler):
         except Rejected as error:
             tally.rejected_by.update({each.audit_name: int(each.count) for each in error.errors})
             if error.table:
+                tally.rejected_table = error.table
                 self._session.recorder.send(RowsKept(snapshot.name, f"SELECT * FROM {error.table}"))
             raise
 
         tally.intervals += spans
+        tally.bytes += scanned
+        tally.seconds += time.monotonic() - began
         tally.audits += [(r.audit.name, int(r.count or 0)) for r in results if not r.skipped]
         tally.rows += [] if batch.rows is None else [batch.rows]
         tally.empty += spans if batch.is_empty else []
@@ -243,7 +268,9 @@ class ModelScheduler(BatchScheduler):
         # A console follows one piece of work at a time.
         self.console = session.new_console()
         self._deployment, self._snapshot, self._slot = deployment, snapshot, slot
-        self._execution_time, self._channels = execution_time, channels
+        self.execution_time, self._channels = execution_time, channels
+        #: When this thread's batch began.
+        self._batch = threading.local()
         self._stoppable = session.stop.inherited()
         self._calendar, self._ingest_tick = planner.calendar, ingest_tick
         self._must_reach = planner.calendar.must_reach(snapshot)
@@ -274,7 +301,7 @@ class ModelScheduler(BatchScheduler):
                 merged_intervals={snapshot: times.merge(intervals)},
                 deployability_index=deployment.deployability,
                 environment_naming_info=deployment.environment.naming_info,
-                execution_time=self._execution_time.value,
+                execution_time=self.execution_time.value,
                 circuit_breaker=lambda: stop.requested or deployment.superseded(),
                 selected_models=set(filter(None, [snapshot.node.dbt_unique_id])),
             )
@@ -337,8 +364,14 @@ class ModelScheduler(BatchScheduler):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with self._stoppable(), self._slot():
+            self._batch.began = time.monotonic()
             return super().evaluate(*args, **kwargs)
 
     def with_record(self, snapshot: Snapshot, loaded: list[Span], timestamp: int) -> None:
-        self._execution_time.note(timestamp)
+        # A write that an earlier try has left is recorded with no batch.
+        if began := vars(self._batch).pop("began", None):
+            length = 0 if is_rebuilt_whole(snapshot) else loaded[-1][1] - loaded[0][0]
+            intervals = round(length / snapshot.node.interval_unit.milliseconds)
+            self.execution_time.add_batch(intervals, time.monotonic() - began)
+        self.execution_time.note(timestamp)
         self._session.records.add(load_rows(snapshot, loaded, self._channels))

@@ -16,7 +16,13 @@ from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment
 from sqlmesh_dag_generator.engine.intervals.policy import Order, with_lookback
-from sqlmesh_dag_generator.engine.kinds import follows_input, is_append, is_rebuilt_whole
+from sqlmesh_dag_generator.engine.kinds import (
+    follows_input,
+    is_append,
+    is_rebuilt_whole,
+    why_not_restated,
+)
+from sqlmesh_dag_generator.engine.records.execution_time import timings
 from sqlmesh_dag_generator.engine.records.marks import Cause, marked, marked_by
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.messages import ModelState, StateUpdate
@@ -255,12 +261,19 @@ def model_state(
         *calendar.lifetime(snapshot),
         recorded=times.subtract(calendar.recorded(snapshot), invalidated),
         due_again=bool(invalidated or snapshot.pending_restatement_intervals),
+        why_not_restated=why_not_restated(snapshot, calendar.deployment.environment.name),
     )
 
 
 def send_all_states(session: Session, deployment: Deployment, names: Sequence[str]) -> None:
     inputs = {name: deployment.inputs(name) if name in deployment else [] for name in names}
-    session.recorder.send(StateUpdate(_states(deployment, names), inputs=inputs))
+    update = StateUpdate(
+        _states(deployment, names),
+        inputs=inputs,
+        timings=timings(session.records, names),
+        plan_id=deployment.environment.plan_id,
+    )
+    session.recorder.send(update)
 
 
 def send_invalidated(
@@ -273,14 +286,17 @@ def send_invalidated(
 
 @contextmanager
 def sending_states_after(session: Session, names: Iterable[str]) -> Iterator[None]:
-    """For a plan, which may have changed these models even if it fails."""
+    """For a plan outside a run, which may have changed these models even if it fails."""
     try:
         yield
     finally:
         # The plan's own outcome is what the task must report.
         with suppress(Exception):
             session.stop.raise_if_requested()
-            session.recorder.send(StateUpdate(_states(Deployment(session), names)))
+            deployment = Deployment(session)
+            # Each pull request may have an environment, which no page shows.
+            plan_id = deployment.environment.plan_id if session.environment == "prod" else None
+            session.recorder.send(StateUpdate(_states(deployment, names), plan_id=plan_id))
 
 
 def _states(deployment: Deployment, names: Iterable[str]) -> dict[str, ModelState]:

@@ -144,7 +144,7 @@ class Loader:
             except RunError as error:
                 if not self._session.stop.requested:
                     text = self._session.secrets.hide(without_ansi(str(error)))
-                    self._send_state(load, error=text)
+                    self._send_state(load, time.monotonic() - began, text)
                 raise
             self._send_state(load, time.monotonic() - began)
         return load
@@ -152,20 +152,36 @@ class Loader:
     def _run(self, job: Job, load: ModelLoad, inputs: list[Snapshot], reloads: Reloads) -> None:
         session, snapshot, ready = self._session, load.snapshot, load.split.ready
         written = self.planner.calendar.written(snapshot)
-        reloads.say_why(ready)
+        reasons, name = reloads.reasons(ready), display_name(snapshot)
+        for why, again in reasons.items():
+            log.info("Reloading %s of %s, since %s.", times.describe(again), name, why)
+        load.cause = self._cause(snapshot, ready, list(reasons))
         log.info(
             "%s %s of %s: %s (UTC).",
             "Auditing" if is_only_audited(snapshot) else "Loading",
-            *(counted(len(ready), "interval"), display_name(snapshot), times.describe(ready)),
+            *(counted(len(ready), "interval"), name, times.describe(ready)),
         )
+        scheduler = self._scheduler(job, snapshot, inputs)
         try:
-            self._scheduler(job, snapshot, inputs).load(
-                ready, load.tally, reloads.replay.needs_steps
-            )
+            scheduler.load(ready, load.tally, reloads.replay.needs_steps)
+            load.timing = scheduler.execution_time.timing
         finally:
             if not session.stop.requested:
                 reloads.warn_of_empty_time(load.tally, written, self._request.ingest_tick)
                 self.deployment.refresh([snapshot])
+
+    def _cause(self, snapshot: Snapshot, ready: list[Span], reasons: list[str]) -> str:
+        calendar = self.planner.calendar
+        if self._request.exactly is not None:
+            return "It was restated."
+        if reasons:
+            return f"It was reloaded, since {reasons[0]}."
+        if snapshot.name != self._name:
+            return f"{display_name(self.deployment[self._name])} needed this time."
+        if self._request.window.chosen_at:
+            return "It was backfilled."
+        is_behind = ready[0][0] < calendar.look_back(snapshot, calendar.own_time(snapshot)[0])
+        return "It had a gap." if is_behind else "It came due."
 
     def _settle(self, job: Job, load: ModelLoad, inputs: list[Snapshot]) -> None:
         if landed := self._scheduler(job, load.snapshot, inputs).ledger.settle():
@@ -192,7 +208,8 @@ class Loader:
         leaves_gap = bool(is_known and self.planner.gaps_to(GapAction.LEAVE, snapshot))
         state = model_state(self.planner.calendar, snapshot)
         attempt = load.attempt(seconds, error, leaves_gap)
-        self._session.recorder.send(StateUpdate({name: state}, {name: attempt}))
+        timings = {name: load.timing} if load.timing else {}
+        self._session.recorder.send(StateUpdate({name: state}, {name: attempt}, timings=timings))
 
     # Parents that are behind.
 

@@ -19,7 +19,7 @@ from sqlmesh_dag_generator.engine.intervals.batches import Tally
 from sqlmesh_dag_generator.engine.intervals.calendar import Calendar
 from sqlmesh_dag_generator.engine.intervals.deployment import display_name, is_only_audited
 from sqlmesh_dag_generator.engine.intervals.policy import ReadyIntervals
-from sqlmesh_dag_generator.protocol.messages import Attempt, Wait
+from sqlmesh_dag_generator.protocol.messages import Attempt, Timing, Wait
 from sqlmesh_dag_generator.protocol.results import ModelResult, Reason
 
 _WAITS = {Reason.WAITING_ON_SIGNAL: Wait.SIGNAL, Reason.WAITING_ON_UPSTREAM: Wait.PARENT}
@@ -32,6 +32,9 @@ class ModelLoad:
     split: ReadyIntervals = field(default_factory=ReadyIntervals)
     #: The other DAGs that own the parents which hold it back.
     awaited_dags: list[str] = field(default_factory=list)
+    #: Both are set once it has begun to load.
+    cause: str | None = None
+    timing: Timing | None = None
 
     def held(self) -> tuple[Reason, str] | None:
         """Returns why some of the wanted intervals were not loaded, if any were not."""
@@ -53,26 +56,17 @@ class ModelLoad:
         return (Reason.WAITING_ON_UPSTREAM, listed(causes, 3)) if split.held else None
 
     def attempt(self, seconds: float, error: str | None, leaves_gap: bool) -> Attempt:
-        tally = self.tally
+        done = self.tally.attempt(self.cause, seconds)
         if error is not None:
             # The first batch that failed, without its model and its time.
             line = error.partition("\n")[0]
-            return Attempt(
-                failed=times.subtract(self.split.ready, tally.intervals),
-                audits=list(tally.rejected_by),
-                why=line.partition(": ")[2] or line,
-            )
+            failed = times.subtract(self.split.ready, done.loaded)
+            return replace(done, failed=failed, why=line.partition(": ")[2] or line)
         reason, why = self.held() or (None, None)
         waits_for = _WAITS[reason] if reason else None
         if self.awaited_dags:
             waits_for, why = Wait.OTHER_DAG, f"{other_dags(self.awaited_dags)}: {why}."
-        return Attempt(
-            rows=sum(tally.rows) if tally.rows else None,
-            duration_ms=round(seconds * 1000) if tally.intervals else None,
-            waits_for=waits_for,
-            why=why,
-            leaves_gap=leaves_gap,
-        )
+        return replace(done, waits_for=waits_for, why=why, leaves_gap=leaves_gap)
 
     def result(self, calendar: Calendar, seconds: float) -> ModelResult:
         snapshot, held = self.snapshot, self.held()

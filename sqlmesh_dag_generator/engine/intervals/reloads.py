@@ -57,14 +57,17 @@ class Reloads:
         clear(self._session.table_records, rows, unsafe)
         return True
 
-    def say_why(self, intervals: list[Span]) -> None:
+    def reasons(self, intervals: list[Span]) -> dict[str, list[Span]]:
+        """Returns why any of this time is loaded again, in words that follow "since"."""
         written, by_reason = self._calendar.written(self._snapshot), dict[str, list[Span]]()
         for row in self._marks():
             if why := row.payload.get("why"):
                 by_reason.setdefault(why, []).extend(spans_of(row))
-        for why, spans in by_reason.items():
-            if again := times.intersect(times.intersect(spans, written), intervals):
-                log.info("Reloading %s of %s, since %s.", times.describe(again), self._name, why)
+        return {
+            why: again
+            for why, spans in by_reason.items()
+            if (again := times.intersect(times.intersect(spans, written), intervals))
+        }
 
     def warn_of_empty_time(
         self, tally: Tally, written_before: list[Span], tick: Span | None

@@ -7,10 +7,12 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 from sqlmesh_dag_generator.common import times
@@ -20,6 +22,7 @@ from sqlmesh_dag_generator.protocol.messages import (
     Message,
     ModelLog,
     Open,
+    Printed,
     Send,
     Warned,
     ending,
@@ -29,6 +32,7 @@ from sqlmesh_dag_generator.protocol.messages import (
 
 _CORRELATION = re.compile(r"^/\* SQLMESH_\w+: \w+ \*/ ")
 _MAX_SQL = 20_000
+_MAX_PRINTS = 100_000
 
 
 @dataclass
@@ -81,6 +85,21 @@ class Recorder:
         self._lock = threading.RLock()
         self._open: dict[int, tuple[_Step | None, _Step | None]] = {}
         self._attempts: dict[str, _Attempt] = {}
+        self._prints: deque[tuple[str, str]] = deque(maxlen=_MAX_PRINTS * opening.keeps_output)
+
+    @contextmanager
+    def taking_prints(self) -> Iterator[Callable[[str, str], None]]:
+        """They are sent when a step ends. Whoever prints may hold a lock that sending needs."""
+        try:
+            yield lambda stream, text: self._prints.append((stream, text))
+        finally:
+            self._send_prints()
+
+    def _send_prints(self) -> None:
+        with self._lock:
+            taken = [self._prints.popleft() for _ in range(len(self._prints))]
+        for stream, own in groupby(taken, lambda each: each[0]):
+            self.send(Printed("".join(text for _, text in own), stream))
 
     @contextmanager
     def run(self, environment: str, start: int | None, end: int | None) -> Iterator[None]:
@@ -231,6 +250,7 @@ class Recorder:
         self, step: _Step, error: BaseException | None, more: Mapping[str, Any] | None = None
     ) -> None:
         outcome, end = ending(step.began, error)
+        self._send_prints()
         payload = {**step.payload, **(more or {}), **end}
         self.send(EngineEvent(f"{step.kind}_{outcome}", step.scopes, payload))
 

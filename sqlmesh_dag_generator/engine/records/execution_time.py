@@ -1,9 +1,13 @@
-"""The execution time that a model sees: its run's, as in `sqlmesh run`, and never an old one."""
+"""The execution time that a model sees: its run's, as in `sqlmesh run`, and never an old one.
+
+The row that holds a model's also says how long its latest batches took, which costs no more writes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from statistics import median_low
 
 from sqlmesh.core.snapshot import Snapshot
 
@@ -11,8 +15,10 @@ from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.engine.records import Kind, Records, Row
 from sqlmesh_dag_generator.engine.records.claims import expiry
 from sqlmesh_dag_generator.engine.session.context import Session
+from sqlmesh_dag_generator.protocol.messages import Timing
 
 _CLOCK_LIFETIME = 2 * times.DAY
+_TIMED_BATCHES = 8
 
 
 def clock(session: Session, key: str, restart: bool = False) -> int:
@@ -34,6 +40,20 @@ def loaded_in(records: Records, run: str) -> set[str]:
     return {row.name for row in records.read(Kind.EXECUTION) if row.payload["run"] == run}
 
 
+def timings(records: Records, names: Collection[str]) -> dict[str, Timing]:
+    rows = records.read(Kind.EXECUTION, names=names)
+    return {row.name: found for row in rows if (found := _timing(row.payload.get("batches", [])))}
+
+
+def _timing(batches: list[tuple[int, int]]) -> Timing | None:
+    """Each batch is its number of intervals and its milliseconds. The latest comes last."""
+    if not batches:
+        return None
+    *earlier, (size, latest) = batches
+    alike = [took for intervals, took in earlier if intervals == size]
+    return Timing(latest, median_low(alike) if len(alike) > 1 else None)
+
+
 class ExecutionTime:
     """The time for one load of one model, which must hold the model's lock.
 
@@ -49,10 +69,23 @@ class ExecutionTime:
         self.value = max(earliest, *(_last_time(each, rows.get(each.name)) for each in family))
         self._records, self._run, self._snapshot = records, run, family[0]
         self._row = rows.get(family[0].name)
+        self._batches = [*self._row.payload.get("batches", ())] if self._row else []
+
+    @property
+    def timing(self) -> Timing | None:
+        return _timing(self._batches[-_TIMED_BATCHES:])
+
+    def add_batch(self, intervals: int, seconds: float) -> None:
+        self._batches.append((intervals, round(seconds * 1000)))
 
     def note(self, recorded_at: int) -> None:
         """Called just before a batch is recorded in SQLMesh's state with that timestamp."""
-        payload = {"time": self.value, "recorded_at": recorded_at, "run": self._run}
+        payload = {
+            "time": self.value,
+            "recorded_at": recorded_at,
+            "run": self._run,
+            "batches": self._batches[-_TIMED_BATCHES:],
+        }
         if self._row:
             self._records.update(replace(self._row, payload=payload, expires=expiry(None)))
         else:

@@ -26,7 +26,7 @@ with DAG("on_call", schedule="@daily", start_date=datetime(2026, 1, 1)) as dag:
 with DAG("restate", schedule=None) as restate:
     generator.create_restate_task(restate)
 """
-USERS = {"admin": "admin", "stranger": "viewer", "intern": "op"}
+USERS = {"admin": "admin", "stranger": "viewer", "reader": "viewer", "intern": "op"}
 #: Airflow is served under a path, as it often is behind a proxy.
 UNDER = "/airflow"
 
@@ -75,7 +75,7 @@ def cluster(tmp_path_factory, postgres):
         workbench.preloading(folder),
         local_airflow.started(folder, cluster.environment, cluster.port),
     ):
-        cluster.unpause("on_call")
+        cluster.unpause("on_call"), cluster.unpause("restate")
         assert cluster.first_run("on_call") == "failed"
         yield cluster
 

@@ -6,8 +6,11 @@ import subprocess
 import sys
 import uuid
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
+from airflow.models import DagRun
+from airflow.utils.session import create_session
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.cli import main
@@ -54,18 +57,18 @@ def gaps_by_sqlmesh(project):
     return found
 
 
+def ask(route, dag=None, may_read=lambda _: True, may_trigger=lambda _: True, **query):
+    """A route's answer. The tests in a browser have the real logins."""
+    from sqlmesh_dag_generator.airflow.ui import routes
+
+    rights = SimpleNamespace(may_read=may_read, may_trigger=may_trigger)
+    return json.loads(getattr(routes, route)(*[dag.dag_id] if dag else [], rights, **query).body)
+
+
 class Page:
-    def __init__(self, dag, may_read=lambda dag_id: True):
-        from airflow.utils.session import create_session
-
-        from sqlmesh_dag_generator.airflow.ui import records, summary
-
-        with create_session() as session:
-            found = summary.summary_of(
-                records.read_records(session, dag.dag_id, may_read), times.now()
-            )
-            vars(self).update(json.loads(json.dumps(found)))
-            loads = records.read_loads(session, dag.dag_id, {row["id"] for row in self.rows})
+    def __init__(self, dag, **rights):
+        vars(self).update(ask("models", dag, **rights))
+        loads = ask("loads", dag, row=[row["id"] for row in self.rows], **rights)
         self.by_name = {row["name"]: {**row, "loads": loads[row["id"]]} for row in self.rows}
 
     def says(self, name):
@@ -207,6 +210,24 @@ def test_a_task_that_failed_before_it_could_say_why_is_the_root(airflow, chain):
     assert Page(dag).says("m.b")[1] == "Waits for m.a, whose task failed at 03:10."
 
 
+def test_a_mistyped_selection_is_not_the_cause_and_narrowed_runs_hide_no_failure(airflow, troubled):
+    with new_dag() as dag:
+        troubled.generator(auto_replan_on_change=False, **TROUBLED).create_tasks_in_dag(dag)
+    airflow.tick(dag, TICK)
+    before = {name: Page(dag).says(name) for name in trouble.models("")}
+
+    assert airflow.trigger(dag, {"select": "m.fien"}).state == "failed"
+    assert {name: Page(dag).says(name) for name in before} == before
+
+    narrowed = airflow.trigger(dag, {"select": "m.fine"}).succeeded()
+    with create_session() as session:
+        for number in range(12):
+            run = DagRun(dag.dag_id, f"r{number}", conf={"select": "m.fine"}, run_type="manual")
+            run.state, run.start_date = "success", narrowed._row(session).start_date
+            session.add(run)
+    assert {name: Page(dag).says(name) for name in before} == before
+
+
 def test_a_run_that_is_at_work_is_no_alarm(airflow, chain):
     dag, _ = dag_of(chain)
     seen = []
@@ -240,12 +261,11 @@ def test_a_backfill_in_another_dag_shows_at_once_to_those_who_may_read_that(airf
     with new_dag(None) as mending:
         generator.create_manual_backfill_task(mending)
     airflow.tick(dag, TICK)
-    assert Page(dag).by_name["m.holed"]["forms"] == {"run": dag.dag_id, "backfill": mending.dag_id}
 
     airflow.trigger(mending, {"models": "m.holed"}).succeeded()
 
     assert Page(dag).says("m.holed")[0] == "current"
-    assert Page(dag, lambda other: False).says("m.holed")[0] == "late"
+    assert Page(dag, may_read=lambda other: False).says("m.holed")[0] == "late"
 
 
 def test_what_a_clear_makes_due_again_shows_until_a_restatement_loads_it(airflow, chain, capsys):

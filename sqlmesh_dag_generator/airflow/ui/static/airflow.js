@@ -1,54 +1,73 @@
-// All that the page knows of Airflow's own UI, in whose frame it is shown.
+// All that the pages know of Airflow: its API, and the UI in whose frame they are shown.
 
-const isFramed = parent !== window;
 const root = new URL("../../../", location.href);
-const FORM = "sqlmesh_form";
-
 const path = (...parts) => new URL(parts.map(encodeURIComponent).join("/"), root);
+
+export const dagId = decodeURIComponent(location.pathname.split("/").at(-2));
+
+export const runUrl = (dag, run) => path("dags", dag, "runs", run);
 
 export const logUrl = ({ dag, run, task }) => path("dags", dag, "runs", run, "tasks", task);
 
-// Airflow has no URL for a trigger form. This one opens that DAG's tab, which then opens the form.
-export function formUrl(dag, conf) {
+export function tabUrl(dag, query = {}) {
   const url = path("dags", dag, "plugin", "sqlmesh");
-  url.searchParams.set(FORM, JSON.stringify(conf));
+  url.search = new URLSearchParams(query);
   return url;
 }
+
+// What a page shows is in the address that the person sees, so that reloading and Back keep it.
+export const shown = () => new URLSearchParams(parent.location.search);
+
+export function remember(values) {
+  const url = new URL(parent.location.href);
+  for (const [key, value] of Object.entries(values)) {
+    if (value) url.searchParams.set(key, value);
+    else url.searchParams.delete(key);
+  }
+  parent.history.replaceState(parent.history.state, "", url);
+}
+
+const REFUSALS = {
+  401: "Your session has ended. Log in to Airflow again.",
+  403: "You do not have the right to do this.",
+};
+
+async function ask(url, options) {
+  const response = await fetch(url, options).catch(() => {
+    throw new Error("Airflow did not answer.");
+  });
+  if (response.ok) return response.json();
+  const { detail } = await response.json().catch(() => ({}));
+  const why = typeof detail === "string" ? `: ${detail}` : ".";
+  throw new Error(REFUSALS[response.status] ?? `Airflow answered with ${response.status}${why}`);
+}
+
+export const get = (dag, route, query = {}) =>
+  ask(`${path("sqlmesh", "dags", dag, route)}?${new URLSearchParams(query)}`);
+
+// As the user, whose cookie goes with it. Airflow checks the right, and logs who has asked.
+export const trigger = (dag, conf) =>
+  ask(path("api", "v2", "dags", dag, "dagRuns"), {
+    method: "POST",
+    headers: { "Content-Type": "application/json" },
+    body: JSON.stringify({ conf, logical_date: null }),
+  });
 
 // A link in the frame cannot replace the page around it, so Airflow's router is told instead.
 function follow(event) {
   const link = event.target.closest("a");
   if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
   event.preventDefault();
-  const isHere = link.pathname === parent.location.pathname;
-  parent.history.pushState(null, "", link.href);
-  if (isHere) openForm();
-  else parent.dispatchEvent(new PopStateEvent("popstate"));
+  parent.history.pushState(null, "", link.getAttribute("href"));
+  parent.dispatchEvent(new parent.PopStateEvent("popstate"));
 }
 
-async function appearing(selector) {
-  for (let tries = 0; tries < 100; tries++) {
-    const found = parent.document.querySelector(selector);
-    if (found) return found;
-    await new Promise((wake) => setTimeout(wake, 100));
-  }
-  return null;
-}
-
-// It fills the form in, and leaves sending it to the person.
-async function openForm() {
-  const conf = new URLSearchParams(parent.location.search).get(FORM);
-  if (!conf) return;
-  parent.history.replaceState(parent.history.state, "", parent.location.pathname);
-  (await appearing('[data-testid="trigger-dag-button"]'))?.click();
-  for (const [key, value] of Object.entries(JSON.parse(conf))) {
-    const field = await appearing(`#element_${CSS.escape(key)}`);
-    if (!field) continue;
-    // Past React's own setter, which would hide the change from it.
-    Object.getOwnPropertyDescriptor(Object.getPrototypeOf(field), "value").set.call(field, value);
-    field.dispatchEvent(new parent.Event("input", { bubbles: true }));
-    await new Promise((wake) => setTimeout(wake, 50));
-  }
+// Airflow keeps the frame if only the query of its address changes.
+function followAddress() {
+  const here = parent.location.pathname;
+  const reload = () => parent.location.pathname === here && location.reload();
+  parent.addEventListener("popstate", reload);
+  addEventListener("pagehide", () => parent.removeEventListener("popstate", reload));
 }
 
 function followTheme() {
@@ -61,8 +80,8 @@ function followTheme() {
 }
 
 export function joinAirflow() {
-  if (!isFramed) return;
+  if (parent === window) return;
   followTheme();
+  followAddress();
   document.addEventListener("click", follow);
-  openForm();
 }

@@ -1,7 +1,7 @@
 // Elements, the strip along time and the charts. Text only ever goes in as text.
 
 const SVG = "http://www.w3.org/2000/svg";
-const DAY = 86_400_000;
+export const DAY = 86_400_000;
 const STRIP = 200;
 // Each has a height of its own, so that no colour is needed to tell them apart.
 const HEIGHTS = { axis: 1, loaded: 5, missing: 12, failed: 20 };
@@ -15,10 +15,13 @@ function filled(node, attributes, children) {
 export const element = (tag, attributes = {}, ...children) =>
   filled(document.createElement(tag), attributes, children);
 
-const shape = (tag, attributes = {}, ...children) =>
+export const shape = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS(SVG, tag), attributes, children);
 
 export const moment = (millis) => new Date(millis).toISOString().slice(0, 16).replace("T", " ");
+
+export const spans = (all) =>
+  all.slice(0, 3).map(span).join(", ") + (all.length > 3 ? ` and ${all.length - 3} more` : "");
 
 export const span = ([start, end]) => `${moment(start)} → ${moment(end)}`;
 
@@ -45,12 +48,20 @@ export function strip(row, now, days) {
     return mark(kind, x(each[1]) - width, width, words);
   });
   const label = parts.map(({ words }) => words).join("; ") || "nothing in this time";
-  const attributes = { width: STRIP, height: HEIGHTS.failed, role: "img", "aria-label": label };
+  const size = { viewBox: `0 0 ${STRIP} ${HEIGHTS.failed}`, preserveAspectRatio: "none" };
+  const attributes = { class: "strip", ...size, role: "img", "aria-label": label };
   return shape("svg", attributes, mark("axis", 0, STRIP), ...marks);
 }
 
-const seconds = (millis) => (millis < 1000 ? `${millis} ms` : `${(millis / 1000).toFixed(1)} s`);
-const rows = (count) => `${count.toLocaleString("en")} ${count === 1 ? "row" : "rows"}`;
+export function seconds(millis) {
+  if (millis >= 120_000) return `${(millis / 60_000).toFixed(1)} min`;
+  return millis < 1000 ? `${millis} ms` : `${(millis / 1000).toFixed(1)} s`;
+}
+
+export const counted = (count, noun) =>
+  `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+const rows = (count) => counted(count, "row");
 
 function chart(loads, key, words) {
   const known = loads.filter((load) => load[key] !== null);
