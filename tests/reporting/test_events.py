@@ -137,7 +137,8 @@ def test_concurrent_batches_keep_their_statements_and_the_log_reads_as_a_story(a
     inserts = [sql for line in lines for sql in line.split(";\n") if sql.startswith("INSERT")]
     assert len(inserts) == 4
     for sql in inserts:
-        digest = hashlib.sha256(sql.encode()).hexdigest()
+        # The log has it in lines.
+        digest = hashlib.sha256(re.sub(r"\n *", " ", sql).encode()).hexdigest()
         owners = {
             (e["resource_id"], e["payload"]["batch_index"])
             for e in events

@@ -103,6 +103,7 @@ class SQLMeshStartOperator(SQLMeshOperator):
         owners = {task.task_id: task for task in our_tasks(self.dag)}
         tasks = {name: owners[key] for name, key in pipeline.model_tasks.items()}
         claims, run_input = graph.claims(tasks), RunInput(self, context)
+        attempt.notes.gated = claims.gated
         if compat.triggering_events(context):
             changes = TypeAdapter(list[Change]).dump_python(run_input.events, mode="json")
             push_packed({"changes": changes}, context, EVENTS)

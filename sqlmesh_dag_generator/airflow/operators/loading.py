@@ -136,6 +136,8 @@ class SQLMeshRunOperator(InEnvironment, LoadingOperator):
         start = pipeline.start_request(
             models, policy, run_input.of(dict.fromkeys(models, self)), context
         )
+        claims = graph.claims(dict.fromkeys(self.own_models(), self))
+        attempt.notes.gated = claims.gated
         request = Load(
             models,
             start.window,
@@ -145,7 +147,7 @@ class SQLMeshRunOperator(InEnvironment, LoadingOperator):
             ingest_tick=run_input.ingest_tick,
             clocks=dict.fromkeys(models, ()),
             waits_for_other_dags=not has_waited(context, minutes),
-            claims=graph.claims(dict.fromkeys(self.own_models(), self)),
+            claims=claims,
         )
         # A task that is about to fail must leave the loads to its next try to announce.
         result, outcomes = (

@@ -11,7 +11,7 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
@@ -54,6 +54,8 @@ class StatusNotes:
         self._unsent: list[tuple[int, StateUpdate]] = []
         self._sent_at = time.monotonic()
         self._plan_id: str | None = None
+        #: The models that come after an ingest, or after a source that is waited for.
+        self.gated: Collection[str] = ()
 
     def take(self, message: Message) -> None:
         if isinstance(message, StateSource):
@@ -156,6 +158,7 @@ class StatusNotes:
                 for each in ours
                 if each.model in nodes and each.command != "run" and each.pipeline is pipeline
             },
+            "gated": [name for name in inputs if name in self.gated],
             "forms": pipeline.workspace.forms,
             "narrows": Conf(context).is_in_form("select"),
             "selected": [*filter(keeps, inputs)] if is_narrowed(context) else None,

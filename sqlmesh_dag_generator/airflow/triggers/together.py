@@ -20,6 +20,14 @@ PATIENCE_SECONDS = 300
 _AT_WORK = frozenset({"running", "deferred", "up_for_reschedule"})
 #: A second try of the loader loads nothing.
 _OVER = compat.ENDED | {"up_for_retry", "restarting"}
+#: Airflow 3 fails a task that is queued again before the worker that deferred it has reported back,
+#: which that worker does at its next heartbeat.
+RESUME_SECONDS = 10
+
+
+async def _until_resumable(began: float) -> None:
+    if compat.is_airflow_3():
+        await asyncio.sleep(began + RESUME_SECONDS - time.monotonic())
 
 
 def _pause(since: float) -> float:
@@ -94,8 +102,10 @@ class ReportTrigger(BaseTrigger):
         return f"{__name__}.ReportTrigger", arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        report = await self._report()
+        began, report = time.monotonic(), await self._report()
         if not report or report.xcoms is None or not compat.triggers_can_end_tasks():
+            if self._run:
+                await _until_resumable(began)
             yield TriggerEvent("on to a worker")
             return
         for line in report.heading:
@@ -134,6 +144,7 @@ class TaskEndTrigger(BaseTrigger):
         began = time.monotonic()
         while not await compat.off_the_loop(self._has_any_ended):
             await asyncio.sleep(_pause(began))
+        await _until_resumable(began)
         yield TriggerEvent("a task has ended")
 
     def _has_any_ended(self) -> bool:

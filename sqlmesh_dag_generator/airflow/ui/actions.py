@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +9,11 @@ from sqlmesh_dag_generator.airflow.ui.records import Note, why_not_triggered
 from sqlmesh_dag_generator.airflow.ui.rights import Rights
 from sqlmesh_dag_generator.airflow.ui.tracking import TrackedModel
 from sqlmesh_dag_generator.common import times
-from sqlmesh_dag_generator.common.formatting import unquoted
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.freshness import Cause, State
 
 RESTATE, FILL = "restate", "fill"
+AFTER_INGEST = "that time needs its ingest first, which only a run of its own DAG has."
 
 
 @dataclass(frozen=True)
@@ -24,42 +23,38 @@ class Target:
     dag_id: str
     command: str
 
-    def conf(self, model: TrackedModel, window: Span) -> dict[str, Any]:
-        start, end = map(times.iso, window)
-        if self.command == RESTATE:
-            return {"models": [model.fqn], "start": start, "end": end}
-        name = unquoted(model.fqn)
-        quoted = (
-            name if re.fullmatch(r"[\w.]+", name) else '"{}"'.format(name.replace("\\", "\\\\"))
-        )
-        selector = [f"name:{quoted}+"]
+    def conf(self, names: list[str], window: Span) -> dict[str, Any]:
+        """`names` are quoted, which no selector can be taken for."""
         if self.command == "run":
-            return {"select": selector}
-        return {"models": selector, "start": start, "end": end}
+            return {"select": names}
+        return {"models": names, "start": times.iso(window[0]), "end": times.iso(window[1])}
 
 
 class Actions:
     """For the models of one index."""
 
     def __init__(self, session: Any, index: Note, rights: Rights) -> None:
-        self._session, self._rights, self._index = session, rights, index
-        self.targets: dict[str, Target] = {}
+        self._session, self._rights = session, rights
+        #: The DAGs that the user can start for each action, the best first.
+        self._targets: dict[str, list[Target]] = {RESTATE: [], FILL: []}
         #: Why an action is offered for no model.
         self.obstacles: list[str] = []
         values, forms = index.values, index.values["forms"]
+        self._gated = {*values.get("gated", ())}
         if not values.get("has_fixed_environment", True):
             self.obstacles.append(
-                "Restate and Fill are not offered, since runs choose an environment."
+                "Restate and Fill are not offered, since the DAG's runs choose their environment."
             )
             return
-        fills = []
-        # A run of a DAG with both tasks would also restate.
-        if forms.get("backfill") not in (None, forms.get(RESTATE)):
-            fills.append(Target(forms["backfill"], "backfill"))
-        if values["commands"].get(index.place.task) != "status" and values.get("narrows", True):
-            fills.append(Target(index.place.dag, "run"))
         restates = [Target(forms[RESTATE], RESTATE)] if RESTATE in forms else []
         self._choose(RESTATE, restates, "create_restate_task")
+        if values["commands"].get(index.place.task) == "status":
+            self.obstacles.append("Fill is offered by the DAGs that load the models.")
+            return
+        # A run of a DAG with both tasks would also restate.
+        has_backfill = forms.get("backfill") not in (None, forms.get(RESTATE))
+        fills = [Target(forms["backfill"], "backfill")] if has_backfill else []
+        fills += [Target(index.place.dag, "run")] * values.get("narrows", True)
         self._choose(FILL, fills, "create_manual_backfill_task")
 
     def _choose(self, action: str, targets: list[Target], method: str) -> None:
@@ -70,30 +65,42 @@ class Actions:
             elif why := why_not_triggered(self._session, target.dag_id):
                 reasons.append(why)
             else:
-                self.targets[action] = target
-                return
-        lacking = f"It needs a DAG of its own with {method}, from the same generator."
-        self.obstacles.append(f"{action.title()} is not offered. {' '.join(reasons) or lacking}")
+                self._targets[action].append(target)
+        if not self._targets[action]:
+            lacking = f"It needs a DAG of its own with {method}, from the same generator."
+            self.obstacles.append(
+                f"{action.title()} is not offered. {' '.join(reasons) or lacking}"
+            )
+
+    def target(self, action: str, model: TrackedModel, window: Span) -> Target | None:
+        may_backfill = not self.awaits_ingest(model, window)
+        usable = (t for t in self._targets[action] if may_backfill or t.command != "backfill")
+        return next(usable, None)
+
+    def awaits_ingest(self, model: TrackedModel, window: Span) -> bool:
+        """Whether a backfill would load time for which the model's ingest may not have run."""
+        if model.fqn not in self._gated or not model.state:
+            return False
+        through = model.state.recorded[-1][1] if model.state.recorded else 0
+        return any(end > through for _, end in times.intersect(model.gaps, [window]))
 
     def for_model(self, model: TrackedModel, cause: Cause) -> tuple[list[str], list[str]]:
         """Returns the actions to offer, and why one that the model seems to need is not."""
-        offered, refused = [], []
         if not (state := model.state):
             return [], []
-        for action, applies, why in (
-            (FILL, model.gaps, _why_not_filled(cause)),
-            (RESTATE, state.recorded, state.why_not_restated),
-        ):
-            if applies and action in self.targets:
-                if why:
-                    refused.append(f"{action.title()} is not offered: {why}")
-                else:
-                    offered.append(action)
-        return offered, refused
+        reasons = {}
+        if model.gaps and self._targets[FILL]:
+            reasons[FILL] = self._why_not_filled(model, cause)
+        if state.recorded and self._targets[RESTATE]:
+            reasons[RESTATE] = state.why_not_restated
+        return (
+            [action for action, why in reasons.items() if not why],
+            [f"{action.title()} is not offered: {why}" for action, why in reasons.items() if why],
+        )
 
-
-def _why_not_filled(cause: Cause) -> str | None:
-    if cause.state is State.HELD:
-        # A backfill would load that time from input that is not there.
-        return "what it waits for must come first."
-    return "a run is loading it." if cause.state is State.LOADING else None
+    def _why_not_filled(self, model: TrackedModel, cause: Cause) -> str | None:
+        if cause.state is State.HELD:
+            return "what it waits for must come first."
+        if cause.state is State.LOADING:
+            return "a run is loading it."
+        return None if self.target(FILL, model, model.gaps[0]) else AFTER_INGEST

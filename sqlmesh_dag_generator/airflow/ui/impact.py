@@ -10,7 +10,7 @@ from dataclasses import replace
 from graphlib import TopologicalSorter
 from typing import Any
 
-from sqlmesh_dag_generator.airflow.ui.actions import RESTATE, Target
+from sqlmesh_dag_generator.airflow.ui.actions import RESTATE, Actions, Target
 from sqlmesh_dag_generator.airflow.ui.tracking import TrackedModel
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.times import Span
@@ -23,9 +23,14 @@ class Impact:
     """`details` has all deployed models, and `tracked` those of the DAG, by quoted name."""
 
     def __init__(
-        self, details: Mapping[str, Any], tracked: Mapping[str, TrackedModel], now: int
+        self,
+        details: Mapping[str, Any],
+        tracked: Mapping[str, TrackedModel],
+        actions: Actions,
+        now: int,
     ) -> None:
         self._details, self._tracked, self._now = details, tracked, now
+        self._actions = actions
         self._parents = {
             name: [parent for parent in model["parents"] if parent in details]
             for name, model in details.items()
@@ -38,7 +43,8 @@ class Impact:
         models = [each for each in order.static_order() if each in below]
         if target.command == RESTATE:
             return self._restated(models, window)
-        return self._filled(models, window if target.command == "backfill" else (0, self._now))
+        is_backfill = target.command == "backfill"
+        return self._filled(models, window if is_backfill else (0, self._now), is_backfill)
 
     def _restated(self, models: list[str], window: Span) -> list[dict[str, Any]]:
         spans, entries = dict[str, Span](), []
@@ -63,10 +69,11 @@ class Impact:
             if loaded := times.intersect([spans[name]], had):
                 is_wider = loaded[0][0] < whole_intervals(state, window)[0]
                 how = "All its history is loaded again." * (is_wider and model["depends_on_past"])
-                entries.append(self._entry(name, loaded, how or "It is loaded again."))
+                how = how or "It is loaded again."
+                entries.append(self._entry(name, loaded, how, is_named=name == models[0]))
         return entries
 
-    def _filled(self, models: list[str], window: Span) -> list[dict[str, Any]]:
+    def _filled(self, models: list[str], window: Span, is_backfill: bool) -> list[dict[str, Any]]:
         if not (filled := self._lacking(models[0], window)):
             return []
         recorded = self._state(models[0]).recorded
@@ -76,17 +83,22 @@ class Impact:
             for name in sorted(reach(models[:1], self._parents) - {models[0]})
             if (lacking := times.intersect(self._lacking(name, window), filled))
         ]
-        entries.append(self._entry(models[0], filled, "Its gap is filled."))
+        entries.append(self._entry(models[0], filled, "Its gap is filled.", is_named=True))
         for name in models[1:]:
             state, lacking, again = self._state(name), self._lacking(name, window), []
             if is_hole and self._details[name]["follows_input"]:
                 onward = whole_intervals(state, (filled[0][0], self._now))
                 again = times.intersect([onward], state.recorded)
-            if lacking or again:
+            tracked, spans = self._tracked.get(name), times.merge([*lacking, *again])
+            if not spans:
+                continue
+            if not tracked or (is_backfill and self._actions.awaits_ingest(tracked, window)):
+                entries.append(self._entry(name, spans, "It follows in the next run of its DAG."))
+            else:
                 how = (
                     "It is loaded again, now or in its next run." if again else "Its gap is filled."
                 )
-                entries.append(self._entry(name, times.merge([*lacking, *again]), how))
+                entries.append(self._entry(name, spans, how, is_named=True))
         return entries
 
     def _lacking(self, name: str, window: Span) -> list[Span]:
@@ -105,13 +117,18 @@ class Impact:
         due = Freshness(name, name, replace(state, recorded=[])).measure(self._now).gaps
         return replace(state, recorded=due)
 
-    def _entry(self, name: str, spans: list[Span], how: str) -> dict[str, Any]:
+    def _entry(
+        self, name: str, spans: list[Span], how: str, is_named: bool = False
+    ) -> dict[str, Any]:
+        """The run's conf has the models that are named."""
         model = self._details[name]
         is_whole = bool(spans) and model["is_rebuilt_whole"]
         return {
+            "fqn": name,
             "name": model["name"],
+            "is_named": is_named,
             "spans": spans,
             "intervals": 1 if is_whole else count_intervals(self._state(name), spans),
             "is_whole": is_whole,
-            "how": "It is rebuilt whole." if is_whole else how,
+            "how": how,
         }

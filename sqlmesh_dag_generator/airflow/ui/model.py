@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from sqlmesh_dag_generator.airflow.run.status_xcom import DEPLOYS, DETAILS
+from sqlmesh_dag_generator.airflow.ui.actions import AFTER_INGEST
 from sqlmesh_dag_generator.airflow.ui.columns import column_lineage
 from sqlmesh_dag_generator.airflow.ui.impact import Impact
 from sqlmesh_dag_generator.airflow.ui.records import Note, read_indexes, read_latest
@@ -84,13 +85,14 @@ def action_preview(
     if model.fqn not in details:
         return {"obstacle": _UNDESCRIBED}
     tracked = {each.fqn: each for each in status.models if each.project == model.project}
-    target = actions.targets[action]
-    touched = Impact(details, tracked, status.now).of(target, model.fqn, window)
-    if not any(each["name"] == details[model.fqn]["name"] and each["spans"] for each in touched):
+    if not (target := actions.target(action, model, window)):
+        return {"obstacle": f"Fill is not offered: {AFTER_INGEST}"}
+    touched = Impact(details, tracked, actions, status.now).of(target, model.fqn, window)
+    if not any(each["fqn"] == model.fqn and each["spans"] for each in touched):
         return {"obstacle": f"{model.name} has no whole interval to {action} in that time."}
     return {
         "dag": target.dag_id,
-        "conf": target.conf(model, window),
+        "conf": target.conf([each["fqn"] for each in touched if each["is_named"]], window),
         "heeds_window": target.command != "run",
         "models": touched,
     }

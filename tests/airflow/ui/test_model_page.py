@@ -267,7 +267,9 @@ def test_an_action_that_cannot_work_is_not_offered_and_a_fill_fills(airflow, duc
         f"The DAG {dag.dag_id} is paused, so a run would not start.",
     ]
     switched_on(airflow, dag)
-    assert preview(dag, "m.holed", "fill", *HOLE)["conf"] == {"select": ["name:wh.m.holed+"]}
+    assert preview(dag, "m.holed", "fill", *HOLE)["conf"] == {
+        "select": [fqn("m.holed"), fqn("m.reader")]
+    }
     switched_on(airflow, backfill)
     refused = preview(dag, "m.holed", "fill", *HOLE, may_trigger=lambda _: False)
     assert "You may not trigger the DAG" in refused["obstacle"]
@@ -283,6 +285,26 @@ def test_an_action_that_cannot_work_is_not_offered_and_a_fill_fills(airflow, duc
     airflow.trigger(backfill, found["conf"]).succeeded()
     assert Page(dag).by_name["m.holed"]["gaps"] == [[day[1], HOLE[1]]]
     assert project.count("m.holed") == 4 * 24
+
+
+def test_a_fill_loads_nothing_ahead_of_an_ingest(airflow, duck, clock):
+    clock("2026-03-05 00:10")
+    joined = f"SELECT ts::TIMESTAMP AS ts FROM m.a JOIN raw.feed USING (ts) {IN_WINDOW}"
+    project = feed(duck({"m.a": ticks(), "m.fed": (BY_TIME, joined)}), "2026-03-04 23:00").plan()
+    dag, generator = dag_of(project)
+    ingest = compat.BashOperator(task_id="ingest", bash_command="exit 0", dag=dag)
+    ingest >> dag.get_task("source__wh_raw_feed")
+    backfill = switched_on(airflow, new_dag(None), generator.create_manual_backfill_task)
+    airflow.tick(dag, "2026-03-05").succeeded()
+    clock("2026-03-06 03:10")
+    day = millis("2026-03-05"), millis(TICK)
+
+    airflow.trigger(backfill, preview(dag, "m.a", "fill", *day)["conf"]).succeeded()
+
+    assert project.count("m.a") == 5 * 24
+    assert project.recorded()["m.fed"] == ["03-01 00:00/03-05 00:00"]
+    assert "needs its ingest first" in preview(dag, "m.fed", "fill", *day)["obstacle"]
+    assert preview(switched_on(airflow, dag), "m.fed", "fill", *day)["dag"] == dag.dag_id
 
 
 def test_the_overview_has_each_model_once_what_got_slower_and_the_deploys(airflow, duck, clock):
