@@ -25,9 +25,9 @@ generator = SQLMeshDAGGenerator(
     auto_replan_on_change=False,
     sources={"select": "raw.member_changes", "sql": newest, "timeout_minutes": 0},
 )
-since = {"start_date": datetime(2026, 1, 1)}
+since = {"start_date": datetime(2026, 1, 1), "is_paused_upon_creation": False}
 
-with DAG("on_call", schedule="@hourly", is_paused_upon_creation=False, **since) as dag:
+with DAG("on_call", schedule="@hourly", **since) as dag:
     generator.create_tasks_in_dag(dag)
 
 with DAG("on_call_restate", schedule=None, **since) as restate:
@@ -64,8 +64,12 @@ def furnish(folder: Path, environment: dict[str, str]) -> None:
     groups.write_text(groups.read_text().replace("../bikeshare", "../bikeshare_groups"))
     (folder / "dags/a_dag_in_trouble.py").write_text(ON_CALL)
     (folder / "dags/a_review.py").write_text(REVIEW)
-    fares = folder / "bikeshare_review/models/core/priced_rides.sql"
-    fares.write_text(fares.read_text().replace("15 ", "20 "))
+    for name, old, new in (
+        ("models/core/priced_rides.sql", "15 ", "20 "),
+        ("tests/test_rides.yaml", "fare_cents: 130", "fare_cents: 140"),
+    ):
+        file = folder / "bikeshare_review" / name
+        file.write_text(file.read_text().replace(old, new))
     with duckdb.connect(folder / "bikeshare_on_call/warehouse.duckdb") as warehouse:
         found = "SELECT table_name FROM duckdb_tables WHERE table_name LIKE '%station_traffic%'"
         [(table,)] = warehouse.sql(found).fetchall()

@@ -100,6 +100,8 @@ class Findings:
         if kind == "audit_completed":
             passed = payload["status"] == "passed"
             self.audits[payload["name"]] = self.audits.get(payload["name"], True) and passed
+        elif kind == "resource_attempt_skipped":
+            self.worked = False
         elif kind == "resource_attempt_completed":
             self.rows = payload.get("rows")
 

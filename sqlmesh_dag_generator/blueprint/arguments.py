@@ -32,7 +32,7 @@ _DURATIONS = {
 #: Each task gets its own from the blueprint.
 _TAKEN = ("task_id", "dag", "task_group")
 #: Only the task that loads a model takes these.
-_FOR_MODELS = ("fail_if_late_minutes", "wait_minutes", "on_clear")
+_FOR_MODELS = ("fail_if_late_minutes", "wait_minutes", "on_clear", "skip_unchanged")
 #: By a word in the type that Airflow declares: how to read a value, and what to call it.
 _READERS: dict[str, tuple[Any, str]] = {
     "timedelta": (lambda value: timedelta(seconds=float(value)), "a number of seconds"),

@@ -57,15 +57,19 @@ class Inventory:
 
 
 def watched_sources(inventory: Inventory, settings: GenerationConfig) -> dict[str, SourceConfig]:
-    watched, nodes = {}, inventory.lineage.nodes
+    return {name: e for name, e in source_entries(inventory, settings).items() if e.is_waited_for}
+
+
+def source_entries(inventory: Inventory, settings: GenerationConfig) -> dict[str, SourceConfig]:
+    entries, nodes = {}, inventory.lineage.nodes
     for number, entry in enumerate(settings.sources):
         found, complaints = inventory.selector.search(entry.select)
         names = sorted(name for name in found if nodes[name].is_source)
         if complaints or not names:
             why = next(iter(complaints.values()), "It selects models, and no table that they read.")
             raise SelectionError(f"sources[{number}]: {why}")
-        watched.update(dict.fromkeys(names, entry))
-    return watched
+        entries.update(dict.fromkeys(names, entry))
+    return entries
 
 
 def readers_of(source: str, lineage: Lineage) -> set[str]:

@@ -211,6 +211,9 @@ class Blueprint:
                 self._add(Role.PLACEHOLDER, task_id, upstream, name, label, model)
             return
         arguments = self._arguments[name]
+        if name in self._neighbours.announced:
+            # Without its event, the other DAG would not run, and its models would fall behind.
+            arguments = {**arguments, "skip_unchanged": False}
         asset = {"asset_uri": asset_uri(model, settings)} if emits else {}
         if uri := partitions_uri(model, settings):
             asset["partitions_uri"] = uri

@@ -45,11 +45,20 @@ def runs(intervals: Iterable[Span]) -> list[list[Span]]:
 
 
 def subtract(spans: Iterable[Span], removed: Iterable[Span]) -> list[Span]:
-    left = merge(spans)
-    for low, high in removed:
-        pieces = (((start, min(end, low)), (max(start, high), end)) for start, end in left)
-        left = [(start, end) for pair in pieces for start, end in pair if start < end]
-    return merge(left)
+    own, cuts = merge(spans), merge(cut for cut in removed if cut[0] < cut[1])
+    if not cuts:
+        return own
+    left, at = [], 0
+    for start, end in own:
+        while at < len(cuts) and cuts[at][0] < end:
+            left.append((start, cuts[at][0]))
+            start = max(start, cuts[at][1])
+            # A cut that reaches past this span may cut the next one too.
+            if start > end:
+                break
+            at += 1
+        left.append((start, end))
+    return [(start, end) for start, end in left if start < end]
 
 
 def intersect(spans: Iterable[Span], others: Iterable[Span]) -> list[Span]:

@@ -64,6 +64,9 @@ class TaskOverride(Section):
         None, description="As in `generation`, for these models."
     )
     on_clear: Optional[OnClear] = Field(None, description="As in `generation`, for these models.")
+    skip_unchanged: Optional[bool] = Field(
+        None, description="As in `generation`, for these models."
+    )
     on_warning_callback: Optional[Callback] = Field(
         None, description="As in `airflow`, for the warnings about these models."
     )
@@ -77,7 +80,8 @@ class SourceConfig(Section):
     sql: Optional[str] = Field(None, description="Or a query that returns that value.")
     loaded_at: Optional[str] = Field(
         None,
-        description="The column that says when a row arrived. With `column`, it finds late rows.",
+        description="The column that says when a row arrived. With `column`, it finds late rows. "
+        "Alone, it serves `skip_unchanged`, and the source is not waited for.",
     )
     late_days: PositiveInt = Field(
         90, le=36_500, description="How many days back, by `column`, late rows are searched for."
@@ -92,11 +96,21 @@ class SourceConfig(Section):
 
     @model_validator(mode="after")
     def _one_way_to_ask(self) -> SourceConfig:
+        if self.loaded_at and not self.is_waited_for:
+            usual = type(self).model_fields
+            for key in ("late_days", "lag_minutes", "timeout_minutes", "on_timeout"):
+                if getattr(self, key) != usual[key].default:
+                    raise ValueError(f"with {key}, needs a column, to tell the newest value")
+            return self
         if bool(self.column) == bool(self.sql):
             raise ValueError("needs either a column or sql, to tell the source's newest value")
         if self.loaded_at and not self.column:
             raise ValueError("with loaded_at, needs a column, to tell which time a late row is for")
         return self
+
+    @property
+    def is_waited_for(self) -> bool:
+        return bool(self.column or self.sql)
 
 
 class ModelTriggerConfig(Section):
@@ -143,6 +157,9 @@ class GenerationConfig(Section):
     )
     mark_skipped: bool = Field(
         False, description="Idle models end in Airflow's skipped state and take no worker."
+    )
+    skip_unchanged: bool = Field(
+        False, description="Do not rebuild a FULL model whose inputs have not changed."
     )
     dag_tick_minutes: Optional[PositiveInt] = Field(
         None, description="Minutes between the DAG's ticks, for a timetable that does not tell."
@@ -274,6 +291,13 @@ class GenerationConfig(Section):
             raise ValueError("with graph_source: deployed, models have no folders; group by schema")
         if self.follows_state and self.on_drift == "fail":
             raise ValueError("with graph_source: deployed, no files can drift; remove on_drift")
+        return self
+
+    @model_validator(mode="after")
+    def _loaded_at_has_a_use(self) -> GenerationConfig:
+        skips = self.skip_unchanged or any(each.skip_unchanged for each in self.task_overrides)
+        if not (skips or all(entry.is_waited_for for entry in self.sources)):
+            raise ValueError("a source with loaded_at needs a column, or else skip_unchanged")
         return self
 
     @property

@@ -18,7 +18,7 @@ if __name__ == "__main__":
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
 
-    if sys.argv[1:]:
+    if __package__ and sys.argv[1:]:
         from sqlmesh_dag_generator.engine import pod
 
         if sys.argv[1] == "connect":

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, reduce
+from graphlib import CycleError, TopologicalSorter
+from operator import or_
 from typing import Any
 
 from sqlmesh_dag_generator.common.formatting import unquoted
@@ -202,6 +204,19 @@ def reach(start: Any, edges: Mapping[str, Any], depth: int | None = None) -> set
         found |= frontier
         depth = depth and depth - 1
     return found
+
+
+def descendant_counts(children: Mapping[str, Collection[str]]) -> dict[str, int]:
+    """Each name's descendants are the bits of one number, so that no subgraph is walked twice."""
+    try:
+        order = list(TopologicalSorter(children).static_order())
+    except CycleError:
+        # Only a manifest that was edited by hand has one.
+        return {name: len(reach([name], children)) - 1 for name in children}
+    below: dict[str, int] = {}
+    for place, name in enumerate(order):
+        below[name] = reduce(or_, map(below.__getitem__, children.get(name, ())), 1 << place)
+    return {name: bin(bits).count("1") - 1 for name, bits in below.items()}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any, Union
 from sqlmesh_dag_generator.common.formatting import unquoted
 from sqlmesh_dag_generator.common.ticks import plain_cron
 from sqlmesh_dag_generator.errors import ConfigError
-from sqlmesh_dag_generator.graph.model import reach
+from sqlmesh_dag_generator.graph.model import descendant_counts
 
 VERSION = 1
 MAX_BYTES = 256 * 1024 * 1024
@@ -170,9 +170,9 @@ def compare(old: Manifest, new: Manifest) -> Diff:
         found.append(("removed", name, {"task_id": (before[name].get("task_id"), None)}))
 
     _blame_upstream(found, after)
-    readers = {"removed": _readers(before), "other": _readers(after)}
+    were_below, are_below = (descendant_counts(_readers(side)) for side in (before, after))
     changes = [
-        Change(kind, name, fields, len(reach([name], readers.get(kind, readers["other"]))) - 1)
+        Change(kind, name, fields, (were_below if kind == "removed" else are_below).get(name, 0))
         for kind, name, fields in found
     ]
     was, now = map(_schedules, sides)

@@ -72,6 +72,17 @@ class NewInput:
 
 
 @record
+class Skipping:
+    """The models that are not rebuilt if their inputs have not changed."""
+
+    models: frozenset[str]
+    #: The column that says when a row arrived, by source.
+    loaded_at: Mapping[str, str]
+    #: This task rebuilds them all the same, and only notes what they have read.
+    rebuilds: bool
+
+
+@record
 class Policy:
     fill_parents: bool = True
     strict: bool = False
@@ -93,6 +104,7 @@ class Policy:
     timeouts: Mapping[str, float] = field(default_factory=dict)
     #: The channels on which each model's owner announces loads, as far as the DAG file shows.
     channels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    skipping: Optional[Skipping] = None
 
 
 @record

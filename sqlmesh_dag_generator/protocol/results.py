@@ -34,6 +34,7 @@ class Reason(str, Enum):
     NOT_DUE = "not_due"
     NOT_SELECTED = "not_selected"
     UP_TO_DATE = "up_to_date"
+    UNCHANGED = "unchanged"
     NOT_DEPLOYED = "not_deployed"
     WAITING_ON_SIGNAL = "waiting_on_signal"
     WAITING_ON_UPSTREAM = "waiting_on_upstream"

@@ -46,7 +46,8 @@ class Invocation:
     def take(self, message: Message) -> None:
         """What the engine reports while it works."""
         if isinstance(message, EngineEvent):
-            if message.event_type in ("resource_attempt_completed", "resource_attempt_failed"):
+            kind, _, outcome = message.event_type.rpartition("_")
+            if kind == "resource_attempt" and outcome != "started":
                 self._concluded.add(message.scopes["resource_id"])
             self._stream.publish(
                 message.event_type, message.scopes, message.payload, sql=message.sql

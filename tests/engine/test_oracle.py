@@ -228,7 +228,7 @@ def test_with_default_settings_the_tables_equal_a_rebuild(
     [
         {"interval_window": "sqlmesh", "no_auto_upstream": True},
         {"mark_skipped": True, "schedule_interval": "0 */6 * * *"},
-        {"execution": {"mode": "together", "concurrency": 3}},
+        {"execution": {"mode": "together", "concurrency": 3}, "skip_unchanged": True},
         {
             "sources": {
                 "select": "raw.ingested",

@@ -90,6 +90,7 @@ class SQLMeshRunOperator(InEnvironment, LoadingOperator):
         )
         self._waits = False
         self.on_clear = self.pipeline.config.generation.on_clear
+        self.skip_unchanged = self.pipeline.config.generation.skip_unchanged
         compat.allow_rescheduling(self)
         if self.pipeline.config.generation.wait_minutes is not None:
             log.warning(

@@ -96,6 +96,7 @@ class SQLMeshModelOperator(SQLMeshOperator):
     :param fail_if_late_minutes: Fails the task if it ends with data overdue by more than this.
     :param wait_minutes: How long to wait for a signal or a parent before the task fails.
     :param on_clear: `keep` or `restate`, if a clear or new input is not to reload as by default.
+    :param skip_unchanged: Does not rebuild a FULL model whose inputs have not changed.
     :param asset_uri: The asset that gets an event for each load of the model.
     :param partitions_uri: The partitioned asset that gets an event for each loaded interval.
     """
@@ -112,6 +113,7 @@ class SQLMeshModelOperator(SQLMeshOperator):
         fail_if_late_minutes: float | None = None,
         wait_minutes: float | None = None,
         on_clear: str | None = None,
+        skip_unchanged: bool | None = None,
         asset_uri: str | None = None,
         partitions_uri: str | None = None,
         **kwargs: Any,
@@ -121,6 +123,7 @@ class SQLMeshModelOperator(SQLMeshOperator):
         self.fail_if_late_minutes = fail_if_late_minutes
         settings = self.pipeline.config.generation
         self.wait_minutes = settings.wait_minutes if wait_minutes is None else wait_minutes
+        self.skip_unchanged = settings.skip_unchanged if skip_unchanged is None else skip_unchanged
         if self.wait_minutes or self.makes_claims:
             compat.allow_rescheduling(self)
         self.on_clear = str(on_clear or settings.on_clear or "").lower() or None

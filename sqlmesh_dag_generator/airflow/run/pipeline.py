@@ -16,7 +16,7 @@ from sqlmesh_dag_generator.airflow.run.assets import Announcement
 from sqlmesh_dag_generator.airflow.run.conf import Narrowing, narrowing_of, require_matches
 from sqlmesh_dag_generator.airflow.run.xcom import CLEARED, has_flag, raise_flag, stored_by
 from sqlmesh_dag_generator.airflow_compat import DAG, Context
-from sqlmesh_dag_generator.blueprint.inventory import watched_sources
+from sqlmesh_dag_generator.blueprint.inventory import source_entries, watched_sources
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.ticks import Cron, Ticks
 from sqlmesh_dag_generator.common.times import Span
@@ -27,7 +27,7 @@ from sqlmesh_dag_generator.graph.model import reach
 from sqlmesh_dag_generator.project.validation import stray_external_models
 from sqlmesh_dag_generator.project.workspace import Workspace
 from sqlmesh_dag_generator.protocol.requests import Bound, NewInput, Policy, StartRun, Window
-from sqlmesh_dag_generator.protocol.results import ModelResult, Status
+from sqlmesh_dag_generator.protocol.results import ModelResult, Reason, Status
 
 if TYPE_CHECKING:
     from sqlmesh_dag_generator.airflow_compat import BaseOperator as _Operator
@@ -54,6 +54,7 @@ class SQLMeshTask(_Operator):
     announcements: Mapping[str, Announcement] = MappingProxyType({})
     #: For a task that owns models: `keep`, `restate`, or None for the default.
     on_clear: str | None = None
+    skip_unchanged: bool = False
 
     @property
     def time_limit(self) -> timedelta | None:
@@ -158,6 +159,12 @@ class Pipeline:
         """Those that are waited for."""
         settings = self.config.generation
         return watched_sources(self.workspace.inventory, settings) if settings.sources else {}
+
+    @cached_property
+    def loaded_at(self) -> dict[str, str]:
+        """The column that says when a row arrived, by source."""
+        entries = source_entries(self.workspace.inventory, self.config.generation)
+        return {name: entry.loaded_at for name, entry in entries.items() if entry.loaded_at}
 
     @cached_property
     def may_get_late_rows(self) -> frozenset[str]:
@@ -331,7 +338,8 @@ class EarlierLoads:
                     "That task's log has the details."
                 )
         # A model that waits has not loaded its lookback again, and yet does not lack that time.
-        if not result.can_wait and (rest := times.subtract(self._filled(result), known)):
+        is_explained = result.can_wait or result.reason is Reason.UNCHANGED
+        if not is_explained and (rest := times.subtract(self._filled(result), known)):
             lines.append(
                 f"Since this run began, {times.describe(rest)} was loaded by an earlier try, by "
                 "another run, or by the task of a model that reads this one. The log of that task "

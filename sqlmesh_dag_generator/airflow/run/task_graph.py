@@ -10,7 +10,7 @@ from typing import Any
 
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow.run.assets import Announcement
-from sqlmesh_dag_generator.airflow.run.conf import is_ours
+from sqlmesh_dag_generator.airflow.run.conf import asks_for_reload, is_ours
 from sqlmesh_dag_generator.airflow.run.ownership import (
     Asker,
     Kind,
@@ -22,13 +22,13 @@ from sqlmesh_dag_generator.airflow.run.ownership import (
     may_load,
     own_condition,
 )
-from sqlmesh_dag_generator.airflow.run.pipeline import SQLMeshTask, our_tasks
+from sqlmesh_dag_generator.airflow.run.pipeline import SQLMeshTask, is_repeat, our_tasks
 from sqlmesh_dag_generator.airflow_compat import DAG, Context
 from sqlmesh_dag_generator.blueprint.layout import AFTER_SKIPS
 from sqlmesh_dag_generator.errors import SelectionError
 from sqlmesh_dag_generator.graph.files import digest
 from sqlmesh_dag_generator.graph.model import reach
-from sqlmesh_dag_generator.protocol.requests import Claim, Claims, Policy
+from sqlmesh_dag_generator.protocol.requests import Claim, Claims, Policy, Skipping
 
 _PLACEMENT = ("queue", "pool", "pool_slots", "executor", "executor_config", "run_as_user")
 _CONDITIONS = {
@@ -158,7 +158,16 @@ class TaskGraph:
             placement=digest(self.settings.placement) if fills_claimed else None,
             timeouts={name: answer.timeout for name, answer in answers.items() if answer.timeout},
             channels={name: own for name, own in self.channels().items() if name in related},
+            skipping=self._skipping(models, related),
         )
+
+    def _skipping(self, models: Collection[str], related: set[str]) -> Skipping | None:
+        owners = (task for task in self._own_tasks(self._dag) if task.skip_unchanged)
+        names = {name for task in owners for name in self._models(task)} & related
+        if not (names := names.union(models if self._task.skip_unchanged else ())):
+            return None
+        rebuilds = is_repeat(self._context) or asks_for_reload(self._context)
+        return Skipping(frozenset(names), self._pipeline.loaded_at, rebuilds)
 
     def clocks(self, models: Collection[str]) -> dict[str, list[str]]:
         above = ingests_above(self.facts, self._pipeline.start_task, self._lineage.source_readers)

@@ -20,6 +20,7 @@ from sqlmesh_dag_generator.engine.internals.scheduler import FilteringScheduler,
 from sqlmesh_dag_generator.engine.internals.strategy import SteeredScheduler, SteeredState
 from sqlmesh_dag_generator.engine.intervals.invalidation import Invalidator
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner, has_blocking_audits
+from sqlmesh_dag_generator.engine.intervals.unchanged import Build
 from sqlmesh_dag_generator.engine.kinds import is_append, is_rebuilt_whole
 from sqlmesh_dag_generator.engine.observe.console import explain_failures
 from sqlmesh_dag_generator.engine.queries import filters_on_window
@@ -34,7 +35,7 @@ from sqlmesh_dag_generator.engine.writes.method import Method, Shape, shape_of
 from sqlmesh_dag_generator.engine.writes.tables import Target
 from sqlmesh_dag_generator.errors import RunError
 from sqlmesh_dag_generator.protocol.messages import Attempt, RowsKept
-from sqlmesh_dag_generator.protocol.results import AuditResult, AuditStatus
+from sqlmesh_dag_generator.protocol.results import AuditResult, AuditStatus, Reason
 
 #: Waits for one of the slots that limit how many batches run at once.
 Slot = Callable[[], AbstractContextManager[Any]]
@@ -53,6 +54,8 @@ class Tally:
     #: The blocking audits that rejected a batch, each with its failing rows.
     rejected_by: Counter[str] = field(default_factory=Counter)
     rejected_table: str | None = None
+    #: Its time was recorded with no rebuild.
+    is_unchanged: bool = False
     #: The batches that wrote no row, and the reloaded intervals that kept theirs for that reason.
     empty: list[Span] = field(default_factory=list)
     kept: list[Span] = field(default_factory=list)
@@ -72,7 +75,7 @@ class Tally:
         return Attempt(
             rows=sum(self.rows) if self.rows else None,
             bytes=sum(self.bytes) if self.bytes else None,
-            duration_ms=round(seconds * 1000) if self.intervals else None,
+            duration_ms=round(seconds * 1000) if self.intervals and not self.is_unchanged else None,
             loaded=times.merge(self.intervals),
             cause=cause,
             failing_rows=dict(failing),
@@ -259,6 +262,7 @@ class ModelScheduler(BatchScheduler):
         execution_time: ExecutionTime,
         channels: Iterable[str],
         ingest_tick: Span | None,
+        build: Build | None,
     ) -> None:
         deployment = planner.deployment
         family = [snapshot, *deployment.read(deployment.parents(snapshot.name))]
@@ -269,6 +273,7 @@ class ModelScheduler(BatchScheduler):
         self.console = session.new_console()
         self._deployment, self._snapshot, self._slot = deployment, snapshot, slot
         self.execution_time, self._channels = execution_time, channels
+        self._build = build
         #: When this thread's batch began.
         self._batch = threading.local()
         self._stoppable = session.stop.inherited()
@@ -342,6 +347,8 @@ class ModelScheduler(BatchScheduler):
         return [s for batch in batches for s in calendar.by_tick(self._snapshot, batch, tick, None)]
 
     def reloading(self, batch: Span) -> Reloading:
+        if self._build:
+            return Reloading(is_needless=self._build.is_needless)
         if self._replay and batch[0] == self._replay[0][0]:
             return Reloading(steps=self._replay)
         if not self._snapshot.is_incremental_by_time_range:
@@ -364,7 +371,14 @@ class ModelScheduler(BatchScheduler):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with self._stoppable(), self._slot():
-            self._batch.began = time.monotonic()
+            name, build = self._snapshot.name, self._build
+            if build and not (build.is_needless and kwargs["target_table_exists"]):
+                build.begin_rebuild()
+            if build and build.is_needless:
+                self.tallies[name].is_unchanged = True
+                self._session.recorder.skips(name, Reason.UNCHANGED.value)
+            else:
+                self._batch.began = time.monotonic()
             return super().evaluate(*args, **kwargs)
 
     def with_record(self, snapshot: Snapshot, loaded: list[Span], timestamp: int) -> None:
@@ -374,4 +388,7 @@ class ModelScheduler(BatchScheduler):
             intervals = round(length / snapshot.node.interval_unit.milliseconds)
             self.execution_time.add_batch(intervals, time.monotonic() - began)
         self.execution_time.note(timestamp)
-        self._session.records.add(load_rows(snapshot, loaded, self._channels))
+        if self._build:
+            self._build.note(timestamp)
+        if not self.tallies[snapshot.name].is_unchanged:
+            self._session.records.add(load_rows(snapshot, loaded, self._channels))

@@ -26,6 +26,7 @@ from sqlmesh_dag_generator.engine.intervals.outcomes import ModelLoad
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.intervals.policy import GapAction
 from sqlmesh_dag_generator.engine.intervals.reloads import Reloads
+from sqlmesh_dag_generator.engine.intervals.unchanged import Build, Sources
 from sqlmesh_dag_generator.engine.kinds import reads_only_own_time
 from sqlmesh_dag_generator.engine.records import Kind
 from sqlmesh_dag_generator.engine.records.claims import ClaimReader
@@ -46,6 +47,8 @@ class LoadContext:
         self.session, self.request = session, request
         self.deployments = SharedDeployment(session, request.policy.plan_wait_seconds)
         self.claims = ClaimReader(session.records)
+        skipping = request.policy.skipping
+        self.sources = skipping and Sources(session, skipping)
         self._now, self._clocks = times.now(), dict[str, int]()
 
     def earliest_time(self, name: str) -> int:
@@ -156,12 +159,13 @@ class Loader:
         for why, again in reasons.items():
             log.info("Reloading %s of %s, since %s.", times.describe(again), name, why)
         load.cause = self._cause(snapshot, ready, list(reasons))
+        build = self._build(snapshot)
         log.info(
             "%s %s of %s: %s (UTC).",
-            "Auditing" if is_only_audited(snapshot) else "Loading",
+            "Auditing" if is_only_audited(snapshot) or (build and build.is_needless) else "Loading",
             *(counted(len(ready), "interval"), name, times.describe(ready)),
         )
-        scheduler = self._scheduler(job, snapshot, inputs)
+        scheduler = self._scheduler(job, snapshot, inputs, build)
         try:
             scheduler.load(ready, load.tally, reloads.replay.needs_steps)
             load.timing = scheduler.execution_time.timing
@@ -169,6 +173,15 @@ class Loader:
             if not session.stop.requested:
                 reloads.warn_of_empty_time(load.tally, written, self._request.ingest_tick)
                 self.deployment.refresh([snapshot])
+
+    def _build(self, snapshot: Snapshot) -> Build | None:
+        sources, deployment = self._shared.sources, self.deployment
+        if not (sources and snapshot.is_full and snapshot.name in sources.skipping.models):
+            return None
+        # A person who chooses a window wants it loaded.
+        if self._request.window.chosen_at or not deployment.deployability.is_deployable(snapshot):
+            return None
+        return Build(self._session, deployment, snapshot, sources)
 
     def _cause(self, snapshot: Snapshot, ready: list[Span], reasons: list[str]) -> str:
         calendar = self.planner.calendar
@@ -193,12 +206,16 @@ class Loader:
             load.tally.intervals += landed
         self.deployment.refresh([load.snapshot])
 
-    def _scheduler(self, job: Job, snapshot: Snapshot, inputs: list[Snapshot]) -> ModelScheduler:
+    def _scheduler(
+        self, job: Job, snapshot: Snapshot, inputs: list[Snapshot], build: Build | None = None
+    ) -> ModelScheduler:
         session, earliest = self._session, self._shared.earliest_time(self._name)
         moment = ExecutionTime(session.records, self._policy.run, earliest, [snapshot, *inputs])
         channels = self._shared.claims.channels(snapshot.name, self._policy.channels)
         tick = self._request.ingest_tick
-        return ModelScheduler(session, self.planner, snapshot, job.slot, moment, channels, tick)
+        return ModelScheduler(
+            session, self.planner, snapshot, job.slot, moment, channels, tick, build
+        )
 
     def _send_state(self, load: ModelLoad, seconds: float = 0, error: str | None = None) -> None:
         snapshot, name = load.snapshot, load.snapshot.name

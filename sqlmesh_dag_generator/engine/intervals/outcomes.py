@@ -70,7 +70,15 @@ class ModelLoad:
 
     def result(self, calendar: Calendar, seconds: float) -> ModelResult:
         snapshot, held = self.snapshot, self.held()
-        if self.tally.intervals:
+        if self.tally.is_unchanged:
+            why = "its inputs have not changed since it was built, so its time is only recorded"
+            result = ModelResult.skipped(
+                Reason.UNCHANGED,
+                nothing_done(display_name(snapshot), False, why),
+                model=snapshot.name,
+                audits=self.tally.audit_summary(),
+            )
+        elif self.tally.intervals:
             result = self._success(seconds)
             if held:
                 result = replace(result, summary=f"{result.summary} The rest must wait: {held[1]}.")

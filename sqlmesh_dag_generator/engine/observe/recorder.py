@@ -58,6 +58,8 @@ class _Attempt:
     finished: int = 0
     rows: int | None = None
     error: BaseException | None = None
+    #: Why its batches write nothing, if they do not.
+    reason: str | None = None
     #: The thread that planned the batches. Others may be at work on other models.
     planner: int = field(default_factory=threading.get_ident)
 
@@ -129,6 +131,9 @@ class Recorder:
                 self._attempts[snapshot.name] = _Attempt(
                     self._name(snapshot), payload, len(intervals)
                 )
+
+    def skips(self, name: str, reason: str) -> None:
+        self._attempts[name].reason = reason
 
     def batch_counted(self, name: str, rows: int | None) -> None:
         """SQLMesh tells a batch's rows just after the batch, so its event waits for this."""
@@ -262,7 +267,11 @@ class Recorder:
                     self._end_attempt(self._attempts.pop(name), error)
 
     def _end_attempt(self, attempt: _Attempt, error: BaseException | None) -> None:
-        if attempt.step:
+        if attempt.step and attempt.reason and not (attempt.error or error):
+            step, (_, took) = attempt.step, ending(attempt.step.began, None)
+            payload = {**step.payload, "reason": attempt.reason, **took}
+            self.send(EngineEvent("resource_attempt_skipped", step.scopes, payload))
+        elif attempt.step:
             rows = {} if attempt.rows is None else {"rows": attempt.rows}
             self._end(attempt.step, attempt.error or error, rows)
 

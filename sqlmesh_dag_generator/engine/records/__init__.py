@@ -72,6 +72,8 @@ class Kind(str, Enum):
     DEPLOYING = "deploying"
     #: What a table reads that is not deployed and may yet be: a preview's, or a displaced one.
     STANDBY = "standby"
+    #: What a table's inputs were when it was last built.
+    BUILD = "build"
     #: The columns of one version of a model, and their lineage.
     COLUMNS = "columns"
 

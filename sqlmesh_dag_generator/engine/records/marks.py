@@ -29,6 +29,7 @@ TABLE_KINDS = (
     Kind.EMPTY,
     Kind.STANDBY,
     Kind.ABANDONED,
+    Kind.BUILD,
 )
 _NEVER = 2**53
 

@@ -46,12 +46,14 @@ class Rejected(NodeAuditsErrors):
 
 @dataclass(frozen=True)
 class Reloading:
-    """How a batch differs if it loads time again since its input has changed."""
+    """How a batch differs from a plain one, given what has become of its input."""
 
     #: The intervals that must keep their rows if the model gives none for them.
     guarded: list[Span] = field(default_factory=list)
     #: The batches of a replay, which are written in turn and published at once.
     steps: list[Span] = field(default_factory=list)
+    #: The table has the rows already, so the batch only audits and records them.
+    is_needless: bool = False
 
 
 class Batch:
@@ -84,6 +86,8 @@ class Batch:
         self._ledger, self._target, self._spans = ledger, ledger.target, spans
         snapshot = self._target.snapshot
         self._shape = shape_of(snapshot, is_first_insert or not exists)
+        if self._reloading.is_needless:
+            self._shape = Shape.NONE
         self._otherwise = method_for(snapshot, self._shape, None, exists)
         self.method = self._otherwise
         if ledger.may_use_transaction:
@@ -128,7 +132,7 @@ class Batch:
 
     def write_rows(self, call: Callable[..., T]) -> T:
         try:
-            return self._try_writing(call)
+            return self._try_writing(_write_nothing if self._reloading.is_needless else call)
         except Exception as error:
             write = self.write
             if not (isinstance(write, TransactionWrite) and (why := write.obstacle_in(error))):
@@ -221,6 +225,10 @@ class Batch:
             _say_not_kept(error)
             return None
         return self._target.shown(table)
+
+
+def _write_nothing() -> Any:
+    return None
 
 
 def _say_not_kept(error: Exception) -> None:

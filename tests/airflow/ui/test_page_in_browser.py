@@ -43,7 +43,7 @@ class Tab:
 
     def open_overview(self):
         self.page.goto(f"{self._url}/dags")
-        self.page.get_by_role("navigation").get_by_role("link", name="SQLMesh").click()
+        self.page.get_by_label("SQLMesh", exact=True).click()
         self.section("Slowest").wait_for()
         return self
 
