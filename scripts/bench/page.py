@@ -1,4 +1,4 @@
-"""How soon the status page is usable, in a real browser."""
+"""How soon each page is usable, in a real browser."""
 
 from __future__ import annotations
 
@@ -7,51 +7,60 @@ import time
 
 from scripts import local_airflow
 from scripts.bench.following import deploy_empty
-from scripts.bench.lab import Cost, Lab
+from scripts.bench.lab import HERE, Cost, Lab
 from scripts.bench.report import Table
-from sqlmesh_dag_generator.airflow.run.status_xcom import MODEL_INDEX, NOTE
+from sqlmesh_dag_generator.airflow.run.status_xcom import DETAILS, MODEL_INDEX, NOTE
 from sqlmesh_dag_generator.airflow.run.xcom import pack, unpack
 from tests.support.browser import chromium
 from tests.support.servers import wait_until
 
 _DAY = 86_400_000
+#: Each page's address, and what it must have drawn.
+_PAGES = {
+    "the DAG's tab, with its charts": ("bench/", "[data-state=failed]", ".chart"),
+    "a model's page, with its lineage": ("bench/?task={task}", ".calendar", ".lineage path"),
+    "the page across DAGs": ("~/", "[data-state=failed]", "[aria-label=Slowest] tbody"),
+}
 
 
 def page(lab: Lab) -> Table:
     size, runs = (30, 3) if lab.quick else (3000, 100)
-    table = Table("wall", f"The status page of {size:,} models, after {runs} runs")
+    table = Table("wall", f"The pages of {size:,} models, after {runs} runs")
     project = lab.project(size)
     if not project.count("pg_tables WHERE tablename = '_environments'"):
         deploy_empty(lab, project)
+    lab.time(["python", HERE / "trace_columns.py"], cwd=project.path)
     project.sql(f"UPDATE sqlmesh._intervals SET end_ts = end_ts - {_DAY}")
     lab.forget_runs()
     lab.dag_file("ours", project)
     with local_airflow.started(lab.folder, lab.environment, lab.port) as services:
-        index = f"SELECT value FROM xcom WHERE key = '{MODEL_INDEX}'"
-        [(value,)] = wait_until(lambda: lab.metadata.sql(index), 900, pause=1)
+        wait_until(lambda: lab.metadata.count("xcom WHERE key = 'return_value'"), 900, pause=1)
         services.stop("scheduler", "dag-processor")
-        _make_history(lab, unpack(value["packed"]), runs)
+        [(value,)] = lab.metadata.sql(f"SELECT value FROM xcom WHERE key = '{MODEL_INDEX}'")
+        index, stored = unpack(value["packed"]), "SELECT LENGTH(value::TEXT) FROM xcom WHERE key"
+        [(details,)] = lab.metadata.sql(f"{stored} = '{DETAILS}{index['project']}'")
+        _make_history(lab, index, runs)
+        task = list(index["models"].values())[size // 2 + 1]["task"]
         with chromium() as browser:
             for _ in range(2 if lab.quick else 7):
-                _visit(browser, f"http://127.0.0.1:{lab.port}", table, size)
-    table.aim("the rows are drawn", at_most=2)
+                _visit(browser, f"http://127.0.0.1:{lab.port}", table, task)
+    table.figure("kB a model in the index, in each run", len(value["packed"]) / 1000 / size)
+    table.figure("kB a model in the details, after a deploy", details / 1000 / size)
+    for label in _PAGES:
+        table.aim(label, at_most=1.5)
     return table
 
 
-def _visit(browser, url: str, table: Table, size: int) -> None:
-    with browser.new_context() as context:
-        context.request.get(f"{url}/auth/token/login", max_redirects=0)
-        tab, began = context.new_page(), time.perf_counter()
-
-        def note(label: str) -> None:
+def _visit(browser, url: str, table: Table, task: str) -> None:
+    for label, (path, *parts) in _PAGES.items():
+        with browser.new_context() as context:
+            context.request.get(f"{url}/auth/token/login", max_redirects=0)
+            tab, began = context.new_page(), time.perf_counter()
+            tab.goto(f"{url}/sqlmesh/dags/{path.format(task=task)}")
+            for part in parts:
+                # Playwright's own waits look only every half second.
+                tab.wait_for_function("part => document.querySelector(part)", arg=part)
             table.add(label, Cost(wall=time.perf_counter() - began))
-
-        tab.goto(f"{url}/sqlmesh/dags/bench/")
-        tab.get_by_text("Its task failed").first.wait_for()
-        note("the rows are drawn")
-        assert f"of {size:,} models are behind" in tab.get_by_role("heading").inner_text()
-        tab.locator(".chart").first.wait_for()
-        note("their charts are drawn")
 
 
 def _make_history(lab: Lab, index: dict, runs: int) -> None:
@@ -59,9 +68,10 @@ def _make_history(lab: Lab, index: dict, runs: int) -> None:
     sql, notes = lab.metadata.sql, []
     for number, (name, model) in enumerate(index["models"].items()):
         state = index["states"][name]
-        loaded = {**state, "recorded": [[state["first"], index["at"] // _DAY * _DAY]]}
-        attempt = dict.fromkeys(["waits_for", "why", "leaves_gap"])
-        attempt.update(at=index["at"], rows=number, duration_ms=number, failed=[], audits=[])
+        today = index["at"] // _DAY * _DAY
+        loaded = {**state, "recorded": [[state["first"], today]], "timing": [number, number]}
+        attempt = {"at": index["at"], "rows": number, "duration_ms": number}
+        attempt.update(loaded=[[today - _DAY, today]], failing_rows={"not_null": 0})
         note = {"project": index["project"], "states": {name: loaded}, "attempts": {name: attempt}}
         notes.append({"task": model["task"], "packed": pack(note), "fails": number % 10 == 0})
     sql(
