@@ -4,9 +4,17 @@ from __future__ import annotations
 
 from datetime import datetime
 
+from sqlmesh_dag_generator.common.formatting import shortened
+
 
 class SQLMeshDagError(Exception):
     """Any error whose message is meant for the user, with no traceback needed."""
+
+    #: A message may quote the user's input or the warehouse's words, which have no bound.
+    most_characters = 20_000
+
+    def __str__(self) -> str:
+        return shortened(super().__str__(), self.most_characters)
 
 
 class PermanentError(SQLMeshDagError):
@@ -15,6 +23,8 @@ class PermanentError(SQLMeshDagError):
 
 class ConfigError(PermanentError, ValueError):
     """Wrong settings, arguments or run conf."""
+
+    most_characters = 2500
 
 
 class SelectionError(ConfigError):

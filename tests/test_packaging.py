@@ -32,8 +32,8 @@ def undeclared(files, distributions):
         *sys.stdlib_module_names,
         SOURCE.name,
     }
-    # The status page and the connection's form run inside Airflow's server, with its libraries.
-    tops -= {"fastapi", "flask_appbuilder", "wtforms"}
+    # The pages and the connection's form run inside Airflow's server, with its libraries.
+    tops -= {"fastapi", "flask_appbuilder", "sqlalchemy", "wtforms"}
     # SQLMesh's extra for a warehouse brings its driver.
     tops -= {"trino"}
     homes = {**metadata.packages_distributions(), "airflow": ["apache-airflow"]}

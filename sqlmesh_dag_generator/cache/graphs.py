@@ -15,7 +15,14 @@ from importlib import metadata
 from pathlib import Path
 
 from sqlmesh_dag_generator import airflow_compat
-from sqlmesh_dag_generator.cache.store import GraphStore, Rebuild, read_graph, shared_folder
+from sqlmesh_dag_generator.cache.store import (
+    UNWRITTEN,
+    WRITE_ERRORS,
+    GraphStore,
+    Rebuild,
+    read_graph,
+    shared_folder,
+)
 from sqlmesh_dag_generator.common.formatting import how_it_ended
 from sqlmesh_dag_generator.config import DAGGeneratorConfig, ExecutionConfig, GenerationConfig
 from sqlmesh_dag_generator.config.execution import SAME
@@ -210,6 +217,12 @@ def _rebuild(job: Rebuild, patience: float = math.inf) -> ModelGraph:
         if (child is None or child.poll() is not None) and not job.store.is_locked():
             if graph := job.outcome():
                 return graph
+            if child and 0 <= child.returncode - UNWRITTEN < len(WRITE_ERRORS):
+                why = os.strerror(WRITE_ERRORS[child.returncode - UNWRITTEN])
+                raise ProjectError(
+                    f"The project's graph cannot be written to {job.store.folder}: {why}. Make "
+                    "room on that disk, or set graph_cache_dir to a folder on another."
+                )
             if child and (child.returncode or reads == _MAX_READS):
                 how = how_it_ended(child.returncode)
                 raise ProjectError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import gc
 import json
 import os
@@ -40,6 +41,9 @@ if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 FORMAT = 1
+#: The process has no other way to say that it cannot write. It ends with this status, plus
+#: the error's place in the list.
+UNWRITTEN, WRITE_ERRORS = 80, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 
 
 def shared_folder(project: Project, chosen: str | None) -> Path:
@@ -135,8 +139,11 @@ class GraphStore:
 
     def write(self, path: Path, content: dict[str, Any]) -> None:
         draft = self._draft(path)
-        draft.write_text(json.dumps({"format": FORMAT, **content}, separators=(",", ":")))
-        draft.replace(path)
+        try:
+            draft.write_text(json.dumps({"format": FORMAT, **content}, separators=(",", ":")))
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def write_failure(self, key: str, message: str, wrong_settings: bool) -> None:
         failure = Failure(key, time.time(), message, wrong_settings)
@@ -250,4 +257,7 @@ class Rebuild:
 def main() -> None:
     # Nearly all that reading makes stays in use, so collecting often only slows it.
     gc.set_threshold(100_000)
-    pickle.load(sys.stdin.buffer).run()
+    try:
+        pickle.load(sys.stdin.buffer).run()
+    except OSError as error:
+        sys.exit(UNWRITTEN + WRITE_ERRORS.index(error.errno) if error.errno in WRITE_ERRORS else 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import os
 import sys
@@ -14,6 +15,9 @@ from sqlmesh_dag_generator.errors import ConfigError, SQLMeshDagError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """0 for success, 1 for a finding or a failure, 2 for wrong usage or configuration."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Whatever the locale says, since names and arrows must reach a file or a pull request.
+        sys.stdout.reconfigure(encoding="utf-8")
     arguments = parse_arguments(argv)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))

@@ -24,8 +24,17 @@ _OPENING = re.compile(r"^(\d*)((?<=\d)[.)](?=\s|$)|(?<!\d)[-+=])")
 def did_you_mean(typed: str, known: Iterable[str], prefix: str = "", cutoff: float = 0.6) -> str:
     """A sentence, with a leading space, that offers the nearest known word. Empty if none is."""
     spellings = {word.lower(): word for word in known}
-    nearest = difflib.get_close_matches(typed.lower(), spellings, n=1, cutoff=cutoff)
+    nearest = difflib.get_close_matches(typed[:500].lower(), spellings, n=1, cutoff=cutoff)
     return f" Did you mean {prefix}{spellings[nearest[0]]}?" if nearest else ""
+
+
+def shortened(text: str, limit: int) -> str:
+    """Keeps both ends. No word is cut, since a part of a secret would not be masked."""
+    if len(text) <= limit:
+        return text
+    head, tail = text[: limit * 3 // 4], text[-limit // 6 :]
+    head, tail = head[: head.rfind(" ") + 1], tail.partition(" ")[2]
+    return f"{head}[{len(text) - len(head) - len(tail):,} characters left out] {tail}"
 
 
 def counted(number: int, noun: str) -> str:

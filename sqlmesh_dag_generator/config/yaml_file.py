@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from sqlmesh_dag_generator.errors import ConfigError
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
+MAX_CHARACTERS = 4 * MAX_BYTES
+_MAX_DIGITS = 100
 
 
 class _Loader(yaml.SafeLoader):
@@ -28,6 +31,8 @@ class _Loader(yaml.SafeLoader):
 
 def _number_as_written(loader: _Loader, node: yaml.ScalarNode) -> Any:
     """YAML 1.1 reads 010 as 8, 1.10 as 1.1 and 6:30 as 390. Such a value stays text."""
+    if len(node.value) > _MAX_DIGITS:
+        return node.value
     number = yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
     return number if str(number) == node.value else node.value
 
@@ -48,28 +53,44 @@ def _at(mark: Any, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
+@dataclass
+class _Size:
+    values: int = 1
+    characters: int = 0
+    depth: int = 0
+
+    def add(self, inner: _Size) -> None:
+        self.values += inner.values
+        self.characters += inner.characters
+        self.depth = max(self.depth, inner.depth)
+
+
 def _check_limits(content: bytes) -> None:
     """Measures the document as it will be with its aliases expanded, without building it."""
-    anchored: dict[str, int] = {}
-    opened: list[tuple[Any, int]] = []
-    values = 0
+    anchored: dict[str | None, _Size] = {}
+    # The document, and then each collection that has begun and not ended.
+    opened: list[tuple[str | None, _Size]] = [(None, _Size())]
     for event in yaml.parse(content, Loader=_Loader):
-        if isinstance(event, yaml.AliasEvent):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, _Size()))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, size = opened.pop()
+            anchored[anchor] = replace(size, depth=size.depth + 1)
+            opened[-1][1].add(anchored[anchor])
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = _Size(characters=len(event.value))
+            opened[-1][1].add(anchored[event.anchor])
+        elif isinstance(event, yaml.AliasEvent):
             if any(anchor == event.anchor for anchor, _ in opened):
                 raise _at(event.start_mark, f"*{event.anchor} contains itself")
-            values += anchored.get(event.anchor or "", 1)
-        elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, values))
-            values += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            anchored[anchor] = values - before
-        else:
-            values += 1
-        if len(opened) > MAX_DEPTH:
+            opened[-1][1].add(anchored.get(event.anchor, _Size()))
+        size = opened[-1][1]
+        if len(opened) - 1 + size.depth > MAX_DEPTH:
             raise _at(event.start_mark, f"nested more than {MAX_DEPTH} levels deep")
-        if values > MAX_VALUES:
+        if size.values > MAX_VALUES:
             raise _at(event.start_mark, f"more than {MAX_VALUES:,} values, with aliases expanded")
+        if size.characters > MAX_CHARACTERS:
+            raise _at(event.start_mark, "more than 4 MiB of text, with aliases expanded")
 
 
 def read_yaml(path: Path) -> Any:

@@ -29,9 +29,13 @@ def read_manifest(source: Mapping[str, Any] | str | os.PathLike[str]) -> dict[st
         return _checked(source, "The manifest")
     path = Path(source)
     try:
-        if path.stat().st_size > MAX_BYTES:
+        # A pipe has no size.
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            text = b"" if size > MAX_BYTES else file.read(MAX_BYTES + 1)
+        if max(size, len(text)) > MAX_BYTES:
             raise ConfigError("larger than 256 MiB, the limit for a manifest.")
-        content = json.loads(path.read_bytes(), object_pairs_hook=_without_duplicates)
+        content = json.loads(text, object_pairs_hook=_without_duplicates)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except ConfigError as error:

@@ -155,6 +155,8 @@ class StartResult(GapsResult):
     idle: list[str] = field(default_factory=list)
     recoverable: list[str] = field(default_factory=list)
     drift: dict[str, str] = field(default_factory=dict)
+    #: How many of the due models took only moments the last time.
+    short_models: int = field(default=0, metadata=PRIVATE)
     #: The models that this run may load again.
     reloads: list[str] = field(default_factory=list, metadata=PRIVATE)
     #: From then on, a later run may have loaded this run's time of an idle model.

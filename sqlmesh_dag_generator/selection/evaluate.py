@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sqlmesh_dag_generator.common.formatting import did_you_mean, unquoted
+from sqlmesh_dag_generator.common.formatting import did_you_mean, shortened, unquoted
 from sqlmesh_dag_generator.errors import SelectionError
 from sqlmesh_dag_generator.graph.model import Lineage, Model, reach
 from sqlmesh_dag_generator.selection.methods import METHOD_NAMES, METHODS
@@ -234,7 +234,7 @@ class Selector:
                 ),
                 did_you_mean(term.value, self._index(term.method), prefix),
             )
-        return f'"{term.text}" matches no model.{self._hints.get(term, "")}'
+        return f'"{shortened(term.text, 300)}" matches no model.{self._hints.get(term, "")}'
 
 
 def _why_empty(select: Any, found: set[str], kept: set[str]) -> str:

@@ -32,10 +32,7 @@ def test_an_approved_change_is_deployed_from_its_preview_and_is_announced_once(t
     run = team.approve(run).succeeded()
 
     assert (team.prices(), run.xcom("deploy")["backfill"]) == ([2], {})
-    assert sorted(e["model"] for e in run.asset_events().values()) == [
-        '"wh"."m"."orders"',
-        '"wh"."m"."total"',
-    ]
+    assert sorted(run.asset_events()) == ["sqlmesh://models/m.orders", "sqlmesh://models/m.total"]
     assert team.tick("2026-03-03").asset_events() == {}
     [entry] = team.history()
     assert (entry["digest"], entry["models"]["m.total"]) == (digest, "indirect breaking")

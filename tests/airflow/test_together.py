@@ -464,3 +464,18 @@ def test_with_triggerer_queues_a_task_defers_from_a_worker_and_so_gets_its_queue
     dag = duck({"m.a": ticks()}).dag(execution={"mode": "together", "deferrable": True})
 
     assert not getattr(dag.get_task("sqlmesh_wh_m_a"), "start_from_trigger", False)
+
+
+@pytest.mark.slow
+def test_the_start_task_suggests_the_mode_once_it_knows_that_many_models_are_short(
+    airflow, duck, clock, monkeypatch
+):
+    monkeypatch.setattr("sqlmesh_dag_generator.airflow.operators.lifecycle._MANY_MODELS", 2)
+    monkeypatch.setattr("sqlmesh_dag_generator.engine.handlers.lifecycle._SHORT_MILLIS", 10**6)
+    clock("2026-03-02 00:10")
+    project, said = duck({"m.a": ticks(), "m.b": ticks()}).plan(), []
+    for day, mode in ((3, "per_model"), (4, "per_model"), (5, "together")):
+        clock(f"2026-03-0{day} 00:10")
+        dag = project.dag(auto_replan_on_change=False, execution={"mode": mode})
+        said.append(airflow.tick(dag, f"2026-03-0{day}").log("start").count("mode: together"))
+    assert said == [0, 1, 0]

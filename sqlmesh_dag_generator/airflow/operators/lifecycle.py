@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 
 
 _GAP_REPORTS = "gap_reports"
+_MANY_MODELS = 20
 
 
 def _gap_reports(task: SQLMeshOperator, attempt: TaskAttempt) -> list[GapReport]:
@@ -115,7 +116,14 @@ class SQLMeshStartOperator(SQLMeshOperator):
             # If it has stopped half way, no wait will see it finish.
             policy = replace(policy, plan_wait_seconds=0)
         request = pipeline.start_request(models, policy, new_input, context)
-        return attempt.perform(replace(request, claims=claims))
+        result = attempt.perform(replace(request, claims=claims))
+        if not pipeline.load_task and result.short_models >= max(_MANY_MODELS, len(result.due) / 2):
+            log.info(
+                "%s of this run took less time to load than a task takes to start. With "
+                "`execution: {mode: together}`, one task loads them all, and sooner.",
+                counted(result.short_models, "model"),
+            )
+        return result
 
     @property
     def makes_claims(self) -> bool:

@@ -80,6 +80,19 @@ class _Loader:
 _loaders: WeakValueDictionary[tuple[str, ...], _Loader] = WeakValueDictionary()
 
 
+def _drop_dag(instance: Any) -> None:
+    """Airflow 3.3 gives each task that begins in the triggerer its own copy of the whole DAG.
+
+    That is only for templates, which are rendered by now. Kept, the copies would grow with the
+    square of the project.
+    """
+    dag = getattr(getattr(instance, "task", None), "dag", None)
+    # A DAG that a file has made is not this task's own.
+    if dag and not isinstance(dag, compat.DAG):
+        dag.task_dict.clear()
+        dag.task_group.children.clear()
+
+
 class ReportTrigger(BaseTrigger):
     """Ends a plain success by itself, and sends any other task on to a worker.
 
@@ -102,6 +115,7 @@ class ReportTrigger(BaseTrigger):
         return f"{__name__}.ReportTrigger", arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        _drop_dag(self.task_instance)
         began, report = time.monotonic(), await self._report()
         if not report or report.xcoms is None or not compat.triggers_can_end_tasks():
             if self._run:

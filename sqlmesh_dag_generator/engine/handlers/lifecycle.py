@@ -46,6 +46,8 @@ log = logging.getLogger(__name__)
 
 
 _NO_FILE = "deployed, but not in the files"
+#: About what a task costs before it gets to its model.
+_SHORT_MILLIS = 4000
 
 
 def start_run(session: Session, request: StartRun) -> StartResult:
@@ -62,7 +64,7 @@ def start_run(session: Session, request: StartRun) -> StartResult:
     snapshots = deployment.read(name for name in request.models if name in deployment)
     if session.environment == "prod":
         _auto_restate(session, deployment)
-    send_all_states(session, deployment, request.all_models)
+    timings = send_all_states(session, deployment, request.all_models).timings
 
     planner = LoadPlanner(session, deployment, request.window, policy.strict)
     due = {s.name: wanted for s in snapshots if (wanted := planner.wanted(s))}
@@ -91,6 +93,7 @@ def start_run(session: Session, request: StartRun) -> StartResult:
         idle=idle,
         idle_until=min(filter(None, map(ahead.loadable_at.get, idle)), default=None),
         reloads=reloads,
+        short_models=sum(timings[n].latest_ms < _SHORT_MILLIS for n in due.keys() & timings.keys()),
         gaps=gaps.gaps,
         reports=gaps.reports,
         recoverable=list(dict.fromkeys(each.model for each in gaps.reports if each.recoverable)),

@@ -265,7 +265,7 @@ def model_state(
     )
 
 
-def send_all_states(session: Session, deployment: Deployment, names: Sequence[str]) -> None:
+def send_all_states(session: Session, deployment: Deployment, names: Sequence[str]) -> StateUpdate:
     inputs = {name: deployment.inputs(name) if name in deployment else [] for name in names}
     update = StateUpdate(
         _states(deployment, names),
@@ -274,6 +274,7 @@ def send_all_states(session: Session, deployment: Deployment, names: Sequence[st
         plan_id=deployment.environment.plan_id,
     )
     session.recorder.send(update)
+    return update
 
 
 def send_invalidated(
