@@ -100,7 +100,6 @@ def test_the_logs_are_those_of_real_tasks(airflow, postgres, tmp_path, clock):
         """As the UI shows it with its groups closed, and without what differs between runs."""
         log = re.sub(r"::group::(.*?)\n.*?::endgroup::", r"▶ \1", log, flags=re.S)
         log = re.sub(r"(failed:\nINSERT INTO).*?(\nshop\.)", r"\1 …\2", log, flags=re.S)
-        log = log.removesuffix("::group::Airflow's traceback")
         return re.sub(r"[\d.]+ m?s\b", "…", log).strip()
 
     success, failure = blocks("text", [ROOT / "docs/observability.md"])

@@ -66,6 +66,11 @@ def intersect(spans: Iterable[Span], others: Iterable[Span]) -> list[Span]:
     return subtract(merged, subtract(merged, others))
 
 
+def hull(spans: Iterable[Span]) -> Span:
+    merged = merge(spans)
+    return merged[0][0], max(end for _, end in merged)
+
+
 def overlaps(span: Span, others: Iterable[Span]) -> bool:
     return any(start < span[1] and span[0] < end for start, end in others)
 

@@ -13,12 +13,12 @@ _TIMED_MACRO = re.compile(r"@\{?((start|end|execution|latest)_|runtime_stage|(ev
 _VOLATILE = re.compile(
     "anonymous|combined|current|local|utc|sys|rand|uniform|normal$|zipf|uuid|generateuuid|seq[0-9]"
     "|nextvalue|tablesample|read|session|parameter|placeholder|version|historicaldata|ai[a-z]|ml"
-    "|generate(text|embedding|table|bool|int|double)|predict|vectorsearch|userdefined"
+    "|generate(text|embedding|table|bool|int|double)|predict|vectorsearch|userdefined|staged|macro"
 )
 #: The only functions that take no argument, and whose value the rows alone decide.
 _OF_THE_ROWS = {"count", "rownumber", "rank", "denserank", "percentrank", "cumedist", "pi", "array"}
 #: As a string, or as what looks like a column.
-_CLOCK_WORDS = re.compile(r"(?i)(now|today|tomorrow|yesterday|sysdate|systimestamp)")
+_CLOCK_WORDS = re.compile(r"(?i)\b(now|today|tomorrow|yesterday|sysdate|systimestamp)\b")
 
 
 def why_volatile(model: Any) -> str | None:
@@ -31,7 +31,9 @@ def why_volatile(model: Any) -> str | None:
         return "uses Jinja or Python code"
     if model.pre_statements or model.post_statements:
         return "has statements beside its query"
-    if macro := _TIMED_MACRO.search(model.query.sql(model.dialect, comments=False)):
+    # A blueprint's variable may stand for a macro.
+    values = (each.payload for each in model.python_env.values())
+    if macro := _TIMED_MACRO.search(" ".join([model.query.sql(model.dialect), *values])):
         return f"uses the macro {macro[0].rstrip('(')}…"
     if model.depends_on_self or not (query := model.render_query()):
         return "reads itself"
@@ -47,7 +49,7 @@ def _is_volatile(node: Any) -> bool:
         is_series = isinstance(node.this, exp.GenerateSeries)
         return not (is_series or (isinstance(node.this, exp.Identifier) and "." not in node.name))
     if isinstance(node, exp.Literal):
-        return node.is_string and bool(_CLOCK_WORDS.fullmatch(node.name.strip()))
+        return node.is_string and bool(_CLOCK_WORDS.search(node.name))
     if isinstance(node, exp.Column):
         name = node.name.lower()
         return not node.table and bool(_CLOCK_WORDS.fullmatch(name) or name.startswith("current_"))

@@ -9,8 +9,8 @@ from sqlglot.optimizer.normalize_identifiers import normalize_identifiers
 
 #: Where reading whole rows costs little more than counting them. It shows an update in place.
 _ROW_HASHES = {
-    "duckdb": "SUM(HASH(source_row))",
-    "postgres": "SUM(HASHTEXTEXTENDED(CAST(source_row AS TEXT), 0))",
+    "duckdb": "SUM(HASH(sqlmesh_source_row))",
+    "postgres": "SUM(HASHTEXTEXTENDED(CAST(sqlmesh_source_row AS TEXT), 0))",
 }
 
 
@@ -31,8 +31,9 @@ def source_version(adapter: Any, name: str, loaded_at: str | None) -> list[Any] 
     ]
     if row_hash := _ROW_HASHES.get(adapter.dialect):
         measures.append(parse_one(row_hash, read=adapter.dialect))
-    query = exp.select(*measures).from_(exp.alias_(table, "source_row", table=True))
-    return [*adapter.fetchall(query, quote_identifiers=True)[0]]
+    query = exp.select(*measures).from_(exp.alias_(table, "sqlmesh_source_row", table=True))
+    # The rows stay the same if two columns swap their names.
+    return [*adapter.fetchall(query, quote_identifiers=True)[0], *adapter.columns(table)]
 
 
 def _modified_at(adapter: Any, table: exp.Table) -> Any:

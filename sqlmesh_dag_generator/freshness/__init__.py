@@ -125,6 +125,14 @@ def whole_intervals(state: ModelState, span: Span) -> Span:
     return _latest(unit, max(span[0], state.first)), _after(unit, span[1] - 1000)
 
 
+def whole_periods(state: ModelState, span: Span) -> Span:
+    """Widens it to all that came due together with any of it."""
+    unit, cron = _boundaries(state.unit), (state.cron, state.zone)
+    first, last = (_after(cron, _after(unit, at) - 1000) for at in (span[0], span[1] - 1000))
+    start = _latest(unit, _latest(cron, first - 1000))
+    return min(start, span[0]), max(_latest(unit, last), span[1])
+
+
 def count_intervals(state: ModelState, spans: Collection[Span]) -> int:
     return sum(_count(span, IntervalUnit(state.unit).minutes) for span in spans)
 

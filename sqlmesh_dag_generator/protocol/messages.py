@@ -265,6 +265,8 @@ class Attempt:
     #: The error, or the wait, in words.
     why: Optional[str] = None
     leaves_gap: bool = False
+    #: That rows are out of date or missing, although state has their time.
+    warning: Optional[str] = None
 
 
 @record

@@ -341,6 +341,10 @@ class ModelDetails:
     restates_all_history: bool
     #: It is reloaded after a gap upstream has been filled.
     follows_input: bool
+    #: These widen the time that is reloaded after a change of input.
+    lookback: int
+    reads_earlier_time: bool
+    sums_periods: bool
 
 
 @record

@@ -115,7 +115,8 @@ generation.output_dir generation.dry_run selectors sqlmesh.working_directory exe
 execution.pod.image execution.pod.namespace execution.pod.conn_id execution.pod.project_path
 execution.pod.template_file execution.mode execution.concurrency execution.deferrable
 dag_groups.execution observer.log observer.external_context observer.sinks.type observer.sinks.path
-observer.sinks.callable observer.command_output
+observer.sinks.callable observer.sinks.records observer.command_output generation.skip_unchanged
+generation.task_overrides.skip_unchanged
 """.split()  # noqa: SIM905
 
 

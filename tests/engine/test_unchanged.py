@@ -108,6 +108,26 @@ def test_a_source_without_evidence_and_a_group_that_waits_for_events_skip_nothin
     assert {*days.tick().run.succeeded().asset_events()} == {"sqlmesh://models/m.a"}
 
 
+@pytest.mark.slow
+def test_renamed_columns_and_a_source_that_changes_during_the_build_are_seen(
+    airflow, duck, clock, monkeypatch
+):
+    from sqlmesh_dag_generator.engine.intervals.unchanged import Build
+
+    days = Days(airflow, clock, duck({"m.a": full("raw.one")}), ["one"], **SKIPS)
+    project, real = days.project, Build.begin_rebuild
+    project.sql("UPDATE raw.one SET id = 7")
+    with monkeypatch.context() as patch:
+        empties = "UPDATE raw.one SET v = 0"
+        patch.setattr(Build, "begin_rebuild", lambda self: (project.sql(empties), real(self)))
+        days.tick()
+    project.sql("UPDATE raw.one SET v = 1")
+    assert (days.tick().rebuilt(), project.sql("SELECT v FROM m.a")) == ({"a"}, [(1,)])
+
+    project.sql("ALTER TABLE raw.one RENAME v TO old; ALTER TABLE raw.one RENAME id TO v")
+    assert (days.tick().rebuilt(), project.sql("SELECT v FROM m.a")) == ({"a"}, [(7,)])
+
+
 CHANGES = [
     "INSERT INTO raw.%s VALUES (2, 10, TIMESTAMP '2026-02-01')",
     "DELETE FROM raw.%s WHERE id = 2",
@@ -176,6 +196,9 @@ def test_whatever_happens_to_the_sources_the_tables_equal_a_rebuild(
             }.items()
             for value in values.split()
         ),
+        ("postgres", "SELECT TIMESTAMP 'today 06:00' AS a FROM s.t", True),
+        ("snowflake", "SELECT a FROM @stage", True),
+        ("duckdb", "SELECT @cutoff AS a FROM s.t", True),
         ("duckdb", "SELECT a FROM READ_PARQUET('x.parquet')", True),
         ("postgres", "SELECT a FROM s.t TABLESAMPLE SYSTEM (1)", True),
         ("duckdb", "SET threads = 1; SELECT a FROM s.t", True),
@@ -184,13 +207,15 @@ def test_whatever_happens_to_the_sources_the_tables_equal_a_rebuild(
     ],
 )
 def test_a_query_that_may_give_other_rows_is_never_skipped(dialect, query, is_volatile):
-    from sqlmesh.core.dialect import parse
+    from sqlmesh.core.dialect import parse, parse_one
     from sqlmesh.core.model import load_sql_based_model
 
     from sqlmesh_dag_generator.engine.determinism import why_volatile
 
     text = f"MODEL (name m.a, kind FULL, dialect {dialect}); {query}"
-    assert bool(why_volatile(load_sql_based_model(parse(text, dialect)))) is is_volatile
+    variables = {"cutoff": parse_one("@execution_ds")}
+    model = load_sql_based_model(parse(text, dialect), blueprint_variables=variables)
+    assert bool(why_volatile(model)) is is_volatile
 
 
 @pytest.mark.parametrize(

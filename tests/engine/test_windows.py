@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sqlmesh_dag_generator.airflow_compat import DAG
+from sqlmesh_dag_generator.airflow_compat import DAG, has_plugin_tabs
 from tests.support.projects import moment, reads, ticks
 
 HOURLY = "cron '@hourly'"
@@ -72,7 +72,11 @@ def test_an_idle_model_never_reaches_the_engine(airflow, duck, clock, monkeypatc
     )
 
     idle = airflow.tick(dag, "2026-03-02")
-    assert (idle.outcome("m_a"), asked) == ("not_due", ["StartRun", "CleanUp"])
+    details = ["ReadDetails"] * has_plugin_tabs()
+    assert (idle.outcome("m_a"), asked) == ("not_due", ["StartRun", *details, "CleanUp"])
+    asked.clear()
+    airflow.trigger(dag).succeeded()
+    assert "ReadDetails" not in asked
     assert (
         airflow.tick(project.dag(skip_if_not_due=False, **QUICK), "2026-03-02").outcome("m_a")
         == "up_to_date"

@@ -216,6 +216,8 @@ class Run:
         self.executed.append(task_id)
         try:
             self.errors[task_id] = _run_task(instance, task, self._stored)
+            # It opens a group for Airflow's own lines, which are not among these.
+            lines[:] = [line for line in lines if line != "::group::Airflow's traceback"]
         finally:
             for logger in loggers:
                 logger.removeHandler(handler)

@@ -40,7 +40,7 @@ VISITED, DETAILS, DEPLOYS = "sqlmesh_visited_1_", "sqlmesh_details_1_", "sqlmesh
 _DESCRIBED = "sqlmesh_described_1_"
 
 _PAUSE_SECONDS = 10
-_MAX_CHARACTERS = 300
+_MAX_CHARACTERS = 400
 _NOTHING = vars(Attempt())
 
 
@@ -114,7 +114,7 @@ class StatusNotes:
                 states.update(found)
             for name, attempt in seen.attempts.items():
                 own = {key: v for key, v in vars(attempt).items() if v != _NOTHING[key]}
-                for key in own.keys() & {"why", "cause"}:
+                for key in own.keys() & {"why", "cause", "warning"}:
                     own[key] = compat.redact(own[key])[:_MAX_CHARACTERS]
                 # A look that finds nothing to load must not hide the load before it.
                 if own or "loaded" not in attempts.get(name, ()):

@@ -13,7 +13,7 @@ from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.freshness import Cause, State
 
 RESTATE, FILL = "restate", "fill"
-AFTER_INGEST = "that time needs its ingest first, which only a run of its own DAG has."
+_AFTER_INGEST = "it comes after an ingest, so only its own DAG may load it, which cannot start."
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,9 @@ class Actions:
         #: Why an action is offered for no model.
         self.obstacles: list[str] = []
         values, forms = index.values, index.values["forms"]
-        self._gated = {*values.get("gated", ())}
+        self._dag_id, self._gated = index.place.dag, {*values.get("gated", ())}
+        ours = (*values["commands"], *(model["task"] for model in values["models"].values()))
+        self._users_tasks = values["tasks"].keys() - ours
         if not values.get("has_fixed_environment", True):
             self.obstacles.append(
                 "Restate and Fill are not offered, since the DAG's runs choose their environment."
@@ -72,17 +74,19 @@ class Actions:
                 f"{action.title()} is not offered. {' '.join(reasons) or lacking}"
             )
 
-    def target(self, action: str, model: TrackedModel, window: Span) -> Target | None:
-        may_backfill = not self.awaits_ingest(model, window)
+    def target(self, action: str, model: TrackedModel) -> Target | None:
+        may_backfill = not self.is_gated(model.fqn)
         usable = (t for t in self._targets[action] if may_backfill or t.command != "backfill")
         return next(usable, None)
 
-    def awaits_ingest(self, model: TrackedModel, window: Span) -> bool:
-        """Whether a backfill would load time for which the model's ingest may not have run."""
-        if model.fqn not in self._gated or not model.state:
-            return False
-        through = model.state.recorded[-1][1] if model.state.recorded else 0
-        return any(end > through for _, end in times.intersect(model.gaps, [window]))
+    def is_gated(self, name: str) -> bool:
+        """Whether it comes after an ingest, or after a source that is waited for."""
+        return name in self._gated
+
+    def awaited_task(self, cause: Cause) -> str | None:
+        """Returns the user's task that it waits for, whose source may be half written."""
+        task = cause.log.task if cause.log else None
+        return task if task in self._users_tasks and cause.log.dag == self._dag_id else None
 
     def for_model(self, model: TrackedModel, cause: Cause) -> tuple[list[str], list[str]]:
         """Returns the actions to offer, and why one that the model seems to need is not."""
@@ -92,7 +96,8 @@ class Actions:
         if model.gaps and self._targets[FILL]:
             reasons[FILL] = self._why_not_filled(model, cause)
         if state.recorded and self._targets[RESTATE]:
-            reasons[RESTATE] = state.why_not_restated
+            task = self.awaited_task(cause)
+            reasons[RESTATE] = state.why_not_restated or (task and f"{task} must succeed first.")
         return (
             [action for action, why in reasons.items() if not why],
             [f"{action.title()} is not offered: {why}" for action, why in reasons.items() if why],
@@ -103,4 +108,4 @@ class Actions:
             return "what it waits for must come first."
         if cause.state is State.LOADING:
             return "a run is loading it."
-        return None if self.target(FILL, model, model.gaps[0]) else AFTER_INGEST
+        return None if self.target(FILL, model) else _AFTER_INGEST

@@ -157,7 +157,7 @@ class _Causes:
                 text = f"Its turn comes after the task {task}." if task else "A run is loading it."
                 return Cause(State.LOADING, text, self._place(run, model, task))
         if model.state and model.state.due_again:
-            text = "It is due again, after a restatement or a parent's late data."
+            text = "It is pending, after a restatement or a parent's late data."
         else:
             text = f"It came due at {self._time(model.overdue_since or 0)}."
         rest = "The DAG is paused." if self._records.is_paused else "No run has loaded it since."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from sqlmesh_dag_generator.airflow.run.status_xcom import DEPLOYS, DETAILS
-from sqlmesh_dag_generator.airflow.ui.actions import AFTER_INGEST
+from sqlmesh_dag_generator.airflow.ui.actions import RESTATE
 from sqlmesh_dag_generator.airflow.ui.columns import column_lineage
 from sqlmesh_dag_generator.airflow.ui.impact import Impact
 from sqlmesh_dag_generator.airflow.ui.records import Note, read_indexes, read_latest
@@ -76,7 +76,7 @@ def action_preview(
         return {"obstacle": "The DAG no longer has this model."}
     actions = status.actions[id(model.index)]
     offered, refused = actions.for_model(model, status.cause(model))
-    if action not in offered:
+    if action not in offered or not (target := actions.target(action, model)):
         reasons = [why for why in (*actions.obstacles, *refused) if action.title() in why]
         return {"obstacle": " ".join(reasons) or f"{model.name} has nothing to {action}."}
     if (window := (window[0], min(window[1], times.now())))[0] >= window[1]:
@@ -85,11 +85,12 @@ def action_preview(
     if model.fqn not in details:
         return {"obstacle": _UNDESCRIBED}
     tracked = {each.fqn: each for each in status.models if each.project == model.project}
-    if not (target := actions.target(action, model, window)):
-        return {"obstacle": f"Fill is not offered: {AFTER_INGEST}"}
     touched = Impact(details, tracked, actions, status.now).of(target, model.fqn, window)
     if not any(each["fqn"] == model.fqn and each["spans"] for each in touched):
         return {"obstacle": f"{model.name} has no whole interval to {action} in that time."}
+    for each in (tracked.get(entry["fqn"]) for entry in touched if action == RESTATE):
+        if each and (task := actions.awaited_task(status.cause(each))):
+            return {"obstacle": f"{each.name} waits for the task {task}, which must succeed first."}
     return {
         "dag": target.dag_id,
         "conf": target.conf([each["fqn"] for each in touched if each["is_named"]], window),

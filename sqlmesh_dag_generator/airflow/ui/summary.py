@@ -53,7 +53,9 @@ class DagStatus:
         cause, since, tried = self.cause(model), model.overdue_since, model.tried or {}
         offered, refused = self.actions[id(model.index)].for_model(model, cause)
         why, log = cause.text, cause.log
-        if not model.gaps and model.attempted_in and tried.get("cause") == "It was restated.":
+        if not model.gaps and model.attempted_in and "warning" in tried:
+            why, log = tried["warning"], model.attempted_in.place
+        elif not model.gaps and model.attempted_in and tried.get("cause") == "It was restated.":
             when = times.describe_moment(model.attempted_at)
             why = f"{times.describe(map(tuple, tried.get('loaded', ())))} was restated at {when}."
             log = model.attempted_in.place

@@ -105,7 +105,7 @@ def row_id(project: str, name: str) -> str:
 def past_tries(
     session: Any, index: Note, names: Collection[str], most: int, may_read: MayRead
 ) -> dict[str, list[dict[str, Any]]]:
-    """Returns the latest tries that wrote or failed, oldest first, for some of an index's names."""
+    """Returns the latest tries that wrote, failed or warned, oldest first, for some models."""
     values, project = index.values, index.values["project"]
     tries: dict[str, dict[int, dict[str, Any]]] = {name: {} for name in names}
 
@@ -113,7 +113,11 @@ def past_tries(
         for note in (note for note in notes if note.values["project"] == project):
             for name in tries.keys() & note.values["attempts"].keys():
                 found = note.values["attempts"][name]
-                if found.get("duration_ms") is not None or found.get("failed"):
+                if (
+                    found.get("duration_ms") is not None
+                    or found.get("failed")
+                    or "warning" in found
+                ):
                     attempt = Attempt(**_without(found, "at"))
                     tries[name][found["at"]] = {**vars(attempt), **found, "log": vars(note.place)}
 

@@ -7,8 +7,10 @@ import time
 from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.engine.intervals.calendar import Calendar, model_state
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
+from sqlmesh_dag_generator.engine.intervals.spread import sums_periods
 from sqlmesh_dag_generator.engine.kinds import follows_input, is_rebuilt_whole
 from sqlmesh_dag_generator.engine.plans.journal import history_of
+from sqlmesh_dag_generator.engine.queries import reads_earlier_time
 from sqlmesh_dag_generator.engine.records.column_lineage import ColumnStore
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.protocol.requests import ReadDetails, Window
@@ -38,6 +40,9 @@ def read_details(session: Session, request: ReadDetails) -> DetailsResult:
             depends_on_past=snapshot.depends_on_past,
             restates_all_history=snapshot.full_history_restatement_only,
             follows_input=follows_input(snapshot),
+            lookback=snapshot.model.lookback if snapshot.is_model else 0,
+            reads_earlier_time=snapshot.is_model and reads_earlier_time(snapshot),
+            sums_periods=sums_periods(snapshot),
         )
     store.save()
     return DetailsResult(

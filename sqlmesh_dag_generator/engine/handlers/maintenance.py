@@ -1,7 +1,7 @@
 """Maintenance: the janitor, expiring an environment, and marking time to be restated.
 
-Time is marked as `sqlmesh plan --restate-model` would choose it. The ordinary load path then
-reloads it, and if that fails, the time stays pending for later runs.
+Time is marked as `sqlmesh plan --restate-model` would choose it, and also the time that is built on
+that. The ordinary load path then reloads it, and if that fails, it stays pending for later runs.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from sqlmesh_dag_generator.engine.intervals.calendar import (
 )
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
 from sqlmesh_dag_generator.engine.intervals.invalidation import invalidate_other_versions, marks_for
+from sqlmesh_dag_generator.engine.intervals.spread import built_on
 from sqlmesh_dag_generator.engine.kinds import is_rebuilt_whole, why_not_restated
 from sqlmesh_dag_generator.engine.plans.apply import only_plan
 from sqlmesh_dag_generator.engine.records.marks import Cause, add_marks
@@ -87,26 +88,31 @@ def invalidate_range(session: Session, request: InvalidateRange) -> InvalidateRe
         (request.window.start or 0, request.window.end),
     )
     spans: dict[str, Span] = {}
+    # The time of each model whose rows may change. A table that is rebuilt whole loads more.
+    changed: dict[str, Span] = {}
     marked: dict[Snapshot, list[Span]] = {}
     to_load = {}
     for snapshot in deployment.downstream(request.models):
-        parents = [deployment[name] for name in deployment.parents(snapshot.name) if name in spans]
+        parents = [name for name in deployment.parents(snapshot.name) if name in spans]
         if not (parents or snapshot.name in request.models):
             continue
         if why := why_not_restated(snapshot, session.environment):
             if snapshot.name not in request.models:
                 log.warning("%s", why)
             continue
-        # As in SQLMesh, only an incremental parent passes on more than the window.
+        reached = [times.hull([window, *(changed[parent] for parent in parents)])]
+        if snapshot.is_model:
+            reached = built_on(calendar, snapshot, reached, is_top=not parents)
         own = snapshot.get_removal_interval(*map(times.to_datetime, window), strict=False)
-        wider = [own, *(spans[parent.name] for parent in parents if parent.is_incremental)]
+        wider = [own, *reached]
         # What an earlier restatement left pending counts as time that the model has.
         pending = snapshot.pending_restatement_intervals
         had = times.merge([*calendar.written(snapshot), *calendar.stale(snapshot)])
         if snapshot.depends_on_past:
             # Its history is rebuilt in order, so no part of that may be left for later.
             wider += had if snapshot.full_history_restatement_only else pending
-        span = spans[snapshot.name] = calendar.fitted(snapshot, _hull(wider))
+        span = spans[snapshot.name] = calendar.fitted(snapshot, times.hull(wider))
+        changed[snapshot.name] = span if snapshot.is_incremental else times.hull(reached)
         if snapshot.evaluatable and (stale := times.intersect([span], had)):
             marked[snapshot] = stale
         if snapshot.evaluatable and had and not is_rebuilt_whole(snapshot):
@@ -143,10 +149,6 @@ def _require_named(
         raise ProjectError(f"Nothing was restated. {why}")
     for why in reasons.values():
         log.warning("%s", why)
-
-
-def _hull(spans: list[Span]) -> Span:
-    return min(start for start, _ in spans), max(end for _, end in spans)
 
 
 def _mark(session: Session, calendar: Calendar, spans: Mapping[Snapshot, list[Span]]) -> None:

@@ -381,6 +381,12 @@ class ModelScheduler(BatchScheduler):
                 self._batch.began = time.monotonic()
             return super().evaluate(*args, **kwargs)
 
+    def marks_after(self, snapshot: Snapshot, loaded: list[Span]) -> list[Row]:
+        # This is the one call between the commit and the transaction of the record.
+        if self._build:
+            self._build.confirm()
+        return super().marks_after(snapshot, loaded)
+
     def with_record(self, snapshot: Snapshot, loaded: list[Span], timestamp: int) -> None:
         # A write that an earlier try has left is recorded with no batch.
         if began := vars(self._batch).pop("began", None):

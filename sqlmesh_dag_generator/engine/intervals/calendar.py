@@ -170,6 +170,15 @@ class Calendar:
         start = max(span[0], self.first_moment(snapshot))
         return self.interval_at(snapshot, start)[0], self.interval_at(snapshot, span[1] - 1000)[1]
 
+    def whole_periods(self, snapshot: Snapshot, span: Span) -> Span:
+        """Widened to all that came due together with any of it."""
+        first, last = (
+            self.due_at(snapshot, self.interval_at(snapshot, at))
+            for at in (span[0], span[1] - 1000)
+        )
+        start = self._floor(snapshot, to_timestamp(snapshot.node.cron_prev(first)))
+        return min(start, span[0]), max(self._floor(snapshot, last), span[1])
+
     def due_at(self, snapshot: Snapshot, interval: Span) -> int:
         return to_timestamp(snapshot.node.cron_next(interval[1] - 1000))
 

@@ -149,6 +149,7 @@ class Loader:
                     text = self._session.secrets.hide(without_ansi(str(error)))
                     self._send_state(load, time.monotonic() - began, text)
                 raise
+            load.warning = reloads.first_warning
             self._send_state(load, time.monotonic() - began)
         return load
 

@@ -35,6 +35,7 @@ class ModelLoad:
     #: Both are set once it has begun to load.
     cause: str | None = None
     timing: Timing | None = None
+    warning: str | None = None
 
     def held(self) -> tuple[Reason, str] | None:
         """Returns why some of the wanted intervals were not loaded, if any were not."""
@@ -66,7 +67,9 @@ class ModelLoad:
         waits_for = _WAITS[reason] if reason else None
         if self.awaited_dags:
             waits_for, why = Wait.OTHER_DAG, f"{other_dags(self.awaited_dags)}: {why}."
-        return replace(done, waits_for=waits_for, why=why, leaves_gap=leaves_gap)
+        return replace(
+            done, waits_for=waits_for, why=why, leaves_gap=leaves_gap, warning=self.warning
+        )
 
     def result(self, calendar: Calendar, seconds: float) -> ModelResult:
         snapshot, held = self.snapshot, self.held()

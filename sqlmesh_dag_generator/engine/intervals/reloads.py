@@ -33,6 +33,7 @@ class Reloads:
         self._session, self._calendar, self._snapshot = session, calendar, snapshot
         self._deployment, self._name = calendar.deployment, display_name(snapshot)
         self.replay = Replay()
+        self.first_warning: str | None = None
 
     def give_up_unsafe(self) -> bool:
         """Returns whether it has cleared any mark."""
@@ -146,4 +147,5 @@ class Reloads:
 
     def _warn(self, kind: WarningKind, text: str) -> None:
         log.warning("%s", text)
+        self.first_warning = self.first_warning or text
         self._session.warn(kind, self._snapshot.name, text)

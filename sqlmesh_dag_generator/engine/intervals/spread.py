@@ -24,7 +24,7 @@ from sqlmesh_dag_generator.engine.kinds import (
     is_rebuilt_whole,
     reload_of,
 )
-from sqlmesh_dag_generator.engine.queries import reads_earlier_time
+from sqlmesh_dag_generator.engine.queries import reads_earlier_time, sums_its_batch
 from sqlmesh_dag_generator.engine.records import Row
 from sqlmesh_dag_generator.engine.records.claims import ClaimReader
 from sqlmesh_dag_generator.engine.records.marks import (
@@ -50,6 +50,24 @@ def overlap(
         # It reads that time too, although its own intervals begin later.
         return list(filter(None, [calendar.last_written(snapshot)]))
     return found
+
+
+def built_on(calendar: Calendar, model: Snapshot, changed: list[Span], is_top: bool) -> list[Span]:
+    """Adds the time whose rows are built on the changed time. `is_top` leaves the lookback out."""
+    if reads_earlier_time(model):
+        changed = [(changed[0][0], max(changed[-1][1], times.now()))]
+    else:
+        for _ in range(0 if is_top else model.model.lookback):
+            ends = [calendar.interval_at(model, calendar.fitted(model, s)[1])[1] for s in changed]
+            changed = [(start, end) for (start, _), end in zip(changed, ends)]
+    if sums_periods(model):
+        changed = [calendar.whole_periods(model, span) for span in changed]
+    return times.merge(changed)
+
+
+def sums_periods(model: Snapshot) -> bool:
+    """A weekly model has daily intervals, and yet its query may sum the week that it is given."""
+    return model.is_incremental_by_time_range and sums_its_batch(model)
 
 
 def cause_for(snapshot: Snapshot, kind: ChangeKind) -> Cause:
@@ -109,7 +127,7 @@ class Spread:
             above = (span for p in deployment.parents(model.name) for span in passed_on.get(p, ()))
             if not model.is_model or not (changed := times.merge([*tops.get(model, ()), *above])):
                 continue
-            changed = self._with_later_time(model, changed, is_top=model in tops)
+            changed = built_on(calendar, model, changed, is_top=model in tops)
             if model.is_view or model.is_embedded:
                 passed_on[model.name] = changed
             if not has_rows(model) or (model not in tops and self._is_kept(model)):
@@ -125,16 +143,6 @@ class Spread:
                 # A person has corrected the source, maybe within the lookback that is loaded too.
                 passed_on[model.name].append((calendar.look_back(model, own[0][0]), own[0][1]))
         return stale
-
-    def _with_later_time(self, model: Snapshot, changed: list[Span], is_top: bool) -> list[Span]:
-        """Adds the time whose rows are built on the changed time."""
-        if reads_earlier_time(model):
-            return [(changed[0][0], max(changed[-1][1], times.now()))]
-        calendar = self._calendar
-        for _ in range(0 if is_top else model.model.lookback):
-            ends = [calendar.interval_at(model, calendar.fitted(model, s)[1])[1] for s in changed]
-            changed = [(start, end) for (start, _), end in zip(changed, ends)]
-        return times.merge(changed)
 
     def _is_kept(self, model: Snapshot) -> bool:
         if self._kind is ChangeKind.RESTATE:

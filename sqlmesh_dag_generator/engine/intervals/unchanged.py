@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from sqlmesh.core.snapshot import Snapshot
@@ -38,6 +39,11 @@ class Sources:
         self._versions: dict[tuple[str, str | None], Any] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
+    def forget(self, names: Iterable[str], gateway: str | None) -> None:
+        for name in names:
+            with self._locks[name]:
+                self._versions.pop((name, gateway), None)
+
     def version(self, name: str, gateway: str | None) -> Any:
         with self._locks[name]:
             if (name, gateway) not in self._versions:
@@ -49,7 +55,8 @@ class Sources:
                     log.warning("Cannot tell whether %s has changed: %s", unquoted(name), error)
                     found = None
                 self._versions[name, gateway] = found
-        if (found := self._versions[name, gateway]) is None:
+            found = self._versions[name, gateway]
+        if found is None:
             raise _DoubtError(f"nothing shows whether {unquoted(name)} has changed (see loaded_at)")
         return found
 
@@ -67,8 +74,9 @@ class Build:
         )
         self._rows = [row for row in deployment.marks(snapshot) if row.kind is Kind.BUILD]
         self._last, self._inputs = _last_build(deployment, snapshot), ""
+        self._sources, self._read = sources, dict[str, Any]()
         try:
-            self._inputs = digest(self._describe_inputs(sources))
+            self._inputs = digest(self._describe_inputs())
         except _DoubtError as doubt:
             log.info("%s is rebuilt despite skip_unchanged: %s.", display_name(snapshot), doubt)
         is_pending = snapshot.pending_restatement_intervals or _is_unsettled(deployment, snapshot)
@@ -83,6 +91,18 @@ class Build:
         self._records.delete(self._rows)
         self._rows = []
 
+    def confirm(self) -> None:
+        """Called after the write. A source that has changed meanwhile may have given other rows."""
+        if self.is_needless or not self._inputs:
+            return
+        gateway = self._snapshot.model_gateway
+        self._sources.forget(self._read, gateway)
+        try:
+            is_same = all(self._sources.version(n, gateway) == v for n, v in self._read.items())
+        except _DoubtError:
+            is_same = False
+        self._inputs = self._inputs if is_same else ""
+
     def note(self, recorded_at: int) -> None:
         """Called in the transaction that records the batch with that timestamp."""
         self._records.delete(self._rows)
@@ -92,7 +112,7 @@ class Build:
             snapshot = self._snapshot
             self._records.add([table_row(Kind.BUILD, snapshot.name, table_key(snapshot), **facts)])
 
-    def _describe_inputs(self, sources: Sources) -> dict[str, Any]:
+    def _describe_inputs(self) -> dict[str, Any]:
         deployment, own = self._deployment, self._snapshot
         found: dict[str, Any] = {"": [own.fingerprint.data_hash, own.fingerprint.parent_data_hash]}
         queries, read = [own], set[str]()
@@ -109,7 +129,7 @@ class Build:
                     found[name] = self._table_version(parent)
         # Last, since these cost a query each.
         for name in sorted(read - found.keys() - {each.name for each in queries}):
-            found[name] = sources.version(name, own.model_gateway)
+            found[name] = self._read[name] = self._sources.version(name, own.model_gateway)
         return found
 
     def _table_version(self, parent: Snapshot) -> Any:

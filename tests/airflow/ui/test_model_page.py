@@ -229,6 +229,17 @@ def test_a_restatement_touches_what_its_preview_says(airflow, duck, clock, start
         "m.after_full": reads("m.full"),
         "m.frozen": reads("m.a", kind=frozen),
         "m.after_frozen": reads("m.frozen"),
+        "m.view": reads("m.daily", kind="kind VIEW"),
+        "m.behind_view": reads("m.view", "cron '@hourly'"),
+        "m.looks_back": reads("m.a", kind=BY_TIME.replace(")", ", lookback 1)")),
+        "m.running": (
+            BY_TIME,
+            "SELECT ts::TIMESTAMP AS ts FROM m.a WHERE ts > @start_ts::DATE - 9",
+        ),
+        "m.periods": (
+            "cron '0 0 * * 0,4', " + BY_TIME,
+            f"{reads('m.a')[1]} GROUP BY 1 HAVING COUNT(*) > 0",
+        ),
     }
     project = duck(models).plan()
     generator = project.generator(auto_replan_on_change=False)
@@ -303,8 +314,61 @@ def test_a_fill_loads_nothing_ahead_of_an_ingest(airflow, duck, clock):
 
     assert project.count("m.a") == 5 * 24
     assert project.recorded()["m.fed"] == ["03-01 00:00/03-05 00:00"]
-    assert "needs its ingest first" in preview(dag, "m.fed", "fill", *day)["obstacle"]
+    assert "after an ingest" in preview(dag, "m.fed", "fill", *day)["obstacle"]
     assert preview(switched_on(airflow, dag), "m.fed", "fill", *day)["dag"] == dag.dag_id
+
+
+@pytest.mark.slow
+def test_no_action_rebuilds_a_model_whose_ingest_has_failed(airflow, duck, clock):
+    clock("2026-03-05 00:10")
+    counts = "kind FULL", "SELECT COUNT(*)::INT AS n FROM raw.feed JOIN m.holed USING (ts)"
+    project = trouble.deploy(duck({"m.holed": ticks(), "m.f": counts}), "2026-03-05", HOLE)
+    dag, generator = dag_of(project, recovery={"max_intervals": 1})
+    ingest = compat.BashOperator(task_id="ingest", bash_command="exit 1", dag=dag)
+    ingest >> dag.get_task("source__wh_raw_feed")
+    backfill = switched_on(airflow, new_dag(None), generator.create_manual_backfill_task)
+    switched_on(airflow, new_dag(None), generator.create_restate_task)
+    project.sql("DELETE FROM raw.feed")
+    clock("2026-03-06 03:10")
+    airflow.tick(dag, TICK)
+
+    airflow.trigger(backfill, preview(dag, "m.holed", "fill", *HOLE)["conf"]).succeeded()
+
+    assert (project.count("m.holed"), project.sql("SELECT n FROM m.f")) == (120, [(96,)])
+    assert Page(dag).by_name["m.f"]["actions"] == []
+    assert "m.f waits for the task ingest" in preview(dag, "m.holed", "restate", *HOLE)["obstacle"]
+
+
+@pytest.mark.slow
+def test_a_fill_lists_what_must_come_first_and_rows_that_are_kept_show(airflow, duck, clock):
+    clock("2026-03-05 00:10")
+    both = f"SELECT ts::TIMESTAMP AS ts FROM m.holed JOIN m.other USING (ts) {IN_WINDOW}"
+    models = {
+        "m.holed": ticks(),
+        "m.other": ticks(),
+        "m.both": (BY_TIME, both),
+        "m.appends": reads("m.holed", kind="kind INCREMENTAL_UNMANAGED"),
+    }
+    project = trouble.deploy(duck(models), "2026-03-05", HOLE)
+    dag, generator = dag_of(project, recovery={"max_intervals": 1})
+    backfill = switched_on(airflow, new_dag(None), generator.create_manual_backfill_task)
+    airflow.tick(dag, "2026-03-05").succeeded()
+
+    found = preview(dag, "m.holed", "fill", *HOLE)
+    airflow.trigger(backfill, found["conf"]).succeeded()
+    assert "keep its rows" in next(m["how"] for m in found["models"] if m["name"] == "m.appends")
+    assert Page(dag).says("m.appends")[1].startswith("m.appends keeps its rows for 2026-03-02")
+
+    clock("2026-03-08 00:10")
+    before = project.recorded()
+    found = preview(dag, "m.holed", "fill", millis("2026-03-07"), millis("2026-03-08"))
+    airflow.trigger(backfill, found["conf"]).succeeded()
+    assert {
+        m["name"]: [times.describe_moment(t)[5:] for t in m["spans"][0]] for m in found["models"]
+    } == {
+        name: [before[name][0][12:] if len(spans) == 1 else spans[1][:11], "03-08 00:00"]
+        for name, spans in project.recorded().items()
+    }
 
 
 def test_the_overview_has_each_model_once_what_got_slower_and_the_deploys(airflow, duck, clock):

@@ -277,7 +277,7 @@ def test_what_a_clear_makes_due_again_shows_until_a_restatement_loads_it(airflow
     run.clear("sqlmesh_wh_m_a").succeeded()
 
     page = Page(dag).agrees_with_status(capsys, chain)
-    assert page.says("m.b")[1].startswith("It is due again, after a restatement")
+    assert page.says("m.b")[1].startswith("It is pending, after a restatement")
 
     airflow.trigger(mending, {"models": "m.b", "start": "2026-03-02"}).succeeded()
     assert Page(dag).agrees_with_status(capsys, chain).says("m.b")[0] == "current"

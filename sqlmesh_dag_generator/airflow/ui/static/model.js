@@ -25,7 +25,7 @@ function loads(tries) {
     known(load.rows, (rows) => rows.toLocaleString("en")),
     known(load.duration_ms, seconds),
     ...(hasBytes ? [known(load.bytes, bytes)] : []),
-    [load.cause, load.failed.length && bad(load.why)],
+    [load.cause, load.failed.length && bad(load.why), load.warning && element("div", { class: "warn" }, load.warning)],
   ];
   const heads = ["When", "Time", "Rows", "Took", ...(hasBytes ? ["Bytes"] : []), "Why it ran"];
   return section("Loads", table(heads, tries.map(line), "No recent run has loaded it."));
