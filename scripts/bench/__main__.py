@@ -12,7 +12,7 @@ ON_AIRFLOW_2 = [processes.parse, processes.task, scheduled.run]
 ON_AIRFLOW_3 = [
     *(processes.runners, processes.observe, processes.idle, processes.cold),
     *(scheduled.skip, scheduled.arrive),
-    *(together.together, together.together_large, together.together_waiting),
+    *(together.default, together.together, together.together_large, together.together_waiting),
     *(following.deployed_parse, following.deployed_arrive, page.page),
     previewing.preview,
 ]

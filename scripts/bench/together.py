@@ -1,4 +1,4 @@
-"""The mode `together` on Airflow 3, with a real scheduler, a triggerer and a parallelism of 2."""
+"""Both modes on Airflow 3, with a real scheduler, a triggerer and a parallelism of 2."""
 
 from __future__ import annotations
 
@@ -121,6 +121,20 @@ def together(lab: Lab) -> Table:
     table.ratio("not deferrable: the run's end", NO_OP, at_most=1.3)
     table.ratio("Cosmos's watcher mode", "deferrable: the run's end", at_least=2)
     _load_on_airflow(table, run, size)
+    return table
+
+
+def default(lab: Lab) -> Table:
+    size = 10 if lab.quick else 100
+    table, project = Table("wall", f"A run of {size} models"), lab.project(size, deployed=True)
+    lab.time(["sqlmesh-dag-gen", "-p", project.path, "--list-models"])
+    project.forget_last_day(list(project.kinds))
+    run = _run(lab, "ours", project, auto_replan_on_change=True)
+    project.require_last_day(list(project.kinds))
+    table.add("default settings", Cost(wall=run.end))
+    table.add(NO_OP, Cost(wall=_run(lab, "no_op", project).end))
+    table.ratio("default settings", NO_OP, at_most=2)
+    table.figure("kB in Airflow's database per model", run.stored_bytes / 1000 / size, at_most=6)
     return table
 
 

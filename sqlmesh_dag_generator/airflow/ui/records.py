@@ -154,9 +154,13 @@ def _latest_runs(session: Any, dag_id: str, indexes: list[Note]) -> dict[int, Ru
     narrows, runs = indexes[0].values.get("narrows", True), {}
 
     def add(row: Any) -> bool:
+        """Returns whether the run has tried every model."""
         own = [index.values for index in indexes if index.place.run == row.run_id]
         selected = {name for values in own for name in values.get("selected") or ()}
         is_narrowed = narrows and any((row.conf or {}).get(key) for key in ("select", "exclude"))
+        # An old narrowed run that succeeded explains no gap, and there may be very many.
+        if is_narrowed and row.state == "success" and len(runs) >= _STEP and not own:
+            return False
         runs[row.id] = Run(row.run_id, row.state == "running", selected if is_narrowed else None)
         return row.state in ("success", "failed") and not is_narrowed
 
