@@ -13,7 +13,7 @@ export SQLMESH__DISABLE_ANONYMIZED_ANALYTICS := true
 # uv compiles nothing, and without bytecode every import is several times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo ui test test-quick test-system matrix matrix-airflow matrix-engine \
+.PHONY: demo ui test test-quick test-system matrix matrix-newest matrix-older \
 	cluster-test warehouse-test canary lint format reference bench clean
 
 demo: $(READY)  ## Run the example through Airflow, and print what each model did
@@ -48,24 +48,25 @@ ON_FLOOR := $(addprefix tests/engine/test_,twin.py failures.py observation.py \
 	tests/airflow/test_status.py \
 	tests/airflow/test_together.py::test_the_loader_waits_for_an_ingest_and_loads_nothing_behind_a_failed_one \
 	tests/test_examples.py::test_every_example_dag_imports_through_dagbag_and_runs
-CRASHES := tests/engine/test_sweep.py::test_a_batch_is_written_once_or_the_table_is_as_it_was \
-	tests/engine/test_oracle.py::test_with_default_settings_the_tables_equal_a_rebuild
+CRASHES := $(foreach case,duckdb-append postgres-merge_that_adds no_transactions-append, \
+		'tests/engine/test_sweep.py::test_a_batch_is_written_once_or_the_table_is_as_it_was[$(case)]') \
+	'tests/engine/test_oracle.py::test_with_default_settings_the_tables_equal_a_rebuild[0]'
 # A test with a scheduler waits for a third of its time, so a third process has work to do.
 matrix:  ## All tests but the cluster's, and on older versions what faces Airflow and SQLMesh
 	$(NEWEST) lint test
 	$(AIRFLOW_2) .venv-airflow2/.ready
-	$(MAKE) --jobs 2 --output-sync matrix-airflow matrix-engine
+	$(MAKE) --jobs 2 --output-sync matrix-newest matrix-older
 
 # dbt does not run on Python 3.14. The engine's slow tests meet the same SQLMesh on 3.11.
-matrix-airflow:
+matrix-newest:
 	$(NEWEST) test-system TESTS="--ignore=tests/selection/test_dbt.py --ignore=tests/engine"
-	$(AIRFLOW_2) LEFT_OUT=system test TESTS="$(FACING)"
+
+matrix-older:
+	$(AIRFLOW_2) test-system TESTS="-n 0 tests/engine"
 	$(AIRFLOW_2) test-system TESTS=tests/selection/test_dbt.py
+	$(AIRFLOW_2) LEFT_OUT=system test TESTS="$(FACING)"
 	PYENV_VERSION=3.9 $(MAKE) PYTHON=3.9 STACK=floor LEFT_OUT=system test \
 		TESTS="$(FACING) $(ON_FLOOR) $(CRASHES)"
-
-matrix-engine:
-	$(AIRFLOW_2) test-system TESTS="-n 0 tests/engine"
 
 cluster-test:  ## Faults in a Celery cluster, in both modes; it needs Postgres and Redis installed
 	$(MAKE) VENV=.venv-cluster EXTRAS=dev,cluster .venv-cluster/.ready

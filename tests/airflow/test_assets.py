@@ -44,6 +44,7 @@ def events():
     return Events()
 
 
+@pytest.mark.slow
 def test_the_owner_announces_what_a_none_group_loaded_for_it(airflow, project, events, mode):
     groups = [
         {"dag_id": "owner", "select": "m.a"},

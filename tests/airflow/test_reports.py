@@ -69,6 +69,7 @@ def test_a_long_story_keeps_its_end_and_says_so():
 def test_tasks_share_one_poller_and_give_up_on_a_loader_that_gets_no_slot(monkeypatch):
     asked = []
     monkeypatch.setattr(together, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(together, "RESUME_SECONDS", 0)
     monkeypatch.setattr(compat, "xcom_in", lambda *_: None)
     monkeypatch.setattr(compat, "states_in", lambda *_: asked.append(1) or {"load": {"scheduled"}})
 

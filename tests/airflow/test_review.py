@@ -86,6 +86,7 @@ def test_a_preview_that_fails_its_audit_asks_nobody(team, conf):
     assert (run.state_of("approve"), team.prices()) == ("upstream_failed", [1])
 
 
+@pytest.mark.slow
 def test_time_that_prod_reloads_during_the_wait_is_not_taken_from_the_preview(team):
     project, copies = team.project, f"SELECT ts::TIMESTAMP AS ts, %s FROM %s {IN_WINDOW}"
     project.model("m.new", BY_TIME, copies % ("price::INT AS v", "m.orders"))

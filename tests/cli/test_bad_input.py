@@ -59,6 +59,7 @@ def test_a_huge_selector_is_not_echoed_whole(form):
     assert len(str(error.value)) < 500
 
 
+@pytest.mark.slow
 def test_a_huge_error_of_the_warehouse_is_not_echoed_whole(airflow, duck, clock):
     fails = "CASE WHEN ts < '2026-03-02' THEN TRUE ELSE ERROR(REPEAT('a b ', 100000) || 'end') END"
     clock("2026-03-02 00:10")

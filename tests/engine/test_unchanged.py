@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from sqlmesh_dag_generator import ConfigError, SQLMeshDAGGenerator
+from tests.engine.test_oracle import SEEDS
 from tests.support.projects import BY_TIME, HOURS
 
 SKIPS = {"skip_unchanged": True, "sources": {"select": "raw.*", "loaded_at": "arrived"}}
@@ -39,6 +40,7 @@ class Days:
         return {t.rpartition("_m_")[2] for t in tasks if self.run.outcome(t) == "success"}
 
 
+@pytest.mark.slow
 def test_only_what_follows_a_changed_source_is_rebuilt_and_announced(airflow, pg, clock, mode):
     models = {
         "m.a": full("raw.one", more="audits not_null(columns := v)"),
@@ -140,7 +142,7 @@ CHANGES = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", SEEDS[1:])
 def test_whatever_happens_to_the_sources_the_tables_equal_a_rebuild(
     seed, airflow, duck, clock, request
 ):

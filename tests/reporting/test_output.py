@@ -235,7 +235,7 @@ def test_a_log_shows_a_slow_statement_early_and_cuts_long_and_many(airflow, pg, 
 
     log = airflow.tick(dag, "2026-03-03").succeeded().log("m_a")
 
-    assert re.search(r"still running after .*\n.*PG_SLEEP", log)
+    assert re.search(r"still running after .*\nINSERT .*\nSELECT .*PG_SLEEP", log)
     assert "mark 59." in log
     assert "mark 10." not in log
     assert 19_000 < len(max(re.findall("x+", log), key=len)) < 20_000

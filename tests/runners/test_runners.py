@@ -93,6 +93,7 @@ def is_alive(pid):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 @remote
 def test_the_loader_does_all_models_in_one_engine(airflow, pg, execution):
     broken = f"SELECT ts::TIMESTAMP AS ts FROM {HOURS} WHERE 1 / (EXTRACT(DAY FROM ts) - 2) < 9"

@@ -86,6 +86,7 @@ def test_a_models_page_tells_each_load_its_audits_and_its_deploys(airflow, duck,
     assert len(hidden["loads"]) == 3
 
 
+@pytest.mark.slow
 def test_a_load_has_the_bytes_that_the_engine_reports(airflow, duck, clock, monkeypatch):
     """Only BigQuery's adapter reports any, so DuckDB's count is given some."""
     from sqlmesh.core.snapshot.execution_tracker import QueryExecutionContext
@@ -208,11 +209,12 @@ def test_sushis_lineage_is_sqlmeshs_own_for_every_column(
     assert sum(map(len, found.values())) >= 35
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "end"),
     [
         ("2026-03-02 07:00", "2026-03-03"),
-        pytest.param("2026-02-01", "2026-03-06 02:00", marks=pytest.mark.slow),
+        ("2026-02-01", "2026-03-06 02:00"),
     ],
 )
 def test_a_restatement_touches_what_its_preview_says(airflow, duck, clock, start, end):
@@ -260,6 +262,7 @@ def test_a_restatement_touches_what_its_preview_says(airflow, duck, clock, start
     ]
 
 
+@pytest.mark.slow
 def test_an_action_that_cannot_work_is_not_offered_and_a_fill_fills(airflow, duck, clock):
     clock("2026-03-05 00:10")
     models = {**trouble.models("2026-03-05"), "m.reader": reads("m.holed")}
@@ -298,6 +301,7 @@ def test_an_action_that_cannot_work_is_not_offered_and_a_fill_fills(airflow, duc
     assert project.count("m.holed") == 4 * 24
 
 
+@pytest.mark.slow
 def test_a_fill_loads_nothing_ahead_of_an_ingest(airflow, duck, clock):
     clock("2026-03-05 00:10")
     joined = f"SELECT ts::TIMESTAMP AS ts FROM m.a JOIN raw.feed USING (ts) {IN_WINDOW}"
@@ -371,6 +375,7 @@ def test_a_fill_lists_what_must_come_first_and_rows_that_are_kept_show(airflow, 
     }
 
 
+@pytest.mark.slow
 def test_the_overview_has_each_model_once_what_got_slower_and_the_deploys(airflow, duck, clock):
     clock("2026-03-02 00:10")
     project = duck({"m.a": ticks("owner ops"), "m.b": reads("m.a", "owner finance")})

@@ -210,7 +210,20 @@ def test_a_task_that_failed_before_it_could_say_why_is_the_root(airflow, chain):
     assert Page(dag).says("m.b")[1] == "Waits for m.a, whose task failed at 03:10."
 
 
-def test_a_mistyped_selection_is_not_the_cause_and_narrowed_runs_hide_no_failure(airflow, troubled):
+def test_a_mistyped_selection_is_not_the_cause(airflow, chain, clock):
+    dag, _ = dag_of(chain)
+    airflow.tick(dag, TICK).succeeded()
+    clock("2026-03-07 00:10")
+
+    assert airflow.trigger(dag, {"select": "m.typo"}).state == "failed"
+    assert Page(dag).says("m.b")[:2] == ("late", "It came due at 00:00. The DAG is paused.")
+
+    airflow.trigger(dag, {"select": "m.a"}).succeeded()
+    assert Page(dag).says("m.b")[:2] == ("late", "It came due at 00:00. The DAG is paused.")
+
+
+@pytest.mark.slow
+def test_narrowed_runs_hide_no_failure(airflow, troubled):
     with new_dag() as dag:
         troubled.generator(auto_replan_on_change=False, **TROUBLED).create_tasks_in_dag(dag)
     airflow.tick(dag, TICK)
