@@ -151,7 +151,8 @@ def _begun(dag_id: str) -> Any:
 
 def _latest_runs(session: Any, dag_id: str, indexes: list[Note]) -> dict[int, Run]:
     """Those of the indexes, and all back to one that has tried every model."""
-    narrows, runs = indexes[0].values.get("narrows", True), {}
+    narrows = indexes[0].values.get("narrows", True)
+    runs: dict[int, Run] = {}
 
     def add(row: Any) -> bool:
         """Returns whether the run has tried every model."""
