@@ -74,7 +74,7 @@ cluster-test:  ## Faults in a Celery cluster, in both modes; it needs Postgres a
 
 warehouse-test: .venv-fakesnow/.ready  ## The contract suite on Spark and on the Snowflake emulator
 	$(MAKE) VENV=.venv-spark EXTRAS=dev,spark .venv-spark/.ready
-	$(UV) pip install --quiet --python .venv-spark "snowflake-connector-python<5"
+	$(UV) pip install --quiet --python .venv-spark "snowflake-connector-python[pandas]<5"
 	.venv-spark/bin/pytest -v -m warehouse tests/warehouses $(TESTS)
 
 # The overrides also lift our own upper bound.

@@ -56,7 +56,15 @@ def test_after_xcom_was_deleted(airflow, project, mode):
 
     run = airflow.tick(project.dag(**mode), DAY)
     with create_session() as session:
-        table = xcom.XComModel if is_airflow_3() else xcom.XCom
-        assert session.query(table).filter_by(run_id=run.run_id).delete()
+        # From Airflow 3.4 on, XComModel is a view, and a row names only its task instance.
+        if table := getattr(xcom, "XComModelV2", None):
+            ids = [
+                instance.id for instance in run._row(session).get_task_instances(session=session)
+            ]
+            rows = session.query(table).filter(table.task_instance_id.in_(ids))
+        else:
+            table = xcom.XComModel if is_airflow_3() else xcom.XCom
+            rows = session.query(table).filter_by(run_id=run.run_id)
+        assert rows.delete()
 
     fix_and_clear(project, run)

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import json
 import runpy
 import subprocess
@@ -240,6 +241,7 @@ def test_the_doctor_finds_a_state_store_without_locks(duck, caplog):
 def test_airflow_discovers_the_generated_file_and_it_reads_the_config(
     cli, example, tmp_path, monkeypatch
 ):
+    from airflow.configuration import conf
     from airflow.utils.file import might_contain_dag
 
     monkeypatch.chdir(tmp_path)
@@ -255,7 +257,8 @@ def test_airflow_discovers_the_generated_file_and_it_reads_the_config(
 
     assert file == tmp_path / "dags/a_b.py"
     assert len(file.read_text().splitlines()) <= 12
-    assert might_contain_dag(str(file), True)
+    needs_conf = "conf" in inspect.signature(might_contain_dag).parameters
+    assert might_contain_dag(str(file), True, **({"conf": conf} if needs_conf else {}))
     assert (dag.dag_id, list(dag.tags)) == ("a.b", ["edited"])
     assert "source__warehouse_staging_rides" in dag.task_dict
 

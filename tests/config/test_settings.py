@@ -302,7 +302,9 @@ def test_a_retry_event_gives_the_delay_that_airflow_chooses(airflow, project, tm
     with create_session() as session:
         instance = run._row(session).get_task_instance("sqlmesh_wh_m_a", session=session)
         instance.task = run._stored.get_task(instance.task_id)
-        delay = instance.next_retry_datetime() - instance.end_date
+        # From Airflow 3.4 on, the next try has a row of its own.
+        ended = instance.end_date or instance._get_previous_attempt_end_date(session=session)
+        delay = instance.next_retry_datetime() - ended
     [event] = [e for e in events_in(sink["path"]) if e["event_type"] == "retry_scheduled"]
     assert event["payload"]["delay_ms"] == 1000 * delay.total_seconds() != 600_000
 
