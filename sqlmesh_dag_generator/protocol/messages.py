@@ -244,6 +244,10 @@ class Wait(str, Enum):
     OTHER_DAG = "other_dag"
 
 
+#: The cause of an attempt by which the pages know a restatement.
+RESTATED = "It was restated."
+
+
 @record
 class Attempt:
     """How a try to load a model ended. With no field set, there was nothing to load."""

@@ -36,7 +36,7 @@ def model_page(
         return {"absent": f"{unquoted(name)} is no deployed model, so SQLMesh knows nothing of it."}
     own, deploys = (
         details.get(name),
-        read_latest(session, DEPLOYS + _project(index), rights.may_read),
+        read_latest(session, DEPLOYS + index.project, rights.may_read),
     )
     shown = tracked.name if tracked else details[name]["name"]
     written = own["name"] if own else shown
@@ -115,11 +115,7 @@ def _find(
 ) -> tuple[Note | None, dict[str, Any]]:
     """Returns the first index whose project has deployed the model, and that project's details."""
     for index in indexes:
-        found = read_latest(session, DETAILS + _project(index), rights.may_read)
+        found = read_latest(session, DETAILS + index.project, rights.may_read)
         if found and name in found.values["models"]:
             return index, found.values["models"]
     return next(iter(indexes), None), {}
-
-
-def _project(index: Note) -> str:
-    return index.values["project"]

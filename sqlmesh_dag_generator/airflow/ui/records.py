@@ -40,6 +40,10 @@ class Note:
     place: Place
     values: dict[str, Any]
 
+    @property
+    def project(self) -> str:
+        return self.values["project"]
+
 
 @dataclass
 class Run:
@@ -81,7 +85,7 @@ def read_records(session: Any, dag_id: str, may_read: MayRead) -> Records:
     notes = list(_notes(session, XComModel.dag_run_id.in_(runs)))
     for index in indexes:
         since = XComModel.timestamp >= times.to_datetime(index.values["at"])
-        notes += _visits(session, index.values["project"], may_read, since)
+        notes += _visits(session, index.project, may_read, since)
     is_paused = session.scalar(select(DagModel.is_paused).filter_by(dag_id=dag_id))
     return Records(dag_id, bool(is_paused), indexes, list(by_id.values()), notes)
 

@@ -19,6 +19,7 @@ from sqlmesh_dag_generator.common import times
 from sqlmesh_dag_generator.common.formatting import counted, duration, listed, so_many
 from sqlmesh_dag_generator.common.gc_tuning import gc_paused
 from sqlmesh_dag_generator.freshness import Cause, State
+from sqlmesh_dag_generator.protocol.messages import RESTATED
 
 _CURRENT = Cause(State.CURRENT, "")
 _NOT_DEPLOYED = Cause(
@@ -55,7 +56,7 @@ class DagStatus:
         why, log = cause.text, cause.log
         if not model.gaps and model.attempted_in and "warning" in tried:
             why, log = tried["warning"], model.attempted_in.place
-        elif not model.gaps and model.attempted_in and tried.get("cause") == "It was restated.":
+        elif not model.gaps and model.attempted_in and tried.get("cause") == RESTATED:
             when = times.describe_moment(model.attempted_at)
             why = f"{times.describe(map(tuple, tried.get('loaded', ())))} was restated at {when}."
             log = model.attempted_in.place
@@ -101,7 +102,7 @@ def recent_loads(
     """For the charts. `ids` are as `row_id` makes them, and the oldest load comes first."""
     loads: dict[str, list[dict[str, Any]]] = {}
     for index in read_indexes(session, dag_id):
-        keys = {row_id(index.values["project"], name): name for name in index.values["models"]}
+        keys = {row_id(index.project, name): name for name in index.values["models"]}
         names = {keys[key]: key for key in keys.keys() & ids if not loads.get(key)}
         found = past_tries(session, index, names, _CHARTED_LOADS, rights.may_read) if names else {}
         for name, tries in found.items():

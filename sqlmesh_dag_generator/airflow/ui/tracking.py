@@ -43,7 +43,7 @@ class TrackedModel(Freshness):
 
     @property
     def project(self) -> str:
-        return self.index.values["project"]
+        return self.index.project
 
     @cached_property
     def attempt(self) -> Attempt | None:
@@ -53,7 +53,7 @@ class TrackedModel(Freshness):
 def tracked_models(records: Records, now: int) -> list[TrackedModel]:
     found: dict[tuple[str, str], TrackedModel] = {}
     for index in records.indexes:
-        project = index.values["project"]
+        project = index.project
         for name, listed in index.values["models"].items():
             known = found.get((project, name))
             # A status task lists models too, but does not know their tasks.
@@ -66,7 +66,7 @@ def tracked_models(records: Records, now: int) -> list[TrackedModel]:
 
     states, timed = {}, dict[TrackedModel, dict[str, Any]]()
     for note in (*records.indexes, *records.notes):
-        project = note.values["project"]
+        project = note.project
         for name, state in note.values["states"].items():
             if not (model := found.get((project, name))):
                 continue
@@ -106,11 +106,11 @@ def past_tries(
     session: Any, index: Note, names: Collection[str], most: int, may_read: MayRead
 ) -> dict[str, list[dict[str, Any]]]:
     """Returns the latest tries that wrote, failed or warned, oldest first, for some models."""
-    values, project = index.values, index.values["project"]
+    values, project = index.values, index.project
     tries: dict[str, dict[int, dict[str, Any]]] = {name: {} for name in names}
 
     def take(notes: list[Note]) -> None:
-        for note in (note for note in notes if note.values["project"] == project):
+        for note in (note for note in notes if note.project == project):
             for name in tries.keys() & note.values["attempts"].keys():
                 found = note.values["attempts"][name]
                 if (

@@ -34,7 +34,7 @@ from sqlmesh_dag_generator.engine.records.execution_time import ExecutionTime, c
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import RunError
 from sqlmesh_dag_generator.graph.files import digest
-from sqlmesh_dag_generator.protocol.messages import StateUpdate
+from sqlmesh_dag_generator.protocol.messages import RESTATED, StateUpdate
 from sqlmesh_dag_generator.protocol.requests import Claim, Load
 
 log = logging.getLogger(__name__)
@@ -187,7 +187,7 @@ class Loader:
     def _cause(self, snapshot: Snapshot, ready: list[Span], reasons: list[str]) -> str:
         calendar = self.planner.calendar
         if self._request.exactly is not None:
-            return "It was restated."
+            return RESTATED
         if reasons:
             return f"It was reloaded, since {reasons[0]}."
         if snapshot.name != self._name:

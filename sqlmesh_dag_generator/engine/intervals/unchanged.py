@@ -72,7 +72,7 @@ class Build:
             deployment,
             snapshot,
         )
-        self._rows = [row for row in deployment.marks(snapshot) if row.kind is Kind.BUILD]
+        self._rows = _build_rows(deployment, snapshot)
         self._last, self._inputs = _last_build(deployment, snapshot), ""
         self._sources, self._read = sources, dict[str, Any]()
         try:
@@ -143,9 +143,13 @@ class Build:
         return parent.version, _last_build(deployment, parent).get("build", parent.last_altered_ts)
 
 
+def _build_rows(deployment: Deployment, snapshot: Snapshot) -> list[Row]:
+    return [row for row in deployment.marks(snapshot) if row.kind is Kind.BUILD]
+
+
 def _last_build(deployment: Deployment, snapshot: Snapshot) -> dict[str, Any]:
     """Empty if anything else has recorded a load of the table since."""
-    rows: list[Row] = [row for row in deployment.marks(snapshot) if row.kind is Kind.BUILD]
+    rows = _build_rows(deployment, snapshot)
     current = (r.payload for r in rows if r.payload["recorded_at"] == snapshot.last_altered_ts)
     return next(current, {})
 
