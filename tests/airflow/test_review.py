@@ -33,6 +33,10 @@ def test_an_approved_change_is_deployed_from_its_preview_and_is_announced_once(t
 
     assert (team.prices(), run.xcom("deploy")["backfill"]) == ([2], {})
     assert sorted(run.asset_events()) == ["sqlmesh://models/m.orders", "sqlmesh://models/m.total"]
+    # Before that, an event has no extra.
+    if airflow_compat.version() >= (2, 10):
+        named = sorted(event["model"] for event in run.asset_events().values())
+        assert named == ['"wh"."m"."orders"', '"wh"."m"."total"']
     assert team.tick("2026-03-03").asset_events() == {}
     [entry] = team.history()
     assert (entry["digest"], entry["models"]["m.total"]) == (digest, "indirect breaking")

@@ -124,6 +124,9 @@ def test_the_links_lead_to_the_log_of_the_root_which_ends_on_the_cause(tab):
 
 def test_filters_work_by_keyboard_and_outlast_a_reload_and_back(tab):
     tab.open().frame.get_by_label("Name").focus()
+    tab.page.keyboard.type("CHILD")
+    assert tab.names() == ["m.child", "m.grandchild"]
+    tab.frame.get_by_label("Name").clear()
     tab.page.keyboard.type("DWH.m.CHILD")
     assert tab.names() == ["m.child"]
     tab.frame.get_by_label("Name").clear()
