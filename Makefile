@@ -101,7 +101,6 @@ reference: $(READY)  ## Rewrite the configuration reference and its JSON Schema
 # Some are on Airflow 2, since the peer loads nothing on Airflow 3.
 bench: .venv-peer/.ready .venv-cosmos/.ready  ## The figures in docs/benchmarks.md; BENCH="--quick parse" chooses
 	$(MAKE) STACK=airflow2 .venv-airflow2/.ready
-	.venv-airflow2/bin/python -m scripts.bench $(BENCH)
 	$(MAKE) STACK=newest .venv-newest/.ready
 	.venv-newest/bin/python -m scripts.bench $(BENCH)
 

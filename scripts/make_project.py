@@ -1,6 +1,6 @@
 """Writes a synthetic, deterministic SQLMesh project for benchmarks.
 
-The models form ten layers. Layer 0 generates its own rows, so no source data is needed; every
+The models form layers. Layer 0 generates its own rows, so no source data is needed; every
 other model joins up to three models of the layer above. Kinds cycle through
 INCREMENTAL_BY_TIME_RANGE, FULL and VIEW. Every model is daily, and has twelve columns, an owner,
 tags, one audit and one row for each day.
@@ -11,7 +11,6 @@ from pathlib import Path
 
 import yaml
 
-LAYERS = 10
 MEASURES = [f"m{i}" for i in range(10)]
 DOMAINS = ["finance", "marketing", "ops", "product"]
 KINDS = ["INCREMENTAL_BY_TIME_RANGE (time_column ds)", "FULL", "VIEW"]
@@ -36,15 +35,15 @@ def query(parents: list[str], incremental: bool) -> str:
 
 
 def make_project(
-    root: Path, models: int, connection: dict, start: str, before: str = ""
+    root: Path, models: int, connection: dict, start: str, before: str = "", layers: int = 10
 ) -> dict[str, str]:
     """Returns each model's kind by name, parents first. Each runs the statement `before`."""
     rng, above, kinds = random.Random(0), [], {}
-    for layer in range(LAYERS):
+    for layer in range(layers):
         folder = root / "models" / f"l{layer}"
         folder.mkdir(parents=True, exist_ok=True)
         names = []
-        for index in range(layer * models // LAYERS, (layer + 1) * models // LAYERS):
+        for index in range(layer * models // layers, (layer + 1) * models // layers):
             name = f"l{layer}.model_{index}"
             parents = rng.sample(above, min(len(above), rng.randint(1, 3)))
             kind = kinds[name] = KINDS[index % len(KINDS)] if parents else KINDS[0]

@@ -1,4 +1,4 @@
-"""`graph_source: deployed`: what a parse costs, and how soon the DAG follows a deploy."""
+"""How soon the DAG processor has a new project or a new deploy, and what that costs a parse."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import shutil
 import time
 
 from scripts import local_airflow
-from scripts.bench.lab import END, HERE, Cost, Lab, Synthetic
+from scripts.bench.lab import Cost, Lab
 from scripts.bench.report import Table
 from tests.support.servers import wait_until
 
@@ -14,8 +14,35 @@ SOURCES = ("files", "deployed")
 FOLLOWED = "from the end of a deploy to its model's task"
 
 
-def deploy_empty(lab: Lab, project: Synthetic) -> None:
-    lab.time(["python", HERE / "plan_into_state.py", f"{END} 00:00"], cwd=project.path)
+def arrive(lab: Lab) -> Table:
+    size = 30 if lab.quick else 3000
+    table = Table("wall", f"The DAG processor meets {size:,} models with no cache")
+    project, parses = lab.project(size), lab.folder / "parses"
+    for cache in (".cache", ".sqlmesh-dag-gen"):
+        shutil.rmtree(project.path / cache, ignore_errors=True)
+    lab.forget_runs()
+    parses.write_text("")
+    file = lab.dag_file("ours", project)
+    # With no schedule, so that the processor is measured alone.
+    text = (
+        file.read_text().replace('schedule="@daily"', "schedule=None").replace("=True)", "=False)")
+    )
+    file.write_text(f"print(file=open({str(parses)!r}, 'a'), flush=True)\n{text}")
+    errors = set()
+
+    def arrived() -> bool:
+        errors.update(text for (text,) in lab.metadata.sql("SELECT stacktrace FROM import_error"))
+        return bool(lab.metadata.sql("SELECT 1 FROM serialized_dag"))
+
+    with local_airflow.started(lab.folder, lab.environment, lab.port):
+        wait_until(parses.read_text)
+        began = time.perf_counter()
+        wait_until(arrived, 900, pause=1)
+        table.add("from the first parse to the stored DAG", Cost(wall=time.perf_counter() - began))
+    table.figure("parses", len(parses.read_text()), at_most=5)
+    timeouts = [error for error in errors if "still loading in the background" not in error]
+    table.figure('timeouts, and other errors than "still loading"', len(timeouts), at_most=0)
+    return table
 
 
 def deployed_parse(lab: Lab) -> Table:
@@ -23,7 +50,7 @@ def deployed_parse(lab: Lab) -> Table:
     table = Table("cpu", f"A warm parse of {size:,} models")
     project = lab.project(size)
     if not project.deployed:
-        deploy_empty(lab, project)
+        lab.deploy_to_state(project)
     for turn in range(2 if lab.quick else 22):
         for source in SOURCES:
             cost = lab.probe("ours", lab.dag_file("ours", project, graph_source=source))
@@ -37,7 +64,7 @@ def deployed_arrive(lab: Lab) -> Table:
     size = 30 if lab.quick else 3000
     table = Table("wall", f"The DAG processor follows a state of {size:,} models")
     project = lab.project(size)
-    deploy_empty(lab, project)
+    lab.deploy_to_state(project)
     shutil.rmtree(project.path / ".sqlmesh-dag-gen", ignore_errors=True)
     lab.forget_runs()
     lab.dag_file("ours", project, graph_source="deployed")
@@ -56,7 +83,7 @@ def deployed_arrive(lab: Lab) -> Table:
     with local_airflow.started(lab.folder, paused, lab.port):
         time_until_stored("with no cache, until the DAG is stored", "sqlmesh_start")
         file = project.model("late.comer", "kind VIEW", "SELECT 1 AS n")
-        deploy_empty(lab, project)
+        lab.deploy_to_state(project)
         time_until_stored(FOLLOWED, "late_comer")
     file.unlink()
     table.aim(FOLLOWED, at_most=120)

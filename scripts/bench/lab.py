@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import compileall
+import copy
 import json
 import os
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
-from datetime import datetime, timedelta, timezone
+from datetime import date, datetime, timedelta, timezone
+from functools import cached_property
 from pathlib import Path
 
 from scripts import local_airflow, workbench
 from scripts.make_project import make_project
-from tests.support.projects import Project
+from sqlmesh_dag_generator.common import times
+from tests.support.projects import Project, millis
 from tests.support.servers import Server, free_port, url_of
 
 HERE = Path(__file__).parent
@@ -35,38 +38,59 @@ class Cost:
 class Synthetic(Project):
     """A project from `make_project`, with a year of history once it is deployed."""
 
-    def __init__(self, path: Path, size: int, connection: dict, before: str = "") -> None:
+    def __init__(self, path: Path, size: int, connection: dict, **shape: object) -> None:
         super().__init__(path, connection=connection)
-        self.kinds = make_project(path, size, connection, f"{DAY - timedelta(days=364)}", before)
+        self.kinds = make_project(path, size, connection, f"{DAY - timedelta(days=364)}", **shape)
         self.deployed = False
 
     def forget_last_day(self, names: list[str]) -> None:
         """Leaves state and tables as they were before these models loaded `DAY`."""
-        cut = int(datetime.fromisoformat(f"{DAY}T00:00+00:00").timestamp() * 1000)
-        for name in names:
-            which = f"name = '{self.fqn(name)}'"
-            self.sql(f"DELETE FROM sqlmesh._intervals WHERE {which} AND start_ts >= {cut}")
-            self.sql(f"UPDATE sqlmesh._intervals SET end_ts = LEAST(end_ts, {cut}) WHERE {which}")
-            tables = "SELECT schemaname, tablename FROM pg_tables WHERE tablename LIKE "
-            for schema, table in self.sql(f"{tables} '{name.replace('.', '__')}!_%' ESCAPE '!'"):
-                self.sql(f"DELETE FROM {schema}.{table} WHERE ds = '{DAY}'")
-        assert not any(self._has_last_day(name) for name in names)
+        cut = millis(f"{DAY}")
+        which = f"name IN ({', '.join(f'{self.fqn(name)!r}' for name in names)})"
+        self.sql(
+            f"DELETE FROM sqlmesh._intervals WHERE {which} AND start_ts >= {cut};"
+            f"UPDATE sqlmesh._intervals SET end_ts = LEAST(end_ts, {cut}) WHERE {which};"
+            + "".join(
+                f"DELETE FROM {table} WHERE ds = '{DAY}';" for table in self._tables_of(names)
+            )
+        )
+        assert not any(self._rows_of_last_day(names))
+
+    def forget_days(self, name: str, days: list[date]) -> None:
+        """Leaves a gap for each day, in a project of this one incremental model."""
+        loaded = sorted({DAY - timedelta(days=back) for back in range(365)} - {*days})
+        spans = times.merge((millis(f"{day}"), millis(f"{day}") + times.DAY) for day in loaded)
+        rows = ", ".join(f"({start}, {end})" for start, end in spans)
+        self.sql(
+            "CREATE TEMPORARY TABLE kept AS SELECT i.*, s, e FROM "
+            f"(SELECT * FROM sqlmesh._intervals LIMIT 1) AS i, (VALUES {rows}) AS v(s, e);"
+            "UPDATE kept SET id = s, start_ts = s, end_ts = e; ALTER TABLE kept DROP s, DROP e;"
+            "DELETE FROM sqlmesh._intervals; INSERT INTO sqlmesh._intervals SELECT * FROM kept"
+        )
+        for table in self._tables_of([name]):
+            self.sql(f"DELETE FROM {table} WHERE ds IN {tuple(map(str, days))}")
+
+    def _tables_of(self, names: list[str]) -> list[str]:
+        stems = {name.replace(".", "__") for name in names}
+        found = self.sql("SELECT schemaname, tablename FROM pg_tables")
+        return [f"{schema}.{name}" for schema, name in found if name.rpartition("__")[0] in stems]
 
     def require_last_day(self, names: list[str]) -> None:
-        lacking = [name for name in names if not self._has_last_day(name)]
+        lacking = [name for name, rows in zip(names, self._rows_of_last_day(names)) if rows != 1]
         assert not lacking, f"{lacking} did not get their one row for {DAY}"
 
     def fqn(self, name: str) -> str:
         return ".".join(f'"{part}"' for part in (self.path.name, *name.split(".")))
 
-    def _has_last_day(self, name: str) -> bool:
-        return self.count(f"{name} WHERE ds = '{DAY}'") == 1
+    def _rows_of_last_day(self, names: list[str]) -> list[int]:
+        counts = (f"(SELECT COUNT(*) FROM {name} WHERE ds = '{DAY}')" for name in names)
+        return self.sql(f"SELECT ARRAY[{', '.join(counts)}]")[0][0]
 
 
 class Lab:
-    def __init__(self, folder: Path, postgres: Server, quick: bool) -> None:
+    def __init__(self, folder: Path, postgres: Server, quick: bool, baseline: str) -> None:
         self.folder, self.quick, self.postgres = folder, quick, postgres
-        self.port = free_port()
+        self.port, self._baseline = free_port(), baseline
         self._projects: dict[int, Synthetic] = {}
         self.metadata = Project(folder, connection=postgres.new_database("airflow"))
         self.environment = {
@@ -83,6 +107,28 @@ class Lab:
         # As an installed package is, whatever PYTHONDONTWRITEBYTECODE says.
         compileall.compile_dir(workbench.ROOT / "sqlmesh_dag_generator", quiet=1)
 
+    @cached_property
+    def on_airflow_2(self) -> Lab:
+        """The same projects beside Airflow 2, since the peer loads nothing on Airflow 3."""
+        lab = copy.copy(self)
+        lab.metadata = Project(self.folder, connection=self.postgres.new_database("airflow2"))
+        lab.environment = {
+            **self.environment,
+            "PATH": f"{workbench.ROOT / '.venv-airflow2/bin'}{os.pathsep}{os.environ['PATH']}",
+            "AIRFLOW_HOME": str(self.folder / "airflow2"),
+            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": url_of(lab.metadata.connection, "+psycopg2"),
+        }
+        lab.time(["airflow", "db", "migrate"])
+        return lab
+
+    @cached_property
+    def _baseline_source(self) -> Path:
+        folder = self.folder / "baseline"
+        self.time(["git", "clone", "--quiet", "--no-checkout", workbench.ROOT, folder])
+        self.time(["git", "checkout", "--quiet", self._baseline], cwd=folder)
+        compileall.compile_dir(folder / "sqlmesh_dag_generator", quiet=1)
+        return folder
+
     def project(self, size: int, deployed: bool = False) -> Synthetic:
         if size not in self._projects:
             connection = self.postgres.new_database(f"p{size}")
@@ -93,10 +139,16 @@ class Lab:
         return project
 
     def deploy(self, project: Synthetic) -> None:
-        plan = ["sqlmesh", "plan", "--auto-apply", "--no-prompts", "--execution-time"]
-        self.time([*plan, f"{END} 00:00"], cwd=project.path)
+        self.time(["python", HERE / "deploying.py", f"{END} 00:00"], cwd=project.path)
         project.sql("ANALYZE")
         project.deployed = True
+
+    def deploy_to_state(self, project: Project) -> None:
+        self.time(["python", HERE / "deploying.py", f"{END} 00:00", "no tables"], cwd=project.path)
+
+    def warm(self, project: Project) -> None:
+        """Fills the graph cache, as the DAG processor has done long before a run."""
+        self.time(["sqlmesh-dag-gen", "-p", project.path, "--list-models"])
 
     def forget_runs(self) -> None:
         self.metadata.sql("TRUNCATE dag_run, dag, serialized_dag, import_error, log, job CASCADE")
@@ -111,6 +163,8 @@ class Lab:
         return file
 
     def environment_of(self, subject: str) -> dict[str, str]:
+        if subject == "baseline":
+            return {**self.environment, "PYTHONPATH": str(self._baseline_source)}
         first = f"{OTHERS[subject]}{os.pathsep}" if subject in OTHERS else ""
         return {**self.environment, "PATH": first + self.environment["PATH"]}
 

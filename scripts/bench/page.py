@@ -6,7 +6,6 @@ import json
 import time
 
 from scripts import local_airflow
-from scripts.bench.following import deploy_empty
 from scripts.bench.lab import HERE, Cost, Lab
 from scripts.bench.report import Table
 from sqlmesh_dag_generator.airflow.run.status_xcom import DETAILS, MODEL_INDEX, NOTE
@@ -28,7 +27,7 @@ def page(lab: Lab) -> Table:
     table = Table("wall", f"The pages of {size:,} models, after {runs} runs")
     project = lab.project(size)
     if not project.count("pg_tables WHERE tablename = '_environments'"):
-        deploy_empty(lab, project)
+        lab.deploy_to_state(project)
     lab.time(["python", HERE / "trace_columns.py"], cwd=project.path)
     project.sql(f"UPDATE sqlmesh._intervals SET end_ts = end_ts - {_DAY}")
     lab.forget_runs()

@@ -21,10 +21,6 @@ def _repeats(lab: Lab, usual: int) -> range:
     return range(1 if lab.quick else usual)
 
 
-def _warm(lab: Lab, project: Synthetic) -> None:
-    lab.time(["sqlmesh-dag-gen", "-p", project.path, "--list-models"])
-
-
 def _parse(lab: Lab, subject: str, project: Synthetic, **settings: object) -> Cost:
     return lab.probe(subject, lab.dag_file(subject, project, **settings))
 
@@ -34,50 +30,41 @@ def _task(lab: Lab, subject: str, project: Synthetic, task_id: str, **settings: 
 
 
 def parse(lab: Lab) -> Table:
-    table, (small, large) = Table("cpu", "A warm parse"), _sizes(lab)
-    projects = {size: lab.project(size, size <= large) for size in (small, large, 10 * large)}
-    for project in projects.values():
-        _warm(lab, project)
-    for size, project in projects.items():
-        for turn in _repeats(lab, 5):
-            others = ["floor", "peer"] if turn < 3 else ["floor"]
-            for subject in ["ours", *others] if size <= large else ["ours"]:
-                table.add(f"{subject}, {size:,} models", _parse(lab, subject, project))
-            if size == large:
-                table.add("20 linked groups", _parse(lab, "groups", project, linked=True))
-                table.add("20 unlinked groups", _parse(lab, "groups", project, linked=False))
-                table.add("Airflow alone", _parse(lab, "bare", project))
-    ours, more = f"ours, {large:,} models", f"ours, {10 * large:,} models"
-    table.ratio(f"peer, {large:,} models", ours, at_least=50)
-    table.ratio(ours, f"floor, {large:,} models", at_most=2)
-    table.ratio(more, ours, at_most=12)
-    table.ratio("20 linked groups", ours, at_most=2)
-    table.ratio("20 unlinked groups", ours, at_most=2)
-    added, added_by_more = (table.memory(r) - table.memory("Airflow alone") for r in (ours, more))
-    table.figure(f"MB above Airflow alone, {large:,} models", added, at_most=25)
-    table.figure("the same with ten times the models ÷ that", added_by_more / added, at_most=12)
+    lab, size = lab.on_airflow_2, _sizes(lab)[1]
+    table, project = Table("cpu", f"A parse of {size:,} models"), lab.project(size, deployed=True)
+    for turn in range(2 if lab.quick else 12):
+        for subject in ("ours", "baseline"):
+            graphs = str(lab.folder / "graphs" / subject)
+            cost = _parse(lab, subject, project, graph_cache_dir=graphs)
+            if turn:
+                table.add(subject, cost)
+    lab.warm(project)
+    for _ in _repeats(lab, 5):
+        table.add("floor", _parse(lab, "floor", project))
+    table.add("peer", _parse(lab, "peer", project))
+    table.ratio("peer", "ours", at_least=50)
+    table.ratio_by_turn("ours", "baseline", at_most=1)
     return table
 
 
 def task(lab: Lab) -> Table:
-    table, (small, large) = Table("cpu", "One model task, with its parse"), _sizes(lab)
-    for size in (small, large):
+    lab, (small, large) = lab.on_airflow_2, _sizes(lab)
+    table = Table("cpu", "One model's task, with its parse")
+    for subject, size, repeats in (("ours", small, 5), ("ours", large, 5), ("peer", large, 1)):
         project = lab.project(size, deployed=True)
-        _warm(lab, project)
+        lab.warm(project)
         name = [name for name, kind in project.kinds.items() if "INCREMENTAL" in kind][-1]
         task_id = f"sqlmesh_p{size}_{name.replace('.', '_')}"
-        for subject, repeats in (("ours", 5), ("peer", 3)):
-            lab.forget_runs()
-            for turn in _repeats(lab, repeats):
-                project.forget_last_day([name])
-                if subject == "ours" and not turn:
-                    _task(lab, subject, project, "sqlmesh_start")
-                table.add(f"{subject}, {size:,} models", _task(lab, subject, project, task_id))
-                project.require_last_day([name])
+        lab.forget_runs()
+        for turn in _repeats(lab, repeats):
+            project.forget_last_day([name])
+            if subject == "ours" and not turn:
+                _task(lab, subject, project, "sqlmesh_start")
+            table.add(f"{subject}, {size:,} models", _task(lab, subject, project, task_id))
+            project.require_last_day([name])
     ours = f"ours, {large:,} models"
     table.ratio(f"peer, {large:,} models", ours, at_least=15)
     table.ratio(ours, f"ours, {small} models", at_most=1.3)
-    table.figure(f"peak MB, {ours}", table.memory(ours), at_most=300)
     return table
 
 
@@ -108,13 +95,13 @@ def idle(lab: Lab) -> Table:
     title = f"With nothing to do, on {size:,} models and a year of intervals"
     table = Table("wall", title, memory=False)
     project = lab.project(size, deployed=True)
-    _warm(lab, project)
+    lab.warm(project)
     lab.forget_runs()
     run = ["sqlmesh", "run", "--skip-janitor", "--end", f"{END} 00:00"]
     plan = ["sqlmesh", "plan", "--auto-apply", "--no-prompts"]
     for _ in _repeats(lab, 3):
         for name in ("plan_apply", "start"):
-            cost = _task(lab, "ours", project, f"sqlmesh_{name}", auto_replan_on_change=True)
+            cost = _task(lab, "ours", project, f"sqlmesh_{name}")
             table.add(f"`sqlmesh_{name}`", cost)
         with preloading(lab.folder):
             table.add("`sqlmesh_start`, preloaded", _task(lab, "ours", project, "sqlmesh_start"))

@@ -72,7 +72,7 @@ class Table:
                 )
             lines.append(f"| {row} | {len(costs)} | {' | '.join(cells)} |")
         if self._figures:
-            lines += ["", f"| From {_HEADS[self.measure]} | Measured |", "|---|--:|"]
+            lines += ["", "| Result | |", "|---|--:|"]
         return "\n".join([*lines, *self._figures])
 
 
@@ -84,13 +84,13 @@ def put(page: Path, name: str, table: Table) -> None:
 
 #: The chart's panels: a title, the table in the page, and its rows.
 _PANELS = [
+    ("A parse of 1,000 models, CPU s", "parse", ["peer", "ours", "floor"]),
+    ("One model's task among 1,000, CPU s", "task", ["peer, 1,000", "ours, 1,000"]),
     (
-        "A warm parse of 1,000 models, CPU s",
-        "parse",
-        ["peer, 1,000", "ours, 1,000", "floor, 1,000"],
+        "A run of 100 models, wall s",
+        "hundred",
+        ["default settings |", "Cosmos", "tasks", "together: the run", "`sqlmesh run`"],
     ),
-    ("One model task among 1,000, CPU s", "task", ["peer, 1,000", "ours, 1,000"]),
-    ("A run of 100 models, wall s", "run", ["peer", "ours |", "ours, preloaded", "tasks", "one"]),
 ]
 
 
@@ -107,7 +107,7 @@ def chart(page: Path) -> str:
         for label, value in bars.items():
             y += 22
             width = max(2, round(420 * float(value.replace(",", "")) / longest))
-            colour = "#1565c0" if label.startswith("ours") else "#b0bec5"
+            colour = "#1565c0" if label.startswith(("ours", "default", "together")) else "#b0bec5"
             shapes += [
                 f'<text x="170" y="{y}" text-anchor="end">{label}</text>',
                 f'<rect x="180" y="{y - 13}" width="{width}" height="16" fill="{colour}"/>',

@@ -18,28 +18,32 @@ def _dag(day):
 def ours(project, day, **settings):
     from sqlmesh_dag_generator import SQLMeshDAGGenerator
 
-    generator = SQLMeshDAGGenerator(project, **{"auto_replan_on_change": False, **settings})
+    generator = SQLMeshDAGGenerator(project, **settings)
     with _dag(day) as dag:
         generator.create_tasks_in_dag(dag)
     return {"dag": dag}
 
 
 #: The same calls. The environment decides which package answers them.
-peer = ours
+peer = baseline = ours
 
 
-def together(project, day, **execution):
-    """The loader notes the most memory that its process has held."""
-    import resource
+def beside_a_neighbour(project, day, **settings):
+    """The loader is held until a file exists, so that all tasks wait in the triggerer at once."""
+    from airflow.providers.standard.sensors.python import PythonSensor
+    from airflow.sdk import BaseOperator
+    from neighbour import Stopwatch
 
-    def note_memory(context):
-        Path(project, ".loader_kb").write_text(
-            str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-        )
+    class Neighbour(BaseOperator):
+        def execute(self, context):
+            self.defer(trigger=Stopwatch(f"{project}/delay"), method_name="execute")
 
-    made = ours(project, day, execution={"mode": "together", **execution})
-    made["dag"].get_task("sqlmesh_load").on_success_callback = [note_memory]
-    return made
+    made = ours(project, day, **settings)
+    hold = {"python_callable": Path(project, "go").exists, "poke_interval": 1}
+    PythonSensor(task_id="hold", dag=made["dag"], **hold) >> made["dag"].get_task("sqlmesh_load")
+    with DAG("neighbour", schedule="@once", start_date=datetime(2026, 1, 1)) as other:
+        Neighbour(task_id="wait")
+    return {**made, "other": other}
 
 
 def cosmos(project, day):
@@ -63,18 +67,6 @@ def cosmos(project, day):
             operator_args={"install_deps": False},
         )
     return {"dag": dag}
-
-
-def groups(project, day, linked):
-    """Every edge crosses groups. Linked, each parent is an asset, and a node where it is read."""
-    from sqlmesh_dag_generator import SQLMeshDAGGenerator, build_dag_groups
-
-    halves = ("[02468]", "[13579]")
-    selections = [f"l{layer}.*{half}" for layer in range(10) for half in halves]
-    wait = {"wait_for_upstream": "dataset" if linked else "none"}
-    entries = [{"dag_id": f"bench_{n}", "select": s, **wait} for n, s in enumerate(selections)]
-    generator = SQLMeshDAGGenerator(project, dag_groups=entries, include_source_tables=linked)
-    return build_dag_groups(generator.config)
 
 
 def _plain(project, day, operator, **arguments):
@@ -103,10 +95,6 @@ def no_op(project, day):
     from airflow.operators.python import PythonOperator
 
     return _plain(project, day, PythonOperator, python_callable=lambda: None)
-
-
-def bare(project, day):
-    return {"dag": _dag(day)}
 
 
 def warm_up():

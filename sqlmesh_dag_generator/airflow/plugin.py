@@ -1,13 +1,18 @@
-"""What Airflow loads in every process: the timetable, and the pages."""
+"""What Airflow loads in every process: the timetable, the pages, and the triggerer's relief."""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
 
 from sqlmesh_dag_generator.airflow.timetable import SQLMeshTimetable
-from sqlmesh_dag_generator.airflow_compat import has_plugin_tabs
+from sqlmesh_dag_generator.airflow_compat import has_plugin_tabs, version
+from sqlmesh_dag_generator.airflow_compat.triggerer import lighten_our_triggers
+
+if sys.argv[1:2] == ["triggerer"] and version() >= (3, 3):
+    lighten_our_triggers()
 
 
 class Pages:

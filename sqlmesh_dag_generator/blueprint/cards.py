@@ -39,6 +39,8 @@ _PURPOSES = {
     "deploy would do to the data. It does not change prod.",
     "recover": "Loads the time that earlier runs missed, unless a gap is longer than the recovery "
     "bound. A model that fails here is left to its own task.",
+    "recovered": "Takes no worker: in the mode `together`, the loader fills the gaps that earlier "
+    "runs left.",
     "restate": "Loads a window again. **It replaces the data** of the models that you name, and "
     "of all models downstream. Trigger the DAG to give the models and the window.",
     "rollback": "Restores the models as they were before the last deploy, and says what cannot "

@@ -34,6 +34,8 @@ class Role(Enum):
     START = auto()
     GUARD = auto()
     RECOVERY = auto()
+    #: Has recovery's id where the loader fills the gaps, so that both modes have the same tasks.
+    RECOVERY_BY_LOADER = auto()
     LOAD = auto()
     #: Follows the loader however that ends, so that its failure does not spread.
     LOADED = auto()
@@ -123,7 +125,10 @@ class Blueprint:
         )
         self._gate = self._add_opening()
         if config.execution.mode == "together":
-            self._add(Role.LOADED, ids.LOADED, [self._add(Role.LOAD, ids.LOAD, [self._gate])])
+            # Only a guard that may stop the run is worth waiting for.
+            is_guarded = config.airflow.recovery.fail_on_excess_gap
+            before = [self._gate] if is_guarded else self.keys(Role.START)
+            self._add(Role.LOADED, ids.LOADED, [self._add(Role.LOAD, ids.LOAD, before)])
         for model in models.values():
             self._add_model(model)
         self._add_closing(has_run_end)
@@ -170,13 +175,16 @@ class Blueprint:
         settings, recovery = self._settings, self.config.airflow.recovery.mode
         windowed = settings.interval_window == "airflow"
         deploys = settings.auto_replan_on_change and not settings.follows_state
+        recovers = (
+            Role.RECOVERY_BY_LOADER if self.config.execution.mode == "together" else Role.RECOVERY
+        )
         last: list[str] = []
         for wanted, role, task_id in (
             (settings.enable_health_check, Role.HEALTH_CHECK, ids.HEALTH_CHECK),
             (deploys and self._neighbours.leads, Role.PLAN_APPLY, ids.PLAN_APPLY),
             (True, Role.START, ids.START),
             (windowed and recovery != "disabled", Role.GUARD, ids.GUARD),
-            (windowed and recovery == "bounded_auto", Role.RECOVERY, ids.RECOVERY),
+            (windowed and recovery == "bounded_auto", recovers, ids.RECOVERY),
         ):
             if wanted:
                 last = [self._add(role, task_id, last)]

@@ -14,6 +14,7 @@ from functools import cache
 
 from sqlmesh_dag_generator.common.gc_tuning import gc_paused
 from sqlmesh_dag_generator.engine import internals
+from sqlmesh_dag_generator.engine.internals.dates import importing_dateparser_quickly
 from sqlmesh_dag_generator.errors import ConfigError
 from sqlmesh_dag_generator.version import __version__
 
@@ -41,7 +42,8 @@ def _import_and_check() -> None:
             "execution.python to an interpreter that has it."
         )
     try:
-        sqlmesh = importlib.import_module("sqlmesh")
+        with importing_dateparser_quickly():
+            sqlmesh = importlib.import_module("sqlmesh")
     except Exception as error:
         raise ConfigError(
             f"The SQLMesh of {sys.executable} does not import: {type(error).__name__}: {error}. "

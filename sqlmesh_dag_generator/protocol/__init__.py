@@ -5,7 +5,7 @@ reports, and then one result or one `Failure`. Between processes, each side firs
 """
 
 #: Raised with every change to a message, since a pod's image may be of another release.
-VERSION = 6
+VERSION = 7
 #: These words never change, so that any two releases can tell each other's version.
 GREETING_WORDS = b"sqlmesh-dag-generator protocol "
 GREETING = b"%s%d\n" % (GREETING_WORDS, VERSION)

@@ -160,6 +160,8 @@ class StartRun(IntervalRequest[results.StartResult]):
     is_retry: bool = False
     #: What the models' tasks are about to take in.
     new_input: Mapping[str, NewInput] = field(default_factory=dict)
+    #: By model, the part of that which is in its sources already.
+    arrived: Mapping[str, Sequence[Change]] = field(default_factory=dict)
     #: The models that late rows may make due again later in the run.
     may_reload: frozenset[str] = frozenset()
     #: The models that a run with no `select` or `exclude` would have.

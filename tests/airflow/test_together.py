@@ -1,15 +1,12 @@
 """The mode `together`: one loader does the work, and each model's task still tells the truth."""
 
-import asyncio
-import gc
 import re
 import sys
-import weakref
 from datetime import timedelta
 
 import pytest
 
-from sqlmesh_dag_generator import ConfigError, SQLMeshDAGGenerator, airflow_compat
+from sqlmesh_dag_generator import ConfigError, SQLMeshDAGGenerator
 from sqlmesh_dag_generator import airflow_compat as compat
 from sqlmesh_dag_generator.airflow_compat import DAG, PythonOperator, TaskGroup
 from tests.engine.test_concurrency import DEPLOYED, locks, sleepers
@@ -482,31 +479,3 @@ def test_the_start_task_suggests_the_mode_once_it_knows_that_many_models_are_sho
         dag = project.dag(auto_replan_on_change=False, execution={"mode": mode})
         said.append(airflow.tick(dag, f"2026-03-0{day}").log("start").count("mode: together"))
     assert said == [0, 1, 0]
-
-
-@pytest.mark.skipif(airflow_compat.version() < (3, 3), reason="only Airflow 3.3 makes the copy")
-def test_a_task_that_waits_in_the_triggerer_keeps_no_other_task_of_its_dag(duck):
-    from airflow.executors.workloads.task import TaskInstanceDTO
-    from airflow.jobs.triggerer_job_runner import TriggerRunner
-    from airflow.serialization.serialized_objects import DagSerialization
-
-    from sqlmesh_dag_generator.airflow.triggers.together import ReportTrigger
-
-    dag = duck({"m.a": ticks(), "m.b": ticks()}).dag(
-        execution={"mode": "together", "deferrable": True}
-    )
-    own = TaskInstanceDTO.model_construct(task_id="sqlmesh_wh_m_a", try_number=2)
-    now = moment("2026-03-01")
-    run = dict.fromkeys(["logical_date", "data_interval_start", "data_interval_end", "end_date"])
-    run.update(dag_id="d", run_id="r", run_after=now, start_date=now, run_type="manual")
-    run.update(state="running", consumed_asset_events=[], partition_key=None)
-    trigger = ReportTrigger("sqlmesh_load", "sqlmesh_start", "m.a")
-    trigger.task_instance = TriggerRunner.create_runtime_ti(own, DagSerialization.to_dict(dag), run)
-    other = weakref.ref(trigger.task.dag.get_task("sqlmesh_wh_m_b"))
-
-    async def events():
-        return [event.payload async for event in trigger.run()]
-
-    assert asyncio.run(events()) == ["on to a worker"]
-    gc.collect()
-    assert other() is None

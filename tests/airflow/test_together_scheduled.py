@@ -66,6 +66,11 @@ with DAG(name, default_args=defaults, **once) as dag:
     tasks["sqlmesh_load"].on_execute_callback = [
         lambda _: Path(project, ".pid").write_text(str(os.getpid()))
     ]
+    if name == "early" and is_airflow_3():
+        from airflow.providers.standard.sensors.date_time import DateTimeSensorAsync
+
+        in_triggerer = {"start_from_trigger": True, "end_from_trigger": True}
+        DateTimeSensorAsync(task_id="their_wait", target_time=f"{day}+00:00", **in_triggerer)
     if name == "fed_plain":
         # A worker can be this slow to tell the scheduler that it is free.
         tasks["sqlmesh_load"].on_execute_callback = [lambda _: atexit.register(time.sleep, 8)]
@@ -159,6 +164,11 @@ def test_a_task_turns_green_with_no_worker_while_the_loader_is_at_work(cluster):
     assert tries(cluster, "early") == 1
     [(value,)] = cluster.sql("SELECT value FROM xcom WHERE task_id = 'sqlmesh_early_m_held'")
     assert (value if is_airflow_3() else json.loads(bytes(value)))["rows"] == 24
+    if is_airflow_3():
+        # Only the task of another package costs a copy of the DAG, and a parse for its callbacks.
+        lines = (cluster.folder / "triggerer.log").read_text().splitlines()
+        for words in ("Start from trigger enabled", "Sending callback"):
+            assert ["their_wait" in line for line in lines if words in line] == [True]
 
 
 def test_after_kill_9_of_the_loader_each_task_loads_its_own_model(cluster):

@@ -318,3 +318,20 @@ def test_the_health_check_lets_a_first_deploy_through_and_finds_what_is_wrong(ai
     airflow.trigger(project.dag(enable_health_check=True)).succeeded()
     project.sql("UPDATE sqlmesh._versions SET schema_version = schema_version - 1")
     assert "`sqlmesh migrate`" in airflow.trigger(without_plan).error("health_check")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ["2026-03-01", "2026-04-01"])
+def test_a_plan_deploys_a_model_that_has_nothing_due_yet(airflow, duck, clock, start):
+    own = f"cron '@monthly', start '{start}'"
+    project = duck({"m.a": ticks(), "m.month": ticks(own)})
+    clock("2026-03-02 00:10")
+    airflow.trigger(project.dag()).succeeded()
+    project.model("m.later", *ticks("start '2026-04-01'"))
+    project.model("m.b", *reads("m.a"))
+    airflow.trigger(project.dag()).succeeded()
+    assert [project.count(f"m.{name}") for name in ("a", "b", "month", "later")] == [24, 24, 0, 0]
+    clock("2026-04-02 00:10")
+    airflow.trigger(project.dag()).succeeded()
+    assert project.count("m.later") == 24
+    assert project.count("m.month") == (0 if start == "2026-04-01" else 31 * 24)

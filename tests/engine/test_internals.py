@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from datetime import timedelta
 
 import pytest
@@ -17,9 +19,10 @@ def test_each_private_name_is_declared_for_checking_in_the_file_that_uses_it(fil
     nodes = list(ast.walk(ast.parse(file.read_text())))
     used = {n.attr for n in nodes if isinstance(n, ast.Attribute) and re.match("_[a-z]", n.attr)}
     texts = (n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str))
-    # The first is PyMySQL's, and the others are our own.
+    # The first is PyMySQL's, the second Python's, and the others are our own.
     assert used - {word for text in texts for word in text.split()} <= {
         "_secure",
+        "_getframe",
         "_observed_batches",
         "_state",
     }
@@ -79,3 +82,27 @@ def test_a_task_refuses_an_airflow_that_lacks_a_private_part(airflow, duck, monk
     run = airflow.trigger(duck({"m.a": ticks()}).dag())
 
     assert "it lacks airflow.renamed" in run.error("plan_apply")
+
+
+DATES = """
+import random, sys
+if sys.argv[1] == "quickly":
+    from sqlmesh_dag_generator.engine.version_check import require_sqlmesh
+    require_sqlmesh()
+from sqlmesh.utils.date import to_datetime
+
+pick = random.Random(0).randint
+texts = ["2026-03-01 06:00 EST", "March 1 2026 6am CET", "2026-03-01T06:00:00+05:30", "0026-03-01"]
+for _ in range(60):
+    day = f"{pick(1900, 2200)}-{pick(1, 12):02}-{pick(1, 28):02}"
+    texts += [day, f"{day} {pick(0, 23):02}:{pick(0, 59):02}", f"{day} 23:59:{pick(0, 59):02}"]
+print([to_datetime(text).isoformat() for text in [*texts, "2026-13-01"]])
+"""
+
+
+def test_dates_mean_what_they_do_to_sqlmesh_alone():
+    ours, native = (
+        subprocess.check_output([sys.executable, "-c", DATES, way]) for way in ("quickly", "alone")
+    )
+    assert ours == native
+    assert b"2026-03-01T11:00:00+00:00" in ours

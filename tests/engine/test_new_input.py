@@ -353,3 +353,28 @@ def test_a_model_behind_one_that_cannot_reload_warns_too(shop):
     shop.run(1).succeeded()
 
     assert shop.warned() == [("stale_input", "m.append"), ("stale_input", "m.parted")]
+
+
+@pytest.mark.parametrize("how", ["event", pytest.param("ingest", marks=pytest.mark.slow)])
+def test_the_next_run_makes_up_for_one_that_failed_before_the_models_task(shop, how, tmp_path):
+    models = {**CHAIN, "m.back": carries("raw.feed", kind=BY_TIME.replace(")", ", lookback 1)"))}
+    models["m.back"] = models["m.back"][0], models["m.back"][1] + " AND EXISTS (SELECT 1 FROM m.a)"
+    shop, name = shop(models, ingest=False), f"ingest_{tmp_path.name}"
+    producer = shop.producer(name, f"s3://raw/{name}")
+    shop.copy(1, 2, 3, 4)
+    shop.run(3).succeeded()
+    shop.version, guard = 17, shop.dag.get_task("sqlmesh_integrity_guard")
+    guard._pre_execute_hook = lambda context: 1 / 0
+    if how == "event":
+        failed = shop.airflow.on_events(shop.dag, shop.run(1, dag=producer))
+    else:
+        ingest = compat.PythonOperator(task_id="ingest", python_callable=shop._ingest, dag=shop.dag)
+        ingest >> shop.dag.get_task("sqlmesh_plan_apply")
+        failed = shop.run(1)
+    assert (failed.state, failed.state_of("m_a")) == ("failed", "upstream_failed")
+    shop.version, guard._pre_execute_hook = 1, None
+
+    run = shop.run(4).succeeded()
+
+    assert [shop.days(name) for name in models] == [{1: 17, 2: 1, 3: 1, 4: 1}] * 3
+    assert "Reloading 2026-03-01 00:00 → 2026-03-03 00:00 of m.back" in run.log("m_back")

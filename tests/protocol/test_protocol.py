@@ -21,7 +21,7 @@ def test_a_change_to_a_message_raises_the_protocols_version():
         for name, found in vars(module).items()
         if isinstance(found, type) and (is_dataclass(found) or Enum in found.__mro__[1:])
     }
-    assert (protocol.VERSION, digest(classes)[:8]) == (6, "6b3a357e")
+    assert (protocol.VERSION, digest(classes)[:8]) == (7, "56d1ab28")
 
 
 @given(st.lists(st.text(st.characters())))

@@ -47,7 +47,8 @@ _PURPOSES = {
     Role.SOURCE: cards.WAITS_FOR_SOURCE,
     Role.SENSOR: cards.WAITS_FOR_MODEL,
 }
-_CARDS = {Role.LOADED: "loaded", Role.PLACEHOLDER: "end"}
+#: The tasks that take no worker, each with its card.
+_CARDS = {Role.LOADED: "loaded", Role.RECOVERY_BY_LOADER: "recovered", Role.PLACEHOLDER: "end"}
 
 #: By the first word of the kind.
 _COLOURS = {
@@ -171,7 +172,7 @@ class Builder:
     def _operator(self, task: Task) -> Any:
         arguments = self._arguments(task)
         operator: Any
-        if task.role in (Role.PLACEHOLDER, Role.LOADED):
+        if task.role in _CARDS:
             operator = SQLMeshPlaceholderOperator(**arguments)
             operator.model, operator.pipeline = task.model and task.model.name, self._pipeline
             operator.is_end = task.role is Role.PLACEHOLDER and not task.model

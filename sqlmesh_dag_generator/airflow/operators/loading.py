@@ -134,16 +134,16 @@ class SQLMeshRunOperator(InEnvironment, LoadingOperator):
             context["ti"].try_number > first_try(context),
         )
         run_input = RunInput(self, context)
-        start = pipeline.start_request(
-            models, policy, run_input.of(dict.fromkeys(models, self)), context
-        )
+        owners = dict.fromkeys(models, self)
+        start = pipeline.start_request(models, policy, run_input.of(owners), context)
+        arrived = run_input.arrived(owners)
         claims = graph.claims(dict.fromkeys(self.own_models(), self))
         attempt.notes.gated = claims.gated
         request = Load(
             models,
             start.window,
             policy,
-            start=replace(start, all_models=own, is_retry=is_retry),
+            start=replace(start, all_models=own, is_retry=is_retry, arrived=arrived),
             new_input=start.new_input,
             ingest_tick=run_input.ingest_tick,
             clocks=dict.fromkeys(models, ()),

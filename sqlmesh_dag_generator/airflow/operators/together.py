@@ -134,6 +134,7 @@ class SQLMeshLoadOperator(SQLMeshOperator):
             if not (ready and self._awaited):
                 break
 
+        attempt.notes.leaves_details = bool(self._awaited)
         if self._awaited:
             return Result(f"Waiting for {listed(self._awaited)}, without holding a worker.")
         parts = (f"{self._counts[k]:,} {words}" for k, words in _COUNTS.items() if self._counts[k])

@@ -52,6 +52,15 @@ class RunInput:
                 )
         return found
 
+    def arrived(self, owners: Mapping[str, SQLMeshTask]) -> dict[str, list[Change]]:
+        """What events and ingests have brought for the models that wait for no further ingest."""
+        if compat.is_task_test(self._context):
+            return {}
+        done = self._task.get_flat_relative_ids(upstream=True)
+        waiting = {t for key, (below, _) in self._ingests.items() if key not in done for t in below}
+        found = ((n, self._ingested(n, t)) for n, t in owners.items() if t.task_id not in waiting)
+        return {name: changes for name, changes in found if changes}
+
     @cached_property
     def ingest_tick(self) -> Span | None:
         """The time that one run of the ingest covers, if the models come after one."""

@@ -56,6 +56,8 @@ class StatusNotes:
         self._plan_id: str | None = None
         #: The models that come after an ingest, or after a source that is waited for.
         self.gated: Collection[str] = ()
+        #: Whether it leaves the details to a later task, so that the data does not wait for them.
+        self.leaves_details = False
 
     def take(self, message: Message) -> None:
         if isinstance(message, StateSource):
@@ -87,7 +89,7 @@ class StatusNotes:
     def send_details(self, ask: Callable[[ReadDetails], DetailsResult]) -> None:
         """If the task has seen a plan that none of its runs has described."""
         context, project = self._context, self._source.project
-        if not self._plan_id or self._task.command == "load":
+        if not self._plan_id or self.leaves_details:
             return
         try:
             if compat.has_xcom_in_database(context, _DESCRIBED + self._plan_id):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -23,6 +23,9 @@ _OVER = compat.ENDED | {"up_for_retry", "restarting"}
 #: Airflow 3 fails a task that is queued again before the worker that deferred it has reported back,
 #: which that worker does at its next heartbeat.
 RESUME_SECONDS = 10
+#: Airflow records all the ends of one second in one go, and serves no other trigger meanwhile.
+_BETWEEN_ENDS_SECONDS = 0.01
+_LINGER_SECONDS = 3
 
 
 async def _until_resumable(began: float) -> None:
@@ -44,8 +47,9 @@ class _Loader:
         self._ask_state = partial(compat.states_in, dag_id, run_id, [task_id])
         self._task_id = task_id
         self._inbox = Inbox(partial(compat.xcom_in, dag_id, run_id, task_id))
-        self._asking = asyncio.Lock()
-        self._asked_at = float("-inf")
+        self._set_xcom = partial(compat.set_xcom_in, dag_id, run_id)
+        self._asking, self._storing = asyncio.Lock(), asyncio.Lock()
+        self._asked_at = self._last_end = float("-inf")
         self._states: set[str | None] = set()
 
     async def report_on(self, model: str) -> Report | None:
@@ -69,6 +73,28 @@ class _Loader:
                 return None
             await asyncio.sleep(0.25)
 
+    async def store(self, task_id: str, xcoms: Mapping[str, Any]) -> None:
+        """One task at a time, so that other DAGs' requests and events do not queue behind ours."""
+        async with self._storing:
+            for key, value in xcoms.items():
+                await compat.off_the_loop(self._set_xcom, task_id, key, value)
+            await asyncio.sleep(_BETWEEN_ENDS_SECONDS)
+        self._last_end = time.monotonic()
+        if self not in _lingering:
+            _lingering[self] = asyncio.create_task(self._linger())
+
+    async def _linger(self) -> None:
+        """Airflow looks for new triggers after each request, and otherwise once a second.
+
+        So asking on for a while starts the children of the tasks that have ended a second sooner.
+        """
+        try:
+            while time.monotonic() - self._last_end < _LINGER_SECONDS:
+                await asyncio.sleep(0.2)
+                await compat.off_the_loop(self._ask_state)
+        finally:
+            del _lingering[self]
+
     def _ask(self) -> None:
         # The state first, so that a loader that has ended has no report on its way.
         self._states = self._ask_state().get(self._task_id, set())
@@ -78,19 +104,7 @@ class _Loader:
 
 
 _loaders: WeakValueDictionary[tuple[str, ...], _Loader] = WeakValueDictionary()
-
-
-def _drop_dag(instance: Any) -> None:
-    """Airflow 3.3 gives each task that begins in the triggerer its own copy of the whole DAG.
-
-    That is only for templates, which are rendered by now. Kept, the copies would grow with the
-    square of the project.
-    """
-    dag = getattr(getattr(instance, "task", None), "dag", None)
-    # A DAG that a file has made is not this task's own.
-    if dag and not isinstance(dag, compat.DAG):
-        dag.task_dict.clear()
-        dag.task_group.children.clear()
+_lingering: dict[_Loader, asyncio.Task[None]] = {}
 
 
 class ReportTrigger(BaseTrigger):
@@ -115,8 +129,13 @@ class ReportTrigger(BaseTrigger):
         return f"{__name__}.ReportTrigger", arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        _drop_dag(self.task_instance)
-        began, report = time.monotonic(), await self._report()
+        instance: Any = self.task_instance
+        began = time.monotonic()
+        key = (*(self._run or (instance.dag_id, instance.run_id)), self._loader, self._start)
+        loader = _loaders.setdefault(key, _Loader(*key))
+        # A task that began in the triggerer comes here on every try.
+        is_first_try = self._run or instance.try_number <= 1
+        report = await loader.report_on(self._model) if is_first_try else None
         if not report or report.xcoms is None or not compat.triggers_can_end_tasks():
             if self._run:
                 await _until_resumable(began)
@@ -128,20 +147,8 @@ class ReportTrigger(BaseTrigger):
             self.log.log(level, "%s", line)
         if report.summary:
             self.log.info("%s", report.summary)
-        instance: Any = self.task_instance
-        owner = instance.dag_id, instance.run_id, instance.task_id
-        for key, value in report.xcoms.items():
-            await compat.off_the_loop(compat.set_xcom_in, *owner, key, value)
+        await loader.store(instance.task_id, report.xcoms)
         yield compat.TaskSuccessEvent()
-
-    async def _report(self) -> Report | None:
-        if not (run := self._run):
-            instance: Any = self.task_instance
-            if instance.try_number > 1:
-                return None
-            run = instance.dag_id, instance.run_id
-        key = (*run, self._loader, self._start)
-        return await _loaders.setdefault(key, _Loader(*key)).report_on(self._model)
 
 
 class TaskEndTrigger(BaseTrigger):

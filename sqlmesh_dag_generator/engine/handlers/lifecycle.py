@@ -22,7 +22,7 @@ from sqlmesh_dag_generator.common.formatting import (
 from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.intervals.calendar import Calendar, send_all_states
 from sqlmesh_dag_generator.engine.intervals.deployment import Deployment, display_name
-from sqlmesh_dag_generator.engine.intervals.new_input import forecast
+from sqlmesh_dag_generator.engine.intervals.new_input import forecast, mark_arrived
 from sqlmesh_dag_generator.engine.intervals.planner import LoadPlanner
 from sqlmesh_dag_generator.engine.intervals.policy import Gap, GapAction
 from sqlmesh_dag_generator.engine.kinds import follows_input, is_sliced
@@ -73,6 +73,8 @@ def start_run(session: Session, request: StartRun) -> StartResult:
     now = clock(session, policy.run, restart=not request.is_retry)
     ahead = forecast(planner.calendar, snapshots, request.new_input)
     reloads = sorted(ahead.reloads.union(request.may_reload.intersection(request.models)) - {*due})
+    if session.environment == "prod":
+        mark_arrived(session, planner.calendar, request.arrived)
     if due or reloads:
         execute_statements(session, deployment, RuntimeStage.BEFORE_ALL, [*due, *reloads], now)
 

@@ -22,6 +22,7 @@ from sqlmesh_dag_generator.engine.records.claims import record_claims
 from sqlmesh_dag_generator.engine.records.column_lineage import lineage_of_table
 from sqlmesh_dag_generator.engine.session.context import Session
 from sqlmesh_dag_generator.errors import ConfigError
+from sqlmesh_dag_generator.protocol.messages import StateUpdate
 from sqlmesh_dag_generator.protocol.requests import FinishRun, Load, TakeLoads
 from sqlmesh_dag_generator.protocol.results import LoadResult, ModelResult, Outcome, Reason
 
@@ -33,6 +34,8 @@ def load(session: Session, request: Load) -> LoadResult:
     if request.claims:
         deployment = shared.deployments.current
         record_claims(session.records, request.policy.dag_id, request.claims, deployment)
+    if request.logs_by_model:
+        session.recorder.send(StateUpdate(plan_id=shared.deployments.current.environment.plan_id))
     if not request.is_whole_run:
         outcomes = _load_each(shared)
         succeeded = all(_succeeds(request, each.result) for each in outcomes)

@@ -333,6 +333,10 @@ class _Copy(Deployment):
     def _is_in_step(self, reader: str, parent: Snapshot, moment: int) -> bool:
         return self._original._is_in_step(reader, parent, moment)
 
+    @cached_property
+    def children(self) -> dict[str, list[str]]:
+        return self._original.children
+
     def by_id(self) -> dict[SnapshotId, Snapshot]:
         """For the ancestors' starts, which no interval changes."""
         return self._original.by_id()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -74,6 +74,21 @@ def take_in(session: Session, calendar: Calendar, snapshot: Snapshot, new: NewIn
     else:
         records.add([table_row(Kind.INPUT, snapshot.name, table_key(snapshot), keys=keys)])
     return bool(marks)
+
+
+def mark_arrived(
+    session: Session, calendar: Calendar, arrived: Mapping[str, Sequence[Change]]
+) -> None:
+    """At a run's start, so that the next run reloads this time if a model's task never runs."""
+    deployment, by_reason = calendar.deployment, dict[str, dict[Snapshot, list[Span]]]()
+    for snapshot in deployment.read(name for name in arrived if name in deployment):
+        for change in arrived[snapshot.name]:
+            span = _changed_time(calendar, snapshot, change)
+            if span and has_changed(calendar, snapshot, [span]):
+                by_reason.setdefault(change.why, {}).setdefault(snapshot, []).append(span)
+    for why, tops in by_reason.items():
+        spread = Spread(session, calendar, ChangeKind.INGEST, why)
+        add_marks(session.table_records, spread.marks(tops))
 
 
 def _marks_of(

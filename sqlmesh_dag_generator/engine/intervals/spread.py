@@ -124,10 +124,10 @@ class Spread:
             self._claims.read(model.name for model in models)
         stale, passed_on = {}, dict[str, list[Span]]()
         for model in models:
-            above = (span for p in deployment.parents(model.name) for span in passed_on.get(p, ()))
+            above = [span for p in deployment.parents(model.name) for span in passed_on.get(p, ())]
             if not model.is_model or not (changed := times.merge([*tops.get(model, ()), *above])):
                 continue
-            changed = built_on(calendar, model, changed, is_top=model in tops)
+            changed = built_on(calendar, model, changed, is_top=not above)
             if model.is_view or model.is_embedded:
                 passed_on[model.name] = changed
             if not has_rows(model) or (model not in tops and self._is_kept(model)):

@@ -89,7 +89,10 @@ class _PlanScheduler(BatchScheduler):
             snapshot: times.subtract(spans, self._open(snapshot, index, rows[snapshot.name]))
             for snapshot, spans in merged_intervals.items()
         }
-        return super().batch_intervals(wanted, index, *rest, **kwargs)
+        batches = super().batch_intervals(wanted, index, *rest, **kwargs)
+        # SQLMesh makes no table for a model that has nothing due yet, and then fails on its view.
+        new = (s for s in self.snapshots.values() if s.name in self.new_tables and s.is_model)
+        return {**{snapshot: [] for snapshot in new if not snapshot.is_symbolic}, **batches}
 
     def _open(self, snapshot: Snapshot, index: DeployabilityIndex, rows: list[Row]) -> Spans:
         """Returns what has landed since the plan was made, and must not be written again."""
