@@ -57,15 +57,16 @@ class Synthetic(Project):
         assert not any(self._rows_of_last_day(names))
 
     def forget_days(self, name: str, days: list[date]) -> None:
-        """Leaves a gap for each day, in a project of this one incremental model."""
+        """Leaves a gap for each day in this incremental model."""
+        own = f"sqlmesh._intervals WHERE name = '{self.fqn(name)}'"
         loaded = sorted({DAY - timedelta(days=back) for back in range(365)} - {*days})
         spans = times.merge((millis(f"{day}"), millis(f"{day}") + times.DAY) for day in loaded)
         rows = ", ".join(f"({start}, {end})" for start, end in spans)
         self.sql(
             "CREATE TEMPORARY TABLE kept AS SELECT i.*, s, e FROM "
-            f"(SELECT * FROM sqlmesh._intervals LIMIT 1) AS i, (VALUES {rows}) AS v(s, e);"
+            f"(SELECT * FROM {own} LIMIT 1) AS i, (VALUES {rows}) AS v(s, e);"
             "UPDATE kept SET id = s, start_ts = s, end_ts = e; ALTER TABLE kept DROP s, DROP e;"
-            "DELETE FROM sqlmesh._intervals; INSERT INTO sqlmesh._intervals SELECT * FROM kept"
+            f"DELETE FROM {own}; INSERT INTO sqlmesh._intervals SELECT * FROM kept"
         )
         for table in self._tables_of([name]):
             self.sql(f"DELETE FROM {table} WHERE ds IN {tuple(map(str, days))}")
@@ -98,6 +99,8 @@ class Lab:
             **local_airflow.settings(self.port),
             "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": url_of(self.metadata.connection, "+psycopg2"),
             "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "false",
+            # The default is 1,000, which the largest run would fill.
+            "AIRFLOW__TRIGGERER__CAPACITY": "2000",
             "AIRFLOW__OPENLINEAGE__DISABLED": "true",
             "AIRFLOW__COSMOS__ENABLE_TELEMETRY": "false",
             "DBT_SEND_ANONYMOUS_USAGE_STATS": "false",

@@ -46,11 +46,11 @@ def unchanged(lab: Lab) -> Table:
 
 def gaps(lab: Lab) -> Table:
     count = 3 if lab.quick else 25
-    table = Table("cpu", f"One model with {count} gaps of a day", memory=False)
-    project = Synthetic(lab.folder / "gaps", 1, lab.postgres.new_database("gaps"))
+    table = Table("cpu", f"{count} gaps in a model with nine downstream", memory=False)
+    project = Synthetic(lab.folder / "gaps", 10, lab.postgres.new_database("gaps"))
     lab.deploy(project)
     lab.warm(project)
-    [name] = project.kinds
+    [name, *_] = project.kinds
     days = [DAY - timedelta(days=2 * back) for back in range(count)]
     ways = {
         NATIVE: lambda: lab.time(["sqlmesh", "run", "--end", f"{END} 00:00"], cwd=project.path),

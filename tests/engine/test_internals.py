@@ -97,6 +97,8 @@ for _ in range(60):
     day = f"{pick(1900, 2200)}-{pick(1, 12):02}-{pick(1, 28):02}"
     texts += [day, f"{day} {pick(0, 23):02}:{pick(0, 59):02}", f"{day} 23:59:{pick(0, 59):02}"]
 print([to_datetime(text).isoformat() for text in [*texts, "2026-13-01"]])
+for base in map(to_datetime, texts[:9]):
+    print([str(to_datetime(text, base)) for text in ("in 1 week", "1 week ago", "2 days ago")])
 """
 
 

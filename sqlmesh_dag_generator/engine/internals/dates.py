@@ -1,7 +1,8 @@
 """Spares a task the regular expressions of dateparser, which are a fifth of a small task's time.
 
 SQLMesh imports dateparser, which compiles a pattern for every time zone, and parses each model's
-`start` with it, which compiles those of a language. A plain date needs neither.
+`start` with it, which compiles those of a language. A plain date needs neither, and nor do
+SQLMesh's two defaults.
 """
 
 from __future__ import annotations
@@ -11,10 +12,13 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import datetime
+from datetime import datetime, timedelta, timezone
 from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
+
+#: SQLMesh's default for a snapshot's time to live, and the age at which its cache drops a file.
+_WEEKS = {"in 1 week": 1, "1 week ago": -1}
 
 
 class _LazyPattern:
@@ -50,8 +54,11 @@ def importing_dateparser_quickly() -> Iterator[None]:
     )
 
 
-def _parse(text: str, **settings: Any) -> datetime | None:
+def _parse(text: str, settings: dict[str, Any]) -> datetime | None:
+    base = settings["RELATIVE_BASE"]
+    if text in _WEEKS and base.tzinfo is timezone.utc:
+        return base + timedelta(weeks=_WEEKS[text])
     if re.fullmatch(r"[1-9]\d{3}-\d\d-\d\d( \d\d:\d\d(:\d\d)?)?", text):
         with suppress(ValueError):
             return datetime.fromisoformat(text)
-    return importlib.import_module("dateparser").parse(text, **settings)
+    return importlib.import_module("dateparser").parse(text, settings=settings)
