@@ -8,13 +8,14 @@ VENV ?= .venv-$(STACK)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 UV := .venv-uv/bin/uv
+DIST := dist
 
 export SQLMESH__DISABLE_ANONYMIZED_ANALYTICS := true
 # uv compiles nothing, and without bytecode every import is several times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo ui test test-quick test-system matrix matrix-newest matrix-older \
-	cluster-test warehouse-test canary lint format reference bench clean
+	cluster-test warehouse-test canary lint format reference bench dist clean
 
 demo: $(READY)  ## Run the example through Airflow, and print what each model did
 	@$(BIN)/python -m scripts.demo
@@ -104,8 +105,14 @@ bench: .venv-peer/.ready .venv-cosmos/.ready  ## The figures in docs/benchmarks.
 	$(MAKE) STACK=newest .venv-newest/.ready
 	.venv-newest/bin/python -m scripts.bench $(BENCH)
 
+# The slim package has no sdist, since its source lies outside its folder.
+dist: | $(UV)  ## Build both distributions into dist/
+	rm -rf $(DIST)
+	$(UV) build --quiet --no-create-gitignore --out-dir $(DIST) .
+	$(UV) build --quiet --no-create-gitignore --out-dir $(DIST) --wheel packaging/slim
+
 clean:
-	rm -rf .venv-* .work
+	rm -rf .venv-* .work $(DIST)
 
 $(UV):
 	env -u PYENV_VERSION python3 -m venv .venv-uv

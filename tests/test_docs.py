@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -16,6 +17,7 @@ from sqlmesh_dag_generator import DAGGeneratorConfig, SQLMeshDAGGenerator, build
 from sqlmesh_dag_generator.cli import main
 from sqlmesh_dag_generator.cli.arguments import build_parser
 from tests.support.projects import EXAMPLES, IN_WINDOW, ROOT, Project, reads, warmed
+from tests.support.reviews import Team
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -107,6 +109,57 @@ def test_the_logs_are_those_of_real_tasks(airflow, postgres, tmp_path, clock):
         clock(f"2026-03-0{day} 00:10")
         log = airflow.tick(dag, f"2026-03-0{day}").log("dwh_orders")
         assert general(log) == general(block), log
+
+
+def test_the_readme_and_the_quick_start_show_the_same_first_dag():
+    [readme], [first] = (blocks("python", [ROOT / p]) for p in ("README.md", "docs/quickstart.md"))
+    assert readme == first
+    assert all(word in first.lower() for word in ("airflow", "dag")), "or Airflow skips the file"
+
+
+@pytest.mark.slow
+def test_the_production_file_reviews_alerts_catches_up_and_rolls_back(airflow, copied, clock):
+    project = Project.copy_of(copied / "bikeshare", copied / "dwh", "warehouse.duckdb")
+    [text], alerts = blocks("python", [ROOT / "docs/production.md"]), []
+    text = text.replace("/opt/airflow", str(copied)).replace('"retries": 2', '"retries": 0')
+    revenue = project.path / "models/marts/daily_revenue.sql"
+    rides = "SELECT SUM(rides) FROM marts.daily_revenue"
+
+    def dag(name, ingest="echo"):
+        warmed(SQLMeshDAGGenerator(project.path))
+        (file := copied / "production.py").write_text(text.replace("echo", ingest))
+        exec(compile(file.read_text(), file, "exec"), names := {})
+        names["logging"] = SimpleNamespace(error=lambda _, *facts: alerts.append(facts[:2]))
+        return names[name]
+
+    def deploy():
+        Team(airflow, project).approve(airflow.trigger(dag("review"))).succeeded()
+
+    clock("2026-01-03 00:10")
+    deploy()
+    airflow.tick(dag("models"), "2026-01-03").succeeded()
+    clock("2026-01-04 07:30")
+    assert airflow.tick(dag("models", ingest="false"), "2026-01-04 07:00").state == "failed"
+    assert airflow.tick(dag("deadline"), "2026-01-04 07:30").state == "failed"
+    assert alerts == [("#data-on-call", "ingest"), ("#data-on-call", "sqlmesh_status")]
+    assert project.sql(rides) == [(2 * 72,)]
+
+    airflow.tick(dag("models"), "2026-01-04 07:00").succeeded()
+    airflow.tick(dag("deadline"), "2026-01-04 07:30").succeeded()
+    revenue.write_text(revenue.read_text().replace("COUNT(*)::INT", "(2 * COUNT(*))::INT"))
+    deploy()
+    assert project.sql(rides) == [(2 * 3 * 72,)]
+    airflow.trigger(dag("rollback")).succeeded()
+    assert project.sql(rides) == [(3 * 72,)]
+
+    clock("2026-01-05 00:10")
+    [(table,)] = project.sql(
+        "SELECT table_name FROM duckdb_tables WHERE table_name ~ 'staging__stations.*'"
+    )
+    project.sql(f"UPDATE sqlmesh__staging.{table} SET district = NULL")
+    run = airflow.tick(dag("models"), "2026-01-05")
+    assert (run.state, project.sql(rides)) == ("failed", [(3 * 72,)])
+    assert ("#finance-data", run.id("daily_revenue")) in alerts
 
 
 def test_the_reference_is_in_step():

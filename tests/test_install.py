@@ -8,6 +8,7 @@ import sys
 from contextlib import closing
 from datetime import datetime, timedelta, timezone
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 
@@ -57,9 +58,16 @@ def files_in(python):
 
 
 def test_a_wheel_runs_the_demo_and_the_other_ways_to_install_give_the_same_files(tmp_path):
-    for name, folder in (("full", ROOT), ("slim", ROOT / "packaging/slim")):
-        uv("build", "--wheel", "--out-dir", tmp_path / name, folder)
-    [full], [slim] = (list(tmp_path.glob(f"{name}/*.whl")) for name in ("full", "slim"))
+    # As a release builds them. The full wheel is made from the source distribution.
+    run(
+        "make",
+        "dist",
+        f"DIST={tmp_path}/dist",
+        f"UV={Path(sys.executable).with_name('uv')}",
+        cwd=ROOT,
+    )
+    full, slim = sorted(tmp_path.glob("dist/*.whl"))
+    assert (tmp_path / f"dist/airflow_provider_sqlmesh-{__version__}.tar.gz").exists()
     pins = "-c", ROOT / "constraints/newest.txt"
     python = environment_with(tmp_path / "wheel", full, *pins)
     others = [

@@ -19,8 +19,12 @@ KNOWN = json.loads((RELEASE / "interface.json").read_text())
 
 
 def test_its_names_flags_and_arguments_are_still_there():
-    assert {*KNOWN["flags"]} <= {*re.findall(r"--[a-z-]+", build_parser().format_help())}
-    for path, known in KNOWN["names"].items():
+    assert_has_interface(KNOWN)
+
+
+def assert_has_interface(interface):
+    assert {*interface["flags"]} <= {*re.findall(r"--[a-z-]+", build_parser().format_help())}
+    for path, known in interface["names"].items():
         found = sqlmesh_dag_generator
         for name in path.split("."):
             found = getattr(found, name)

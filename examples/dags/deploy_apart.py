@@ -1,4 +1,4 @@
-"""Airflow DAGs for a team that deploys on purpose: one to deploy, one to run, two to mend."""
+"""Airflow DAGs for a team that deploys on purpose: one to deploy, one to run, two to repair."""
 
 from datetime import datetime
 from pathlib import Path
@@ -11,7 +11,6 @@ generator = SQLMeshDAGGenerator(
     Path(__file__).parent.parent / "bikeshare",
     dag_id="bikeshare_intervals",
     auto_replan_on_change=False,
-    interval_window="sqlmesh",
     default_args={"retries": 2, "retry_delay": 120},
 )
 intervals = generator.build_dag()

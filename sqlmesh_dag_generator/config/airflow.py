@@ -116,14 +116,14 @@ class AirflowConfig(Section):
         None, description="Called when a task fails: a function, or its import path."
     )
     on_success_callback: Optional[Callback] = Field(
-        None, description="The same, when a task succeeds."
+        None, description="Called when a task succeeds."
     )
     on_warning_callback: Optional[Callback] = Field(
-        None, description="The same, when a task has warnings. They are in `sqlmesh_warnings`."
+        None, description="Called when a task has warnings, which are in `sqlmesh_warnings`."
     )
     sla: Optional[Seconds] = Field(None, description="Each task's SLA in seconds (Airflow 2).")
     sla_miss_callback: Optional[Callback] = Field(
-        None, description="The same, on a missed SLA (Airflow 2)."
+        None, description="Called when a task misses its SLA (Airflow 2)."
     )
     recovery: RecoveryConfig = Field(default_factory=RecoveryConfig)
 
@@ -155,7 +155,9 @@ class DAGGroupConfig(Section):
     description: Optional[str] = Field(None, description="This DAG's description.")
     tags: Optional[Strings] = Field(None, description="This DAG's tags.")
     catchup: Optional[bool] = Field(None, description="This DAG's `catchup`.")
-    max_active_runs: Optional[PositiveInt] = Field(None, description="Its `max_active_runs`.")
+    max_active_runs: Optional[PositiveInt] = Field(
+        None, description="This DAG's `max_active_runs`."
+    )
     start_date: Optional[StartDate] = Field(None, description="This DAG's `start_date`.")
     default_args: Optional[dict[str, Any]] = Field(
         None, description="Laid over the `airflow` section's `default_args`."

@@ -45,30 +45,35 @@ class TaskOverride(Section):
     pool_slots: Optional[PositiveInt] = Field(None, description="Airflow's `pool_slots`.")
     queue: Optional[str] = Field(None, description="Airflow's `queue`.")
     retries: Optional[NonNegativeInt] = Field(None, description="Airflow's `retries`.")
-    retry_delay_minutes: Optional[NonNegativeFloat] = Field(None, description="`retry_delay`.")
+    retry_delay_minutes: Optional[NonNegativeFloat] = Field(
+        None, description="Airflow's `retry_delay`."
+    )
     execution_timeout_minutes: Optional[PositiveFloat] = Field(
-        None, description="`execution_timeout`."
+        None, description="Airflow's `execution_timeout`."
     )
     priority_weight: Optional[int] = Field(None, description="Airflow's `priority_weight`.")
     max_active_tis_per_dag: Optional[PositiveInt] = Field(
         None, description="How many runs may work on the model at once; 1 unless set."
     )
-    sla_minutes: Optional[PositiveFloat] = Field(None, description="`sla` (Airflow 2).")
+    sla_minutes: Optional[PositiveFloat] = Field(None, description="Airflow 2's `sla`.")
     trigger_rule: Annotated[Optional[str], AnyCase] = Field(
         None, description="Airflow's `trigger_rule`."
     )
     fail_if_late_minutes: Optional[NonNegativeFloat] = Field(
-        None, description="As in `generation`, for these models."
+        None,
+        description="Fail these models' tasks if they end with data overdue by more than this.",
     )
     wait_minutes: Optional[NonNegativeFloat] = Field(
-        None, description="As in `generation`, for these models."
+        None, description="How long these models wait for a signal or an upstream model."
     )
-    on_clear: Optional[OnClear] = Field(None, description="As in `generation`, for these models.")
+    on_clear: Optional[OnClear] = Field(
+        None, description="Whether clears and new input reload these models."
+    )
     skip_unchanged: Optional[bool] = Field(
-        None, description="As in `generation`, for these models."
+        None, description="Do not rebuild these models if their inputs have not changed."
     )
     on_warning_callback: Optional[Callback] = Field(
-        None, description="As in `airflow`, for the warnings about these models."
+        None, description="Called with the warnings about these models."
     )
 
 
@@ -77,7 +82,9 @@ class SourceConfig(Section):
 
     select: Strings = Field(min_length=1, description="The sources that this entry is for.")
     column: Optional[str] = Field(None, description="The column whose newest value counts.")
-    sql: Optional[str] = Field(None, description="Or a query that returns that value.")
+    sql: Optional[str] = Field(
+        None, description="A query that returns that value, in place of `column`."
+    )
     loaded_at: Optional[str] = Field(
         None,
         description="The column that says when a row arrived. With `column`, it finds late rows. "
@@ -165,10 +172,11 @@ class GenerationConfig(Section):
         None, description="Minutes between the DAG's ticks, for a timetable that does not tell."
     )
     no_auto_upstream: bool = Field(
-        False, description="Do not fill lagging parents, where all of them are tasks of this DAG."
+        False,
+        description="Do not fill upstream models that are behind, if all have tasks in this DAG.",
     )
     upstream_coverage: Annotated[Literal["native", "strict"], AnyCase] = Field(
-        "native", description="`strict`: never process past what every parent has loaded."
+        "native", description="`strict`: never process past what every upstream model has loaded."
     )
     on_drift: Annotated[Literal["warn", "fail"], AnyCase] = Field(
         "warn", description="What `sqlmesh_start` does when the files and the deployment differ."
@@ -182,7 +190,7 @@ class GenerationConfig(Section):
         "Unset, it does not wait.",
     )
     sources: Annotated[list[SourceConfig], BeforeValidator(as_list)] = Field(
-        [], description="The sources to wait for. Later entries win."
+        [], description="Freshness checks: the sources to wait for. Later entries win."
     )
     on_clear: Optional[OnClear] = Field(
         None,

@@ -335,3 +335,22 @@ def test_a_plan_deploys_a_model_that_has_nothing_due_yet(airflow, duck, clock, s
     airflow.trigger(project.dag()).succeeded()
     assert project.count("m.later") == 24
     assert project.count("m.month") == (0 if start == "2026-04-01" else 31 * 24)
+
+
+@pytest.mark.slow
+def test_a_backfill_that_was_stopped_resumes_with_the_missing_batches(airflow, duck, clock):
+    kind = BY_TIME.replace(")", ", batch_size 1, batch_concurrency 1)")
+    project = duck(
+        {"m.a": (kind, f"SELECT ts::TIMESTAMP AS ts, v::INT AS v FROM raw.feed {IN_WINDOW}")}
+    )
+    project.sql("CREATE SCHEMA raw; CREATE TABLE raw.feed (ts TIMESTAMP, v TEXT)")
+    clock("2026-03-02 00:10")
+    project.plan().sql("INSERT INTO raw.feed VALUES ('2026-03-02', 1), ('2026-03-03', 'stop')")
+    clock("2026-03-05 00:10")
+    run = airflow.trigger(dag_of(project.generator().create_manual_backfill_task))
+    assert run.state == "failed"
+    project.sql("UPDATE raw.feed SET v = 2")
+
+    run.clear().succeeded()
+
+    assert project.sql("SELECT DAY(ts), v FROM m.a ORDER BY 1") == [(2, 1), (3, 2)]

@@ -31,7 +31,7 @@ def command(project, *arguments, status=0):
 
 class Team:
     def __init__(self, airflow, project, **settings):
-        self.airflow, self.project = airflow, project
+        self.airflow, self.project, self.conf = airflow, project, {}
         self.settings = {"auto_replan_on_change": False, **settings}
 
     def dag(self, dag_id, method, **arguments):
