@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext, suppress
+
 from scripts.bench.dbt_twin import dbt_twin
 from scripts.bench.lab import DAY, END, Cost, Lab, Synthetic
 from scripts.bench.report import Table
-from scripts.bench.scheduler import run
+from scripts.bench.scheduler import RunFailed, run
 from scripts.workbench import preloading
 
 NATIVE, NO_OP, COSMOS = "`sqlmesh run`", "tasks that do nothing", "Cosmos's watcher mode"
@@ -38,20 +40,30 @@ def _native(lab: Lab, table: Table, project: Synthetic) -> None:
     table.add(NATIVE, Cost(wall=cost.wall))
 
 
+def _cosmos(lab: Lab, project: Synthetic) -> Cost:
+    twin = dbt_twin(lab, project)
+    # Airflow now and then fails a task that resumes soon after it has deferred.
+    for tries_left in (3, 2, 1, 0):
+        with suppress(RunFailed) if tries_left else nullcontext():
+            done = run(lab, "cosmos", twin)
+            break
+    for name in project.kinds:
+        assert twin.count(f"dbt.{name.partition('.')[2]} WHERE ds = '{DAY}'") == 1, name
+    return Cost(wall=done.seconds)
+
+
 def hundred(lab: Lab) -> Table:
     size = 10 if lab.quick else 100
     table, project = Table("wall", f"A run of {size} models"), lab.project(size, deployed=True)
-    for _ in range(1 if lab.quick else 3):
-        _native(lab, table, project)
-        _together(lab, table, project)
+    _native(lab, table, project)
+    _together(lab, table, project)
+    _native(lab, table, project)
     table.add("default settings", _ours(lab, project)[1])
+    _native(lab, table, project)
     table.add(NO_OP, Cost(wall=run(lab, "no_op", project).seconds))
     with preloading(lab.folder):
         table.add("default settings, preloaded", _ours(lab, project)[1])
-    twin = dbt_twin(lab, project)
-    table.add(COSMOS, Cost(wall=run(lab, "cosmos", twin).seconds))
-    for name in project.kinds:
-        assert twin.count(f"dbt.{name.partition('.')[2]} WHERE ds = '{DAY}'") == 1, name
+    table.add(COSMOS, _cosmos(lab, project))
 
     table.ratio(LAST_ROW, NATIVE, at_most=1.4)
     table.ratio(RUN_END, NO_OP, at_most=0.5)

@@ -12,6 +12,10 @@ from tests.support.projects import Project
 from tests.support.servers import wait_until
 
 
+class RunFailed(Exception):
+    pass
+
+
 @dataclass
 class Run:
     began: float
@@ -44,7 +48,8 @@ def ended(lab: Lab) -> Run:
     query = "SELECT state, start_date, end_date FROM dag_run WHERE dag_id = 'bench'"
     query += " AND end_date IS NOT NULL"
     [(state, start, end)] = wait_until(lambda: lab.metadata.sql(query), 3600, pause=1)
-    assert state == "success", f"the run ended in {state}"
+    if state != "success":
+        raise RunFailed(f"The run ended in {state}. Its logs are in {lab.folder}.")
     return Run(start.timestamp(), (end - start).total_seconds())
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import re
+import sys
 from functools import cache
 from importlib import metadata
 from typing import Any
@@ -81,7 +82,9 @@ HOMES: dict[str, list[tuple[tuple[int, int], str]]] = {
 
 @cache
 def version() -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", metadata.version("apache-airflow"))[:2]))
+    """Does not import Airflow. Reading its metadata would take a parse several milliseconds."""
+    text = getattr(sys.modules.get("airflow"), "__version__", None)
+    return tuple(map(int, re.findall(r"\d+", text or metadata.version("apache-airflow"))[:2]))
 
 
 @cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from sqlmesh_dag_generator.common.formatting import counted, listed
 from sqlmesh_dag_generator.common.formatting import markdown_text as text
@@ -59,8 +60,13 @@ def _table(head: str, rows: Iterable[str]) -> str:
     return "\n".join([head, "|---" * (head.count("|") - 1) + "|", *rows])
 
 
+@lru_cache(maxsize=8192)
+def _column(name: str, kind: str, comment: str) -> str:
+    return f"| {text(name)} | {text(kind)} | {text(comment)} |"
+
+
 def _facts(facts: Mapping[str, str | None]) -> str:
-    return "\n".join(f"- **{name}:** {text(value)}" for name, value in facts.items() if value)
+    return "\n".join([f"- **{name}:** {text(value)}" for name, value in facts.items() if value])
 
 
 def short_kind(kind: str) -> str:
@@ -101,10 +107,7 @@ def model_card(
     }
     audits = [f"- {text(audit)}" for audit in model.audit_uses]
     comments = model.column_descriptions
-    columns = [
-        f"| {text(name)} | {text(kind)} | {text(comments.get(name, ''))} |"
-        for name, kind in model.columns.items()
-    ]
+    columns = [_column(name, kind, comments.get(name, "")) for name, kind in model.columns.items()]
     parts = [
         f"### {text(model.display_name)}",
         purpose,

@@ -121,8 +121,9 @@ def on_one_line(text: str) -> str:
 @lru_cache(maxsize=8192)
 def markdown_text(words: str) -> str:
     """Users' words, kept from being read as Markdown or HTML."""
+    escaped = words.strip().translate(_ESCAPES)
     # Only at the start of a line would these make a list, a rule or a heading.
-    return _OPENING.sub(r"\1\\\2", words.strip().translate(_ESCAPES))
+    return _OPENING.sub(lambda found: f"{found[1]}\\{found[2]}", escaped)
 
 
 def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

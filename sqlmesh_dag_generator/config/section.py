@@ -131,12 +131,12 @@ def _explain(problem: Any) -> str:
 
 def with_callbacks(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Replaces import paths with their functions. Airflow would accept a path and never call it."""
-    return {key: _imported(v) if is_callback(key) else v for key, v in arguments.items()}
+    return {key: imported(v) if is_callback(key) else v for key, v in arguments.items()}
 
 
-def _imported(callback: Any) -> Any:
+def imported(callback: Any) -> Any:
     if isinstance(callback, (list, tuple)):
-        return [_imported(each) for each in callback]
+        return [imported(each) for each in callback]
     if not isinstance(callback, str):
         return callback
     try:

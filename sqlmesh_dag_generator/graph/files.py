@@ -137,11 +137,15 @@ def project_folders(root: str, cache_folder: str = "") -> Iterator[tuple[str, li
 
 def _read(path: str) -> bytes:
     try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - pathlib doubles the cost
-            status = os.fstat(file.fileno())
+        # A file object would triple the system calls, for each file in each parse.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            status = os.fstat(descriptor)
             if status.st_size > _MAX_READ:
                 return b"%d %d" % (status.st_size, status.st_mtime_ns)
-            return file.readall()
+            return os.read(descriptor, status.st_size)
+        finally:
+            os.close(descriptor)
     except OSError:
         # A dangling symlink, or a file that went away. If it matters, loading says so.
         return b""

@@ -179,15 +179,17 @@ class Builder:
         else:
             arguments = {**self._defaults, **arguments, "pipeline": self._pipeline}
             operator = self._working_operator(task, arguments)
+        # Past Airflow's `__setattr__`, which is slow and is for template fields.
+        looks = vars(operator)
         if task.model and task.role in (Role.MODEL, Role.PLACEHOLDER, Role.SOURCE):
             kind = task.model.kind
             # What this DAG does not load is as grey as a source.
             shade = kind if task.model.name in self._blueprint.models else "EXTERNAL"
-            operator.ui_color = _COLOURS.get(shade.partition("_")[0], "#ffccbc")
+            looks["ui_color"] = _COLOURS.get(shade.partition("_")[0], "#ffccbc")
             # The graph shows this under the label, in place of the class's name.
-            operator.custom_operator_name = cards.short_kind(kind)
+            looks["custom_operator_name"] = cards.short_kind(kind)
         if self._cards and not operator.doc_md:
-            operator.doc_md = self._card(task, operator)
+            looks["doc_md"] = self._card(task, operator)
         return operator
 
     def _card(self, task: Task, operator: Any) -> str:

@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
 from sqlmesh_dag_generator import airflow_compat as compat
-from sqlmesh_dag_generator.airflow.hooks.sqlmesh import SQLMeshHook, workspace_for
 from sqlmesh_dag_generator.airflow.run.assets import void_receipts
 from sqlmesh_dag_generator.airflow.run.conf import Field
 from sqlmesh_dag_generator.airflow.run.pipeline import Pipeline, SQLMeshTask
@@ -23,8 +22,15 @@ from sqlmesh_dag_generator.airflow.run.status_xcom import StatusNotes
 from sqlmesh_dag_generator.airflow.run.xcom import storable
 from sqlmesh_dag_generator.airflow.telemetry import report_metrics
 from sqlmesh_dag_generator.airflow_compat import BaseOperator, Context
+from sqlmesh_dag_generator.airflow_compat.exiting import exit_before_sockets_close
 from sqlmesh_dag_generator.config import DAGGeneratorConfig, ExecutionConfig
-from sqlmesh_dag_generator.config.section import as_list, is_callback, is_template, with_callbacks
+from sqlmesh_dag_generator.config.section import (
+    as_list,
+    imported,
+    is_callback,
+    is_template,
+    with_callbacks,
+)
 from sqlmesh_dag_generator.config.sqlmesh import is_prod
 from sqlmesh_dag_generator.errors import ConfigError, PermanentError, SQLMeshDagError, Stopped
 from sqlmesh_dag_generator.graph.files import digest
@@ -37,6 +43,10 @@ from sqlmesh_dag_generator.reporting.invocation import Invocation, watch
 from sqlmesh_dag_generator.reporting.results import values_of
 from sqlmesh_dag_generator.reporting.story import Story
 from sqlmesh_dag_generator.runners.base import runner_for
+
+if TYPE_CHECKING:
+    # A parse does not need it.
+    from sqlmesh_dag_generator.airflow.hooks.sqlmesh import SQLMeshHook
 
 log = logging.getLogger(__name__)
 
@@ -138,6 +148,8 @@ class SQLMeshOperator(SQLMeshTask, BaseOperator):
                 "operator by hand."
             )
         if not pipeline:
+            from sqlmesh_dag_generator.airflow.hooks.sqlmesh import workspace_for
+
             workspace = workspace_for(
                 # A `config` among the DAG's default_args may be meant for another operator.
                 None
@@ -152,7 +164,7 @@ class SQLMeshOperator(SQLMeshTask, BaseOperator):
         self.pipeline = pipeline
         self.sqlmesh_environment = pipeline.config.sqlmesh.environment
         callback = on_warning_callback or pipeline.config.airflow.on_warning_callback
-        [self.on_warning_callback] = with_callbacks({"on_warning_callback": callback}).values()
+        self.on_warning_callback = imported(callback)
 
     @classmethod
     def get_serialized_fields(cls) -> frozenset[str]:
@@ -184,6 +196,7 @@ class SQLMeshOperator(SQLMeshTask, BaseOperator):
         """Returns what `work` does."""
         incidents, subject = Incidents(self.pipeline.workspace.name_of), None
         story = Story()
+        exit_before_sockets_close()
         try:
             with _without_traceback():
                 compat.require_private_parts(self, context["ti"])
@@ -204,6 +217,8 @@ class SQLMeshOperator(SQLMeshTask, BaseOperator):
     def _watched_work(
         self, context: Context, story: Story, heading: Sequence[str], incidents: Incidents
     ) -> Any:
+        from sqlmesh_dag_generator.airflow.hooks.sqlmesh import SQLMeshHook
+
         self._hook = SQLMeshHook(workspace=self.pipeline.workspace)
         self._hook.rendered(self._environment(), self._variables(context))
         config, notes = self.pipeline.config, StatusNotes(self, context)
