@@ -330,6 +330,8 @@ def test_concurrency_bounds_how_many_models_load_at_once(airflow, pg, task):
     project.connection["concurrent_tasks"] = 1
     project = type(project)(project.path, models, project.connection).plan(**DEPLOYED)
     generator = together(project, concurrency=3)
+    if task == "recovery":
+        generator = project.generator(execution={"concurrency": 3}, auto_replan_on_change=False)
     with DAG("at_once", schedule="@daily", start_date=moment("2026-01-01")) as dag:
         if task == "run":
             generator.create_run_task(dag)
@@ -479,3 +481,20 @@ def test_the_start_task_suggests_the_mode_once_it_knows_that_many_models_are_sho
         dag = project.dag(auto_replan_on_change=False, execution={"mode": mode})
         said.append(airflow.tick(dag, f"2026-03-0{day}").log("start").count("mode: together"))
     assert said == [0, 1, 0]
+
+
+@pytest.mark.parametrize("obstacle", [None, "the guard", "a task before the guard"])
+def test_the_loader_fills_gaps_unless_the_run_must_stop_at_the_guard(airflow, duck, obstacle):
+    project = deployed(duck, {"m.a": ticks(), "m.b": reads("m.a")})
+    project.sql("UPDATE sqlmesh._snapshots SET unpaused_ts = 1")
+    strict = {"max_intervals": 1, "fail_on_excess_gap": True} if obstacle == "the guard" else {}
+    dag = together(project, recovery=strict).build_dag()
+    if obstacle == "a task before the guard":
+        check = PythonOperator(task_id="slow_check", python_callable=lambda: 1 / 0, dag=dag)
+        check >> dag.get_task("sqlmesh_integrity_guard")
+
+    run = airflow.tick(dag, "2026-03-06")
+
+    assert (run.state, project.count("m.b")) == (("failed", 24) if obstacle else ("success", 120))
+    assert by_loader(run) == ([] if obstacle else ["a", "b"])
+    assert "sqlmesh_recovery_backfill" not in run.executed
