@@ -35,7 +35,8 @@ def in_use(
     with local_airflow.started(lab.folder, paused, lab.port, triggerer=True) as services:
         wait_until(lambda: count("serialized_dag") and count("job") == 3, 300, 1)
         switch_on(lab, "warm_up")
-        wait_until(lambda: count("dag_run WHERE state = 'success'"), 300, 1)
+        # However it ends: Airflow now and then fails a sensor that resumes at once.
+        wait_until(lambda: count("dag_run WHERE end_date IS NOT NULL"), 300, 1)
         yield services
 
 
