@@ -57,6 +57,8 @@ class Table:
             self.missed.append(f"Outside its aim of {at_least} to {at_most}: {name}")
 
     def __str__(self) -> str:
+        if not self._costs:
+            return "\n".join([f"| {self.title} | |", "|---|--:|", *self._figures])
         [first, *_] = next(iter(self._costs.values()))
         fields = [field for field in _HEADS if getattr(first, field)]
         lines = [f"| {self.title} | Runs | {' | '.join(map(_HEADS.get, fields))} |"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from datetime import timedelta
 
-from scripts.bench.lab import DAY, END, Cost, Lab, Synthetic
+from scripts.bench.lab import DAY, END, Lab, Synthetic
 from scripts.bench.report import Table
 from scripts.bench.runs import NATIVE, TOGETHER
 from scripts.bench.scheduler import run
@@ -28,19 +28,18 @@ def unchanged(lab: Lab) -> Table:
     lab.warm(project)
     sources = {"select": "source:raw.*", "loaded_at": "loaded_at"}
     cut = millis(f"{DAY}")
-    for label in ("the first run", "after one source has changed"):
+    for _ in range(2):
         project.sql(f"DELETE FROM sqlmesh._intervals WHERE start_ts >= {cut}")
         project.sql(f"UPDATE sqlmesh._intervals SET end_ts = LEAST(end_ts, {cut})")
         project.sql("UPDATE raw.s3 SET n = n + 1, loaded_at = NOW()")
-        done = run(lab, "ours", project, skip_unchanged=True, sources=sources, execution=TOGETHER)
-        table.add(label, Cost(wall=done.seconds))
+        run(lab, "ours", project, skip_unchanged=True, sources=sources, execution=TOGETHER)
 
     found = lab.metadata.sql("SELECT value::TEXT FROM xcom WHERE key = 'return_value'")
     results = [result for (text,) in found if "model" in (result := json.loads(text) or {})]
     rebuilt = {result["model"] for result in results if result["status"] == "success"}
     assert rebuilt == {project.fqn(f"c3.m{step}") for step in range(depth)}, rebuilt
     assert project.sql(f"SELECT n FROM c3.m{depth - 1}") == [(3,)]
-    table.figure("models rebuilt in the second run", len(rebuilt))
+    table.figure("models rebuilt after one source has changed", len(rebuilt))
     return table
 
 
