@@ -11,6 +11,7 @@ from sqlmesh.core.snapshot import Snapshot
 
 _MACRO = r"(@\{?|\{\{[^}]*\b)%s_(d[st]|ts|date|epoch|millis|hour)"
 _START, _END, _NOW = (re.compile(_MACRO % word, re.I) for word in ("start", "end", "execution"))
+_IS_INCREMENTAL = re.compile(r"\bis_incremental\s*\(")
 _SHIFTS = (exp.Sub, exp.DateAdd, exp.DateSub, exp.DatetimeSub, exp.TimestampSub, exp.TsOrDsAdd)
 _ARITHMETIC = (
     *_SHIFTS,
@@ -129,3 +130,9 @@ def _compares_two_times(comparison: Any) -> bool:
     is_same_column = len({name for _, name in columns}) == 1
     is_shifted = comparison.find(exp.Interval, *_SHIFTS)
     return bool(is_shifted or (is_same_column and isinstance(comparison, _RANGES)))
+
+
+def loads_only_new_rows(snapshot: Snapshot) -> bool:
+    """Whether it filters by dbt's `is_incremental()`, and not on the time of its batch."""
+    jinja = None if sql_of(snapshot) else getattr(snapshot.model, "query", None)
+    return bool(jinja) and _names(jinja, _IS_INCREMENTAL) and not filters_on_window(snapshot)

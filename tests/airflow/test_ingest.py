@@ -239,7 +239,7 @@ def test_a_first_plan_that_lacks_its_source_says_where_the_ingest_belongs(shop):
     shop.project.sql("DROP TABLE raw.o")
     dag = shop.dag()
 
-    assert "put that task before this one" in shop.tick(dag, "2026-03-03").error("plan_apply")
+    assert "run that task first" in shop.tick(dag, "2026-03-03").error("plan_apply")
 
     shop.project.sql("DROP TABLE raw.o")
     dag.get_task("slow_o") >> dag.get_task("sqlmesh_plan_apply")

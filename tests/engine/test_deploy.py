@@ -354,3 +354,17 @@ def test_a_backfill_that_was_stopped_resumes_with_the_missing_batches(airflow, d
     run.clear().succeeded()
 
     assert project.sql("SELECT DAY(ts), v FROM m.a ORDER BY 1") == [(2, 1), (3, 2)]
+
+
+@pytest.mark.slow
+def test_a_plan_deploys_an_append_that_starts_later_beside_a_model_that_loads(airflow, duck, clock):
+    clock("2026-03-02 00:10")
+    project = duck({"m.a": ticks()}).plan()
+    project.model("m.later", *reads("m.a", "start '2026-03-03'", "kind INCREMENTAL_UNMANAGED"))
+    project.model("m.b", *reads("m.a"))
+    airflow.trigger(project.dag()).succeeded()
+    clock("2026-03-04 00:10")
+
+    airflow.trigger(project.dag()).succeeded()
+
+    assert (project.count("m.b"), project.count("m.later")) == (72, 24)

@@ -355,7 +355,10 @@ def test_a_model_behind_one_that_cannot_reload_warns_too(shop):
     assert shop.warned() == [("stale_input", "m.append"), ("stale_input", "m.parted")]
 
 
-@pytest.mark.parametrize("how", ["event", pytest.param("ingest", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "how",
+    ["event", *(pytest.param(how, marks=pytest.mark.slow) for how in ("event, task", "ingest"))],
+)
 def test_the_next_run_makes_up_for_one_that_failed_before_the_models_task(shop, how, tmp_path):
     models = {**CHAIN, "m.back": carries("raw.feed", kind=BY_TIME.replace(")", ", lookback 1)"))}
     models["m.back"] = models["m.back"][0], models["m.back"][1] + " AND EXISTS (SELECT 1 FROM m.a)"
@@ -365,7 +368,10 @@ def test_the_next_run_makes_up_for_one_that_failed_before_the_models_task(shop, 
     shop.run(3).succeeded()
     shop.version, guard = 17, shop.dag.get_task("sqlmesh_integrity_guard")
     guard._pre_execute_hook = lambda context: 1 / 0
-    if how == "event":
+    if how == "event, task":
+        check = compat.PythonOperator(task_id="check", python_callable=list, dag=shop.dag)
+        check >> shop.generator.select_tasks("source:raw.feed")
+    if how != "ingest":
         failed = shop.airflow.on_events(shop.dag, shop.run(1, dag=producer))
     else:
         ingest = compat.PythonOperator(task_id="ingest", python_callable=shop._ingest, dag=shop.dag)

@@ -5,6 +5,7 @@ import yaml
 
 from sqlmesh_dag_generator import select_models
 from tests.support.graphs import tables
+from tests.support.ingests import Shop
 from tests.support.projects import Project
 
 pytestmark = pytest.mark.system
@@ -163,3 +164,36 @@ def test_on_run_end_sees_the_models_that_ran(airflow, clock, project, tmp_path, 
     airflow.tick(dag, "2026-03-03").succeeded()
 
     assert ours.sql("FROM raw.ran") == [("model.shop.lonely model.shop.stg_users",)]
+
+
+def test_a_model_that_loads_from_its_own_newest_row_keeps_and_repairs_its_days(
+    airflow, clock, project, tmp_path
+):
+    ours = Project(tmp_path / "shop")
+    for name in ("dbt_project.yml", "profiles.yml", "sqlmesh.yaml"):
+        ours.write(
+            name, (project.path / name).read_text().replace(str(project.path), str(ours.path))
+        )
+    sources = [{"name": "raw", "tables": [{"name": "feed"}]}]
+    ours.write("models/sources.yml", yaml.safe_dump({"version": 2, "sources": sources}))
+    feed = "{{ source('raw', 'feed') }}"
+    newer = "{% if is_incremental() %} WHERE ts > (SELECT MAX(ts) FROM {{ this }}) {% endif %}"
+    models = {
+        "by_time": "time_column='ts', incremental_strategy='delete+insert'",
+        "by_key": "unique_key='ts'",
+    }
+    for name, config in models.items():
+        head = f"{{{{ config(materialized='incremental', {config}) }}}}"
+        ours.write(f"models/{name}.sql", f"{head} SELECT ts, v FROM {feed} {newer}")
+    shop = Shop(airflow, ours, clock)
+    shop.run(1).succeeded()
+    shop.run(2).succeeded()
+    assert [shop.days(f"main.{name}") for name in models] == [{1: 1, 2: 1}] * 2
+    shop.failing.add(3)
+    failed = shop.run(3)
+    shop.run(4).succeeded()
+    assert "MAX(" in shop.run(5).succeeded().log("by_key"), "a routine run is no full refresh"
+
+    shop.rerun(failed).succeeded()
+
+    assert [shop.days(f"main.{name}") for name in models] == [dict.fromkeys(range(1, 6), 1)] * 2

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 
 from pydantic import TypeAdapter
@@ -43,7 +43,7 @@ class RunInput:
         asked = [Change(ChangeKind.RELOAD, self._tick, "this run's conf has reload")]
         asked *= asks_for_reload(context)
         for name, owner in owners.items():
-            changes = [*(asked or self._repeat(owner)), *self._ingested(name, owner)]
+            changes = [*(asked or self._repeat(owner)), *self._ingested(name, owner, self._ingests)]
             if changes:
                 found[name] = NewInput(
                     digest([*attempt, owner.task_id])[:16],
@@ -53,12 +53,11 @@ class RunInput:
         return found
 
     def arrived(self, owners: Mapping[str, SQLMeshTask]) -> dict[str, list[Change]]:
-        """What events and ingests have brought for the models that wait for no further ingest."""
+        """What the run's events, and the ingests that have ended before this task, have brought."""
         if compat.is_task_test(self._context):
             return {}
         done = self._task.get_flat_relative_ids(upstream=True)
-        waiting = {t for key, (below, _) in self._ingests.items() if key not in done for t in below}
-        found = ((n, self._ingested(n, t)) for n, t in owners.items() if t.task_id not in waiting)
+        found = ((name, self._ingested(name, owner, done)) for name, owner in owners.items())
         return {name: changes for name, changes in found if changes}
 
     @cached_property
@@ -91,14 +90,14 @@ class RunInput:
         why = f"{owner.task_id} was cleared" if is_cleared else "this run is a backfill"
         return [Change(kind, self._tick, why)]
 
-    def _ingested(self, name: str, owner: SQLMeshTask) -> list[Change]:
+    def _ingested(self, name: str, owner: SQLMeshTask, done: Collection[str]) -> list[Change]:
         if owner.on_clear == "keep":
             return []
         reads_source, key = name in self._lineage.source_readers, owner.task_id
         above = [
             ingest
             for ingest, (below, next_below) in self._ingests.items()
-            if key in (below if reads_source else next_below)
+            if ingest in done and key in (below if reads_source else next_below)
         ]
         changes = [
             Change(ChangeKind.INGEST, self._tick, f"{listed(above, 3)} ran after it was loaded")

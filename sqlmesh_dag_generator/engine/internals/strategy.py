@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from sqlmesh_dag_generator.engine.writes.direct import Write
 
 relies_on(evaluator, "_evaluation_strategy")
+relies_on(evaluator.SnapshotEvaluator, "_render_snapshot_for_evaluation")
 relies_on(evaluator.EvaluationStrategy, "create insert append")
 relies_on(evaluator.EvaluationStrategy, "run_pre_statements run_post_statements")
 relies_on(EngineAdapter, "wap_enabled _get_temp_table")
@@ -167,7 +168,17 @@ def _install() -> None:
             batch.temporary_tables += [table] * (pool_of(adapter) is pool_of(write.adapter))
         return table
 
-    if strategy_of and wap_enabled and name_temporary_table:
+    render: Any = getattr(evaluator.SnapshotEvaluator, "_render_snapshot_for_evaluation", None)
+
+    def steered_render(*args: Any) -> Any:
+        *others, render_kwargs = args
+        if (batch := _batch.get()) and batch.needs_full_query:
+            # Without a table, SQLMesh's `is_incremental()` is false.
+            render_kwargs = {**render_kwargs, "snapshot_table_exists": False}
+        return render(*others, render_kwargs)
+
+    if strategy_of and wap_enabled and name_temporary_table and render:
+        evaluator.SnapshotEvaluator._render_snapshot_for_evaluation = steered_render  # type: ignore[method-assign,assignment]
         EngineAdapter._get_temp_table = noted_temporary_table  # type: ignore[method-assign,assignment]
         evaluator.SnapshotEvaluator.evaluate = steered_evaluate  # type: ignore[method-assign]
         EngineAdapter.execute = steered_execute  # type: ignore[method-assign,assignment]

@@ -350,10 +350,10 @@ class ModelScheduler(BatchScheduler):
         if self._build:
             return Reloading(is_needless=self._build.is_needless)
         if self._replay and batch[0] == self._replay[0][0]:
-            return Reloading(steps=self._replay)
-        if not self._snapshot.is_incremental_by_time_range:
-            return Reloading()
+            return Reloading(steps=self._replay, is_replay=True)
         again = times.intersect([batch], self._automatic)
+        if not self._snapshot.is_incremental_by_time_range:
+            return Reloading(is_replay=bool(again) and self._snapshot.is_incremental_by_unique_key)
         return Reloading(guarded=list(self._calendar.each_interval(self._snapshot, again)))
 
     def before_signals(self, snapshot: Snapshot, intervals: list[Span], context: Any) -> list[Span]:

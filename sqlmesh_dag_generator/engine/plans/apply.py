@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from sqlmesh.core.plan import Plan
-from sqlmesh.core.snapshot import DeployabilityIndex, Snapshot, SnapshotEvaluator
+from sqlmesh.core.snapshot import DeployabilityIndex, Snapshot, SnapshotEvaluator, SnapshotId
 from sqlmesh.utils.errors import ConflictingPlanError, LinterError, PlanError, SQLMeshError
 
 from sqlmesh_dag_generator.common import times
@@ -67,6 +67,8 @@ class _PlanScheduler(BatchScheduler):
     policy: PlanPolicy
     #: The models whose batches go to a table that the environment does not read yet.
     new_tables: Collection[str]
+    #: Those of them with nothing due. SQLMesh would make no table, and then fail on the view.
+    not_due: Collection[SnapshotId]
     is_preview: bool
 
     def is_deployed(self, snapshot: Snapshot) -> bool:
@@ -90,9 +92,12 @@ class _PlanScheduler(BatchScheduler):
             for snapshot, spans in merged_intervals.items()
         }
         batches = super().batch_intervals(wanted, index, *rest, **kwargs)
-        # SQLMesh makes no table for a model that has nothing due yet, and then fails on its view.
-        new = (s for s in self.snapshots.values() if s.name in self.new_tables and s.is_model)
-        return {**{snapshot: [] for snapshot in new if not snapshot.is_symbolic}, **batches}
+        return {**{self.snapshots[each]: [] for each in self.not_due}, **batches}
+
+    def run_merged_intervals(self, **kwargs: Any) -> Any:
+        if selected := kwargs.get("selected_snapshot_ids"):
+            kwargs["selected_snapshot_ids"] = {*selected, *self.not_due}
+        return super().run_merged_intervals(**kwargs)
 
     def _open(self, snapshot: Snapshot, index: DeployabilityIndex, rows: list[Row]) -> Spans:
         """Returns what has landed since the plan was made, and must not be written again."""
@@ -167,12 +172,19 @@ def _evaluate(
     invalidator: Invalidator | None,
 ) -> None:
     context, environment = session.context, plan.context_diff.environment
+    idle = new_tables(plan) - {missing.snapshot_id.name for missing in plan.missing_intervals}
+    not_due = [
+        key
+        for key, snapshot in plan.snapshots.items()
+        if key.name in idle and plan.is_selected_for_backfill(key.name)
+        if snapshot.is_model and not snapshot.is_symbolic
+    ]
 
     def create_scheduler(snapshots: Iterable[Snapshot], evaluator: SnapshotEvaluator) -> Any:
         state: Any = context.state_sync
         records = Records(state.state_sync.engine_adapter, state.state_sync.schema, "")
         scheduler = _PlanScheduler(session, snapshots, evaluator, state, records, invalidator)
-        vars(scheduler).update(policy=policy, tallies=tallies, new_tables=apart)
+        vars(scheduler).update(policy=policy, tallies=tallies, new_tables=apart, not_due=not_due)
         scheduler.environment, scheduler.is_preview = (
             environment,
             environment != session.environment,
@@ -191,7 +203,7 @@ def _evaluate(
         if _NO_TABLE.search(text) and changes_of(plan, policy).deferred:
             text += (
                 "\nA source must exist when its readers are deployed, even if it is empty. "
-                "If a task of yours creates it, put that task before this one."
+                "If a task of yours creates it, run that task first."
             )
         raise RunError(text) from None
 

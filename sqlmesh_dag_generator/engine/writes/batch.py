@@ -16,6 +16,7 @@ from sqlmesh_dag_generator.common.times import Span
 from sqlmesh_dag_generator.engine.internals.strategy import steered_by, writing_through
 from sqlmesh_dag_generator.engine.kinds import is_append
 from sqlmesh_dag_generator.engine.observe.scope import observer_scope
+from sqlmesh_dag_generator.engine.queries import loads_only_new_rows
 from sqlmesh_dag_generator.engine.records import Row
 from sqlmesh_dag_generator.engine.session.stop import Stop, if_abandoned
 from sqlmesh_dag_generator.engine.writes.direct import Write
@@ -52,6 +53,8 @@ class Reloading:
     guarded: list[Span] = field(default_factory=list)
     #: The batches of a replay, which are written in turn and published at once.
     steps: list[Span] = field(default_factory=list)
+    #: It merges time again whose input has changed.
+    is_replay: bool = False
     #: The table has the rows already, so the batch only audits and records them.
     is_needless: bool = False
 
@@ -99,6 +102,12 @@ class Batch:
         starts_over &= snapshot.full_history_restatement_only
         self._displaced = times.subtract(written, spans) if starts_over else []
         self._running = ExitStack()
+        is_old_time = (
+            snapshot.is_incremental_by_time_range and bool(written) and spans[0][0] < written[-1][1]
+        ) or self._reloading.is_replay
+        #: A dbt model that filters on its own newest row gives nothing for the time before that.
+        #: Its query for a full refresh does.
+        self.needs_full_query = is_old_time and loads_only_new_rows(snapshot)
         #: Its row in state, once it may land.
         self._intent: Row | None = None
 
