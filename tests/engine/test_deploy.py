@@ -368,3 +368,14 @@ def test_a_plan_deploys_an_append_that_starts_later_beside_a_model_that_loads(ai
     airflow.trigger(project.dag()).succeeded()
 
     assert (project.count("m.b"), project.count("m.later")) == (72, 24)
+
+
+@pytest.mark.slow
+def test_a_plan_that_fails_while_it_switches_views_gives_the_warehouses_error(airflow, duck, clock):
+    properties, query = ticks()
+    failing = "ON_VIRTUAL_UPDATE_BEGIN; SELECT ERROR('planted'); ON_VIRTUAL_UPDATE_END;"
+    clock("2026-03-02 00:10")
+
+    run = airflow.trigger(duck({"m.a": (properties, f"{query}; {failing}")}).dag())
+
+    assert "planted" in run.error("plan_apply")

@@ -10,6 +10,7 @@ from typing import Any
 
 from sqlmesh.core.plan import Plan
 from sqlmesh.core.snapshot import DeployabilityIndex, Snapshot, SnapshotEvaluator, SnapshotId
+from sqlmesh.utils.concurrency import NodeExecutionFailedError
 from sqlmesh.utils.errors import ConflictingPlanError, LinterError, PlanError, SQLMeshError
 
 from sqlmesh_dag_generator.common import times
@@ -199,7 +200,8 @@ def _evaluate(
         raise RunError(f"Another plan came first. {error}") from None
     except SQLMeshError as error:
         session.stop.raise_if_requested()
-        text = "\n".join([str(error), *session.console.findings])
+        causes = [str(error.__cause__)] if isinstance(error, NodeExecutionFailedError) else []
+        text = "\n".join([str(error), *causes, *session.console.findings])
         if _NO_TABLE.search(text) and changes_of(plan, policy).deferred:
             text += (
                 "\nA source must exist when its readers are deployed, even if it is empty. "
