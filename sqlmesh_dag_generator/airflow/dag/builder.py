@@ -258,6 +258,9 @@ class Builder:
             return {"execution_timeout": self._settings.plan_timeout, "do_xcom_push": True}
         if task.role is Role.START:
             return {"do_xcom_push": True, **self._start_rules()}
+        if task.role is Role.GUARD and self._blueprint.config.execution.mode == "together":
+            # Ahead of the loader. With one worker, no model's task could start until that ends.
+            return {"priority_weight": 2 * len(self._blueprint.tasks)}
         if task.role is Role.RECOVERY:
             return shared_arguments(self._settings)
         if task.role is Role.LOAD:
