@@ -145,6 +145,12 @@ def tries(cluster, dag_id):
 
 def test_a_task_turns_green_with_no_worker_while_the_loader_is_at_work(cluster):
     project = cluster.projects["early"]
+    if is_airflow_3():
+        # The DAG processor deletes each request for a callback when it takes it.
+        cluster.sql(
+            "CREATE TABLE sent (request TEXT); CREATE RULE keep AS ON INSERT TO callback "
+            "DO ALSO INSERT INTO sent VALUES (NEW.data::TEXT)"
+        )
     with gate_closed(project):
         cluster.unpause("early")
         expected = {"quick": "success", "held": "deferred", "last": None, "waits": "deferred"}
@@ -167,8 +173,9 @@ def test_a_task_turns_green_with_no_worker_while_the_loader_is_at_work(cluster):
     if is_airflow_3():
         # Only the task of another package costs a copy of the DAG, and a parse for its callbacks.
         lines = (cluster.folder / "triggerer.log").read_text().splitlines()
-        for words in ("Start from trigger enabled", "Sending callback"):
-            assert ["their_wait" in line for line in lines if words in line] == [True]
+        copies = [line for line in lines if "Start from trigger enabled" in line]
+        callbacks = [request for (request,) in cluster.sql("SELECT * FROM sent")]
+        assert ["their_wait" in text for text in (*copies, *callbacks)] == [True, True]
 
 
 def test_after_kill_9_of_the_loader_each_task_loads_its_own_model(cluster):
