@@ -241,8 +241,13 @@ def test_recovery_runs_in_the_models_pool_and_leaves_a_model_with_other_settings
 
     run = airflow.tick(dag, "2026-03-05").succeeded()
 
-    assert dag.get_task("sqlmesh_recovery_backfill").pool == "dwh"
-    assert list(run.xcom("recovery_backfill")["models"]) == ['"wh"."m"."plain"']
+    if "sqlmesh_load" in dag.task_ids:
+        assert dag.get_task("sqlmesh_load").pool == "dwh"
+        assert [name for name in own if "took this model up" in run.log(f"m_{name}")] == []
+        assert "took this model up" in run.log("m_plain")
+    else:
+        assert dag.get_task("sqlmesh_recovery_backfill").pool == "dwh"
+        assert list(run.xcom("recovery_backfill")["models"]) == ['"wh"."m"."plain"']
     assert {project.count(f"m.{name}") for name in ["plain", *own]} == {96}
 
 
@@ -256,7 +261,8 @@ def test_whichever_task_loads_a_model_applies_its_timeout(airflow, pg, asker, mo
     dag = project.dag(auto_replan_on_change=False, task_overrides=limit, **mode)
 
     if asker == "recovery":
-        said = airflow.tick(dag, "2026-03-05").log("recovery_backfill")
+        filler = "sqlmesh_load" if "sqlmesh_load" in dag.task_ids else "recovery_backfill"
+        said = airflow.tick(dag, "2026-03-05").log(filler)
     else:
         said = airflow.trigger(dag, {"select": "m.child"}, as_of="2026-03-05").error("child")
 

@@ -53,10 +53,13 @@ def test_a_models_log_names_what_the_plan_and_recovery_loaded(airflow, project, 
     run = airflow.tick(project.dag(**mode), "2026-03-05").succeeded()
 
     recovered = "sqlmesh_recovery_backfill loaded 2026-03-02 00:00 → 2026-03-04 00:00. That task's"
-    assert recovered in run.log("m_a")
+    # The loader fills the gap together with the window.
+    is_together = mode["execution"]["mode"] == "together"
+    first, rows = (2, 72) if is_together else (4, 24)
+    assert (recovered in run.log("m_a")) is not is_together
     assert "sqlmesh_plan_apply loaded 2026-03-01 00:00 → 2026-03-02 00:00" in run.log("m_new")
-    assert "Loaded m.a: 2026-03-04 00:00 → 2026-03-05 00:00, 24 rows" in run.log("m_a")
-    assert run.xcom("m_a")["rows"] == 24
+    assert f"Loaded m.a: 2026-03-0{first} 00:00 → 2026-03-05 00:00, {rows} rows" in run.log("m_a")
+    assert run.xcom("m_a")["rows"] == rows
     assert "another run" not in run.log("m_a") + run.log("m_new")
 
 
