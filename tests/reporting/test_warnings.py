@@ -58,9 +58,10 @@ def test_audits_that_do_not_block_reach_their_models_callback(airflow, deployed,
     owner.clear()
     clock("2026-03-06 00:10")
     airflow.tick(dag, "2026-03-06").succeeded()
+    found = {"b": 6} if "sqlmesh_load" in dag.task_ids else {"backfill": 4, "b": 2}
     assert owner == [
-        ("backfill", "audit", "m.b", "The audit forall found 4 rows in m.b."),
-        ("b", "audit", "m.b", "The audit forall found 2 rows in m.b."),
+        (task, "audit", "m.b", f"The audit forall found {rows} rows in m.b.")
+        for task, rows in found.items()
     ]
 
 
