@@ -33,9 +33,6 @@ class Table:
     def median(self, row: str) -> float:
         return median(getattr(cost, self.measure) for cost in self._costs[row])
 
-    def memory(self, row: str) -> float:
-        return median(cost.megabytes for cost in self._costs[row])
-
     def ratio(self, above: str, below: str, **aim: float) -> None:
         self.figure(f"{above} ÷ {below}", self.median(above) / self.median(below), **aim)
 

@@ -1,5 +1,6 @@
 """The mode `together`: one loader does the work, and each model's task still tells the truth."""
 
+import asyncio
 import re
 import sys
 from datetime import timedelta
@@ -498,3 +499,20 @@ def test_the_loader_fills_gaps_unless_the_run_must_stop_at_the_guard(airflow, du
     assert (run.state, project.count("m.b")) == (("failed", 24) if obstacle else ("success", 120))
     assert by_loader(run) == ([] if obstacle else ["a", "b"])
     assert "sqlmesh_recovery_backfill" not in run.executed
+
+
+@pytest.mark.skipif(compat.version() < (3, 3), reason="only there does a retry begin in a trigger")
+def test_a_second_try_that_begins_in_the_triggerer_goes_on_to_a_worker():
+    from airflow.executors.workloads.task import TaskInstanceDTO
+
+    from sqlmesh_dag_generator.airflow.triggers.together import ReportTrigger
+
+    trigger = ReportTrigger("sqlmesh_load", "sqlmesh_start", "m.a")
+    trigger.task_instance = TaskInstanceDTO.model_construct(
+        dag_id="d", run_id="r", task_id="m_a", try_number=2
+    )
+
+    async def events():
+        return [event.payload async for event in trigger.run()]
+
+    assert asyncio.run(events()) == ["on to a worker"]

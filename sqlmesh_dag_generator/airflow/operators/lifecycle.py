@@ -54,7 +54,7 @@ def _gap_reports(task: SQLMeshOperator, attempt: TaskAttempt) -> list[GapReport]
         return TypeAdapter(list[GapReport]).validate_python(stored["reports"])
     models, recovery = (
         pipeline.models(context),
-        task.dag.task_dict.get(pipeline.recovery_task or pipeline.load_task or ""),
+        task.dag.task_dict.get(pipeline.gap_task),
     )
     policy = TaskGraph(recovery if isinstance(recovery, SQLMeshTask) else task, context).policy(
         models
@@ -108,15 +108,15 @@ class SQLMeshStartOperator(SQLMeshOperator):
         if compat.triggering_events(context):
             changes = TypeAdapter(list[Change]).dump_python(run_input.events, mode="json")
             push_packed({"changes": changes}, context, EVENTS)
-        new_input = run_input.of({name: tasks[name] for name in models})
+        selected = {name: tasks[name] for name in models}
+        new_input, arrived = run_input.of(selected), run_input.arrived(selected)
         # The report of gaps tells what recovery or the loader will do, so it is asked as that task.
-        recovery = owners.get(pipeline.recovery_task or pipeline.load_task or "")
+        recovery = owners.get(pipeline.gap_task)
         policy = (TaskGraph(recovery, context) if recovery else graph).policy(models)
         if self._follows_failed_plan:
             # If it has stopped half way, no wait will see it finish.
             policy = replace(policy, plan_wait_seconds=0)
         request = pipeline.start_request(models, policy, new_input, context)
-        arrived = run_input.arrived({name: tasks[name] for name in models})
         result = attempt.perform(replace(request, claims=claims, arrived=arrived))
         attempt.notes.leaves_details = bool(pipeline.load_task and result.due)
         if not pipeline.load_task and result.short_models >= max(_MANY_MODELS, len(result.due) / 2):

@@ -143,6 +143,11 @@ class Pipeline:
     def __deepcopy__(self, memo: Any) -> Pipeline:
         return self
 
+    @property
+    def gap_task(self) -> str:
+        """The id of the task that fills older gaps. It is empty if there is none."""
+        return self.recovery_task or self.load_task or ""
+
     @cached_property
     def policy(self) -> Policy:
         settings = self.config.generation
